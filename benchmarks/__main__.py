@@ -1,0 +1,72 @@
+"""Time FastPath and its peers through Trainer.fit in one run, and save the results as JSON."""
+
+import argparse
+import datetime
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.peers import PEERS
+from benchmarks.scheduler import Job, run_jobs
+from benchmarks.workloads import WORKLOADS
+
+# The slowest to warm up go first.
+DEFAULT_WORKLOADS = ["sd", "sd-small", "gpt2", "deepvit"]
+DEFAULT_PEERS = ["expert", "compile-graphs", "compile", "fastpath", "eager", "apex"]
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    """In Markdown, with each peer's step time as a multiple of FastPath's."""
+    lines = [
+        "| Workload | Peer | Step, ms | Windows, ms | FastPath is | Reserved, GiB | In warm-up, GiB | Warm-up, s |"
+    ]
+    lines.append("|---|---|--:|--:|--:|--:|--:|--:|")
+    ours = {row["workload"]: row.get("step_ms") for row in rows if row["peer"] == "fastpath"}
+    for row in sorted(rows, key=lambda row: (list(WORKLOADS).index(row["workload"]), list(PEERS).index(row["peer"]))):
+        if "error" in row:
+            cells = [f"not run: {row['error']}", *[""] * 5]
+        else:
+            base = ours.get(row["workload"]) if row["peer"] != "fastpath" else None
+            cells = [
+                f"{row['step_ms']:.1f}",
+                f"{min(row['windows_ms']):.1f} to {max(row['windows_ms']):.1f}",
+                f"{row['step_ms'] / base:.2f}x" if base else "",
+                *(f"{row[key]:.1f}" if row[key] else "" for key in ("reserved_gib", "warm_up_reserved_gib")),
+                f"{row['warm_up_s']:.0f}",
+            ]
+        lines.append("| " + " | ".join([row["workload"], row["peer"], *cells]) + " |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=DEFAULT_PEERS)
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmark.json"))
+    parser.add_argument("--parallel", type=int, default=max((os.cpu_count() or 1) // 2, 1), help="warm-ups at a time")
+    parser.add_argument("--profile", action="store_true", help="also save the time of each kernel")
+    arguments = parser.parse_args()
+
+    memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else 16
+    jobs = dict.fromkeys(Job(workload, peer) for peer in arguments.peers for workload in arguments.workloads)
+    record: dict[str, Any] = {"date": str(datetime.date.today()), "parallel": arguments.parallel, "results": []}
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for job, result in run_jobs(jobs, Path(scratch), arguments.parallel, memory_gib, arguments.profile):
+            if "environment" in result:
+                record["environment"] = result.pop("environment")
+            record["results"].append({"workload": job.workload, "peer": job.peer, **result})
+            arguments.output.write_text(json.dumps(record, indent=1) + "\n")
+            print(
+                f"{job.workload}, {job.peer}: {result.get('error') or format(result['step_ms'], '.1f') + ' ms'}",
+                flush=True,
+            )
+    print(f"\n{table(record['results'])}\n\n{record.get('environment', '')}\nSaved to {arguments.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""The ways to train a workload. Each returns the module to fit and the arguments that it adds to the Trainer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from benchmarks.workloads import Batch, Workload
+from lightning_fastpath import FastPath
+
+Setup = tuple[L.LightningModule, dict[str, Any]]
+
+
+class Unavailable(Exception):
+    """This peer cannot run here."""
+
+
+def eager(workload: Workload) -> Setup:
+    return workload.module, {}
+
+
+def fastpath(workload: Workload, **options: Any) -> Setup:
+    return workload.module, {"plugins": [FastPath(**options)]}
+
+
+def apex(workload: Workload) -> Setup:
+    _use_apex_norms(workload.module.to(memory_format=torch.channels_last))
+    return _with_fused_adamw(workload.module), {}
+
+
+def compiled(workload: Workload) -> Setup:
+    _compile_parts(workload, "default")
+    return _with_fused_adamw(workload.module), {}
+
+
+def compiled_graphs(workload: Workload) -> Setup:
+    workload.module.to(memory_format=torch.channels_last)
+    _compile_parts(workload, "reduce-overhead")
+    return _with_fused_adamw(workload.module), {"callbacks": [_NewGraphStep()]}
+
+
+def expert(workload: Workload) -> Setup:
+    if not torch.cuda.is_available():
+        raise Unavailable("a CUDA graph needs a GPU")
+    _use_apex_norms(workload.module.to(memory_format=torch.channels_last))
+    _compile_parts(workload, "default")
+    return _WholeStepGraph(workload.module), {"benchmark": True}
+
+
+PEERS: dict[str, Callable[[Workload], Setup]] = {
+    "eager": eager,
+    "apex": apex,
+    "compile": compiled,
+    "compile-graphs": compiled_graphs,
+    "expert": expert,
+    "fastpath": fastpath,
+    "fastpath-no-compiler": partial(fastpath, backend="eager"),
+}
+
+
+def _compile_parts(workload: Workload, mode: str) -> None:
+    for path in workload.parts:
+        workload.module.get_submodule(path).compile(mode=mode, dynamic=False)
+
+
+def _adamw(module: nn.Module, **options: Any) -> torch.optim.AdamW:
+    return torch.optim.AdamW([p for p in module.parameters() if p.requires_grad], lr=1e-4, fused=True, **options)
+
+
+def _with_fused_adamw(module: L.LightningModule) -> L.LightningModule:
+    module.configure_optimizers = partial(_adamw, module)
+    return module
+
+
+class _NewGraphStep(L.Callback):
+    """Inductor's graphs replay only if nothing from the last step is still alive."""
+
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
+        trainer.optimizers[0].zero_grad()
+        torch.compiler.cudagraph_mark_step_begin()
+
+
+class _WholeStepGraph(L.LightningModule):
+    """Forward, backward and update in one graph. All that is left to Lightning is to hand over the batch."""
+
+    def __init__(self, inner: L.LightningModule) -> None:
+        super().__init__()
+        self.inner, self.automatic_optimization = inner, False
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def configure_optimizers(self) -> None:
+        self.adamw = _adamw(self.inner, capturable=True)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if self.graph is None:
+            self.batch = {key: value.clone() for key, value in batch.items()}
+            self._capture()
+        for key, value in batch.items():
+            self.batch[key].copy_(value)
+        self.graph.replay()
+        return self.last_loss
+
+    def _step(self) -> Tensor:
+        self.adamw.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            loss = self.inner.loss(self.batch)
+        with torch.autocast("cuda", enabled=False):
+            loss.backward()
+            self.adamw.step()
+        return loss.detach()
+
+    def _capture(self) -> None:
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                self._step()
+        self.adamw.zero_grad()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=stream):
+            self.last_loss = self._step()
+
+
+class _SiluOfEmbedding(nn.Module):
+    """A diffusers block has one activation for its maps, which APEX now does, and its time embedding."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(x) if x.dim() == 2 else x
+
+
+class _ChannelsLastInput(nn.Module):
+    """APEX falls back to torch's norm, silently, on any other layout."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(x.contiguous(memory_format=torch.channels_last))
+
+
+def _use_apex_norms(root: nn.Module) -> None:
+    if not any(isinstance(module, nn.GroupNorm) for module in root.modules()):
+        return
+    try:
+        from apex.contrib.group_norm import GroupNorm
+    except ImportError as error:
+        raise Unavailable("needs APEX's GroupNorm, built as github.com/NVIDIA/apex describes") from error
+    activations = {"norm1": "nonlinearity", "norm2": "nonlinearity", "conv_norm_out": "conv_act", "norm": None}
+    for module in list(root.modules()):
+        for name, activation in activations.items():
+            if isinstance(norm := getattr(module, name, None), nn.GroupNorm):
+                fused = GroupNorm(norm.num_groups, norm.num_channels, norm.eps, act="silu" if activation else None)
+                fused.weight, fused.bias = norm.weight, norm.bias
+                setattr(module, name, _ChannelsLastInput(fused))
+                if activation:
+                    setattr(module, activation, _SiluOfEmbedding())

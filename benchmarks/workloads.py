@@ -1,0 +1,80 @@
+"""The models and batches. All have random weights, and train with AdamW in bf16 autocast."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    module: L.LightningModule  # with a method `loss(batch)`
+    parts: tuple[str, ...]  # the sub-models that a peer compiles
+    make_batch: Callable[[], Batch]
+
+
+class Supervised(L.LightningModule):
+    def __init__(self, model: nn.Module, loss: Callable[[nn.Module, Batch], Tensor]) -> None:
+        super().__init__()
+        self.model, self._loss = model.train(), loss
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self._loss(self.model, batch)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = self.loss(batch)
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-4)
+
+
+def diffusion(name: str) -> Workload:
+    from examples.latent_diffusion import build, model_config
+
+    config = model_config(name)
+    module, _ = build(config.model)
+    size, samples, words = config.data.image_size, config.data.batch_size, module.text_encoder.config.vocab_size
+    return Workload(
+        module,
+        ("vae.encoder", "text_encoder", "unet"),
+        lambda: {"image": torch.rand(samples, 3, size, size) * 2 - 1, "tokens": torch.randint(words, (samples, 77))},
+    )
+
+
+def gpt2() -> Workload:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_embd=1024, n_layer=24, n_head=16, use_cache=False))
+    model.loss_type = "ForCausalLM"
+    module = Supervised(model, lambda model, batch: model(batch["tokens"], labels=batch["tokens"]).loss)
+    return Workload(module, ("model",), lambda: {"tokens": torch.randint(model.config.vocab_size, (4, 1024))})
+
+
+def deepvit() -> Workload:
+    from vit_pytorch.deepvit import DeepViT
+
+    model = DeepViT(
+        image_size=256, patch_size=32, num_classes=1000, dim=1024, depth=6, heads=16, mlp_dim=2048,
+        dropout=0.1, emb_dropout=0.1,
+    )  # fmt: skip
+    module = Supervised(model, lambda model, batch: F.cross_entropy(model(batch["image"]), batch["label"]))
+    return Workload(
+        module, ("model",), lambda: {"image": torch.randn(64, 3, 256, 256), "label": torch.randint(1000, (64,))}
+    )
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "sd-small": partial(diffusion, "sd-small"),
+    "sd": partial(diffusion, "sd"),
+    "gpt2": gpt2,
+    "deepvit": deepvit,
+    "tiny": partial(diffusion, "tiny"),
+}

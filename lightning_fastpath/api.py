@@ -1,0 +1,83 @@
+"""The fast path for plain PyTorch and Fabric."""
+
+import weakref
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from lightning_fastpath.apply.engine import Engine, check_model
+from lightning_fastpath.config import Options, parse_options
+from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.observe.intercept import Interceptor, swapped
+from lightning_fastpath.plan import has_forward, resolve
+from lightning_fastpath.precision import Precision, autocast, autocast_dtype, parse_precision
+from lightning_fastpath.report import Report
+
+__all__ = ["accelerate", "report"]
+
+M = TypeVar("M", bound=nn.Module)
+
+_accelerated: weakref.WeakValueDictionary[int, "_Accelerated"] = weakref.WeakValueDictionary()
+
+
+def accelerate(module: M, *, precision: str | int | None = None, **options: Any) -> M:
+    """Speed up, in place, the calls of ``module`` and of its methods that ``regions`` names. Returns ``module``.
+
+    ``precision`` takes Lightning's names. Without it, each call runs under the caller's autocast.
+    The other options are FastPath's, less ``optimizer`` and ``throughput``.
+    """
+    if "optimizer" in options:
+        raise ConfigError("`accelerate` does not see the optimizer. Give the optimizer `fused=True` instead.")
+    parsed = parse_options(options, ["precision"])
+    chosen = Precision(None, None) if precision is None else parse_precision(precision)
+    if id(module) in _accelerated:
+        raise ConfigError("This module is accelerated already. Accelerate a copy of it to use other options.")
+    named = [call for rule in parsed.regions or () for call in resolve(module, rule.pattern, "regions")]
+    methods = [*(["forward"] if has_forward(module) else []), *(call.method for call in named if not call.module_path)]
+    if not methods or next(module.parameters(), None) is None:
+        raise ConfigError(f"{type(module).__name__} has no `forward` or no parameters. Accelerate the parts that do.")
+    check_model(module, parsed, _device(module))
+    if chosen.weights:
+        module.to(chosen.weights)
+    _accelerated[id(module)] = _Accelerated(module, parsed, chosen, list(dict.fromkeys(methods)))
+    return module
+
+
+def report(module: nn.Module) -> Report:
+    """What ``accelerate`` has applied to ``module`` so far."""
+    if id(module) not in _accelerated:
+        raise ConfigError("This module has not been given to `accelerate`. Copies of one that has are plain modules.")
+    return _accelerated[id(module)].engine.report()
+
+
+class _Accelerated:
+    """Treats each call of an entry point as a step. The module's interceptors keep it alive."""
+
+    def __init__(self, module: nn.Module, options: Options, precision: Precision, methods: list[str]) -> None:
+        self._module, self._precision, self._device = module, precision, _device(module)
+        self._new_engine = partial(Engine, module, options, entry_points=methods)
+        self.engine = self._new_engine(self._device)
+        self._interceptors = {name: Interceptor(module, name, partial(self._call, name)) for name in methods}
+        vars(module).update(self._interceptors)
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if (device := _device(self._module)) != self._device:
+            self._device, self.engine = device, self._new_engine(device)
+        if self._precision.weights:
+            args, kwargs = tree_map_only(Tensor, self._converted, (args, kwargs))
+        with (
+            swapped([interceptor.lifted() for interceptor in self._interceptors.values()]),
+            autocast(device.type, self._precision.autocast or autocast_dtype(device.type)),
+            self.engine.step(),
+        ):
+            return getattr(self._module, name)(*args, **kwargs)
+
+    def _converted(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._precision.weights) if tensor.is_floating_point() else tensor
+
+
+def _device(module: nn.Module) -> torch.device:
+    return next(module.parameters()).device

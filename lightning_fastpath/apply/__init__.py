@@ -1,0 +1,1 @@
+"""Running regions the fast way, and stepping down where that is not possible."""

@@ -1,0 +1,107 @@
+"""Recording a CUDA graph so that a failure leaves the process usable."""
+
+import gc
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+from lightning_fastpath.observe.intercept import swapped
+
+
+@contextmanager
+def recording(device: torch.device, pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.stream(_stream(device)), _no_collection():
+        # thread_local: the data loader's pinning thread and NCCL's watchdog keep calling CUDA meanwhile.
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        try:
+            with _no_waiting():
+                yield graph
+        except BaseException:
+            with suppress(RuntimeError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that the graph is empty
+                _end(graph, device, pool)
+            raise
+        _end(graph, device, pool)
+
+
+def make_space(device: torch.device) -> int:
+    """Return cached memory to the device, since a graph's pool cannot use it. Gives the bytes still reserved."""
+    _stream(device)
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+def spare_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def new_pool() -> Any:
+    return torch.cuda.graph_pool_handle()
+
+
+@contextmanager
+def capture_announced(answer: bool) -> Iterator[None]:
+    """Give libraries that ask whether a capture is under way one answer in rehearsal and capture.
+
+    Some, such as transformers, take another path in a capture, to avoid reading values from the device. The
+    path must be the one that was compiled and verified, and is best eager's own if that reads none.
+    """
+    with swapped([(vars(torch.cuda), "is_current_stream_capturing", lambda: answer)]):
+        yield
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    stream = torch.cuda.Stream(device)
+    # cuBLAS keeps a workspace for each stream and thread for good. Made in a capture, it would pin that pool.
+    with torch.cuda.stream(stream), torch.enable_grad():
+        square = torch.ones(16, 16, device=device, requires_grad=True)
+        torch.nn.functional.linear(square, square, square[0]).sum().backward()
+    stream.synchronize()
+    return stream
+
+
+def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # CUDA has invalidated the capture, and torch has left its allocator and random generator in capture mode.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+            torch._C._cuda_releasePool(device.index, pool)
+        spare = torch.cuda.CUDAGraph()
+        spare.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=device)
+        spare.capture_end()
+        raise
+
+
+@contextmanager
+def _no_waiting() -> Iterator[None]:
+    """Make torch refuse to wait for the device. CUDA would refuse too, but by invalidating the capture."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph during a capture would invalidate it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

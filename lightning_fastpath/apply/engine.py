@@ -1,0 +1,170 @@
+"""One run: observe the first step, plan, and route the later steps through the regions."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_fastpath.apply.program import Method
+from lightning_fastpath.apply.region import Region
+from lightning_fastpath.apply.workshop import Workshop, check_options
+from lightning_fastpath.config import Options
+from lightning_fastpath.observe.calls import CallObserver, is_precompiled
+from lightning_fastpath.observe.intercept import Interceptor, swapped
+from lightning_fastpath.observe.watch import has_global_hooks
+from lightning_fastpath.plan import PlannedRegion, check_paths, inner_calls, make_plan
+from lightning_fastpath.records import Call, Decision, RewriteRecord
+from lightning_fastpath.report import Report
+
+_MAX_WARM_UP_STEPS = 16
+_MAX_LOOSE_LAYERS = 8  # regions of one layer cost more than they save once there are many
+
+
+def check_model(root: nn.Module, options: Options, device: torch.device) -> None:
+    check_paths(root, options)
+    for region_options in options.region_options:
+        check_options(region_options, device.type)
+
+
+class Engine:
+    """The model is changed only inside ``step``. Between steps it is exactly the user's."""
+
+    def __init__(
+        self, root: nn.Module, options: Options, device: torch.device, entry_points: Sequence[str] = ()
+    ) -> None:
+        """``entry_points`` are methods of the root that are regions in themselves, unless the options name others."""
+        self._root, self._options, self._entry_points = root, options, entry_points
+        self._workshop = Workshop(device)
+        self._regions: dict[Call, Region] = {}
+        self._running: dict[Region, list[Region]] = {}  # each with the regions inside its module, itself included
+        self._interceptors: dict[Region, Interceptor] = {}
+        self._skipped: list[Decision] = []
+        self._steps = self._planned_at = 0
+        self._busy = False
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._steps += 1
+        if self._steps == 1:
+            observer = CallObserver(self._root, ["forward", *self._entry_points])
+            try:
+                with observer.watching():
+                    yield
+            finally:
+                self._plan(observer.calls)
+            return
+        self._interceptors = {
+            region: Interceptor(region.method.module, region.method.name, partial(self._call, region))
+            for region in self._running
+        }
+        with swapped([interceptor.placed() for interceptor in self._interceptors.values()]):
+            yield
+        if blocked := [region for region in self._running if region.obstacle]:
+            self._split(blocked)
+
+    @property
+    def warmed_up(self) -> bool:
+        settled = self._steps > 2 and all(region.settled for region in self._running) and not self._awaits_parts()
+        return settled or self._steps >= _MAX_WARM_UP_STEPS
+
+    def make_room(self) -> None:
+        self._workshop.memory.make_room()
+
+    def close(self) -> None:
+        self._workshop.memory.release()
+
+    def report(self) -> Report:
+        regions = [region for region in self._regions.values() if region.calls or region.planned.expected]
+        counts = sum((region.rewrite_counts() for region in regions), Counter[str]())
+        skipped = [*self._skipped, *(decision for region in regions for decision in region.decisions())]
+        if not regions:
+            reason = "the step calls no sub-module with parameters that is free to be changed"
+            skipped.append(Decision("", "regions", reason if self._steps else "no training step has run"))
+        return Report(
+            tuple(region.record() for region in regions),
+            tuple(RewriteRecord(name, count) for name, count in counts.items()),
+            tuple(skipped),
+        )
+
+    def _plan(self, observed: Sequence[Call]) -> None:
+        precompiled = [
+            Decision(path, "everything", "the user has compiled it")
+            for path, module in self._root.named_modules()
+            if is_precompiled(module)
+        ]
+        plan = make_plan(self._root, observed, self._options, precompiled, keep_root=bool(self._entry_points))
+        self._skipped += plan.skipped
+        self._add(plan.regions)
+
+    def _add(self, planned: Sequence[PlannedRegion]) -> None:
+        for each in planned:
+            method = Method(self._root.get_submodule(each.call.module_path), each.call.method)
+            self._regions.setdefault(each.call, Region(self._workshop, each, method))
+        by_module: dict[int, list[Region]] = {}
+        running = [region for region in self._regions.values() if region.obstacle is None]
+        for region in running:
+            by_module.setdefault(id(region.method.module), []).append(region)
+        self._running = {
+            region: [inner for member in region.method.module.modules() for inner in by_module.get(id(member), ())]
+            for region in running
+        }
+        self._planned_at = self._steps
+
+    def _awaits_parts(self) -> bool:
+        return self._steps - self._planned_at < 2
+
+    def _split(self, blocked: Sequence[Region]) -> None:
+        parts = [
+            PlannedRegion(call, region.planned.options, expected=False)
+            for region in blocked
+            for call in inner_calls(self._root, region.planned.call)
+        ]
+        layers = {
+            part.call
+            for part in parts
+            if next(self._root.get_submodule(part.call.module_path).children(), None) is None
+        }
+        if len(layers) > _MAX_LOOSE_LAYERS:
+            self._skipped += [
+                Decision(call.path, "everything", "a single layer is not worth a region") for call in layers
+            ]
+            parts = [part for part in parts if part.call not in layers]
+        self._add(parts)
+
+    def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:
+        original = self._interceptors[region].__wrapped__
+        if torch.compiler.is_compiling() or self._busy or region.obstacle or torch._C._current_graph_task_id() != -1:
+            return original(*args, **kwargs)
+        region.calls += 1
+        if reason := _foreign_context(self._workshop.device):
+            region.notes[reason] = None
+            return original(*args, **kwargs)
+        self._busy = True
+        try:
+            with swapped([self._interceptors[inner].lifted() for inner in self._running[region]]):
+                return region.call(self._steps, args, kwargs)
+        finally:
+            self._busy = False
+
+
+def _foreign_context(device: torch.device) -> str | None:
+    """Something around the call that needs to see eager's own operations."""
+    if device.type not in ("cpu", "cuda"):
+        return f"only CUDA devices and CPUs are supported, not {device.type}"
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return "it is called inside an activation checkpoint or other saved-tensor hooks"
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "it is called inside a function transform"
+    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing() or torch.is_anomaly_enabled():
+        return "it is called under a tracer, a dispatch mode or anomaly detection"
+    if torch.is_inference_mode_enabled():
+        return "it is called in inference mode"
+    if has_global_hooks():
+        return "global module hooks are registered"
+    if device.type == "cuda" and torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
+        return "it is called on a side stream or inside the user's own CUDA graph"
+    return None

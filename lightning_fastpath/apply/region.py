@@ -1,0 +1,171 @@
+"""Sends each call of a region to the variant that was made for such calls."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_fastpath.apply.blocks import COMPILED_BLOCKS
+from lightning_fastpath.apply.program import Method
+from lightning_fastpath.apply.variant import RARE, Variant
+from lightning_fastpath.apply.workshop import Subject, Workshop
+from lightning_fastpath.backends import NO_COMPILER, backend_name
+from lightning_fastpath.errors import FallbackError, FastPathWarning
+from lightning_fastpath.observe.tree import OpaqueValue, flatten, outline
+from lightning_fastpath.observe.watch import Arguments, watch
+from lightning_fastpath.plan import PlannedRegion
+from lightning_fastpath.precision import Ambient, dtype_name
+from lightning_fastpath.records import Decision, RegionRecord
+
+MAX_WATCHED_CALLS = 64
+MAX_EXACT_VARIANTS = 8  # of one family: calls that differ only in sizes, numbers and module state
+MAX_RECENT_VARIANTS = 3  # more new ones within RARE steps mean that the family never settles
+
+
+class Region:
+    def __init__(self, workshop: Workshop, planned: PlannedRegion, method: Method) -> None:
+        self.planned, self.method = planned, method
+        self.path = planned.call.path
+        self.calls = 0
+        self.obstacle: str | None = None  # why it cannot be a region as a whole
+        self.notes: dict[str, None] = {}  # why some calls ran in eager
+        self._workshop = workshop
+        self._variants: dict[Hashable, list[Variant]] = defaultdict(list)  # by signature, or by family if dynamic
+        self._births: dict[Hashable, list[int]] = defaultdict(list)  # by family
+        self._watched = self._unsettled = 0
+        self._eager_dtypes: set[torch.dtype] = set()
+        self._warned = False
+
+    def call(self, step: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        eager = partial(self._eager, args, kwargs)
+        try:
+            tensors, spec = flatten((args, kwargs))
+        except OpaqueValue as opaque:
+            self._refuse(f"it takes {opaque}")
+            return eager()
+        ambient = Ambient.current(self._workshop.device.type)
+        arguments = Arguments(tensors, spec, ambient)
+        signature = (spec, ambient, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors])
+        if variant := self._find(signature):
+            return variant.call(arguments, step, eager)
+        family = ("family", outline(spec), ambient, *[(t.dim(), t.dtype, t.device, t.requires_grad) for t in tensors])
+        if variant := self._find(family):
+            return variant.call(arguments, step, eager)
+        if self._watched >= MAX_WATCHED_CALLS:
+            self.notes[f"it has met {MAX_WATCHED_CALLS} kinds of call, and runs further kinds in eager"] = None
+            return eager()
+
+        self._watched += 1
+        for stale in self._all_variants():
+            if step - stale.last_step > RARE:
+                stale.release_graphs()
+        self._workshop.memory.make_room()
+        label = self.planned.call.module_path
+        result, findings = watch(self.method.module, self._original(), label, (args, kwargs), arguments)
+        self._eager_dtypes |= findings.footprint.product_dtypes
+        if findings.obstacle:
+            self._unsettled += 1
+            if not findings.may_settle or self._unsettled > 1:
+                self._refuse(findings.obstacle)
+            return result
+        self._unsettled = 0
+        births = self._births[family]
+        dynamic = len(births) >= MAX_EXACT_VARIANTS or sum(step - b <= RARE for b in births) >= MAX_RECENT_VARIANTS
+        births.append(step)
+        subject = Subject(self.method, self.planned.options, ambient, findings, dynamic)
+        self._variants[family if dynamic else signature].append(Variant(self._workshop, subject, step, self._fall_back))
+        return result
+
+    @property
+    def settled(self) -> bool:
+        return not self.calls or self.obstacle is not None or self._main_variant() is not None
+
+    def record(self) -> RegionRecord:
+        variant = self._main_variant()
+        outcome = variant.outcome if variant else None
+        if outcome is None or outcome.program is None:
+            waiting = "it has not yet been called often enough to be prepared" if self.calls else "it was not called"
+            reason = "; ".join(outcome.faults) if outcome else self.obstacle or next(iter(self.notes), waiting)
+            return RegionRecord(self.path, NO_COMPILER, "fallback", _names(self._eager_dtypes), reason)
+        options, variants = self.planned.options, self._all_variants()
+        wanted = backend_name(options.backend)
+        as_wanted = outcome.compiled or wanted == NO_COMPILER
+        return RegionRecord(
+            path=self.path,
+            backend=wanted if outcome.compiled else NO_COMPILER,
+            status="active" if as_wanted else "fallback",
+            dtype=_names(outcome.dtypes),
+            reason="; ".join(outcome.faults) or (None if as_wanted else "it has used up its limit of compiles"),
+            compiled_blocks=outcome.program.counts[COMPILED_BLOCKS],
+            cuda_graph=outcome.replayer is not None,
+            verified=options.verify,
+            fast_calls=sum(each.fast_calls for each in variants),
+            graph_replays=sum(each.graph_replays for each in variants),
+        )
+
+    def rewrite_counts(self) -> Counter[str]:
+        variant = self._main_variant()
+        program = variant.outcome.program if variant and variant.outcome else None
+        return Counter({name: n for name, n in program.counts.items() if name != COMPILED_BLOCKS} if program else {})
+
+    def decisions(self) -> list[Decision]:
+        main, reason = self._main_variant(), self.record().reason
+        rows = [("some calls", note) for note in self.notes if note != reason]
+        for variant in self._all_variants():
+            if variant.outcome:
+                rows += variant.outcome.declined.items()
+                rows += [("some calls", fault) for fault in variant.outcome.faults if variant is not main]
+            elif main is not None:
+                rows.append(("some calls", "their sizes or settings are too rare to be worth preparing"))
+            if variant.detour_cause and variant.outcome and variant.outcome.program:
+                rows.append(("some backward passes", variant.detour_cause))
+        return [Decision(self.path, what, why) for what, why in dict.fromkeys(rows)]
+
+    def _original(self) -> Any:
+        return getattr(self.method.module, self.method.name)
+
+    def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._main_variant() is not None and self.record().cuda_graph:
+            self._workshop.memory.make_room()
+        return self._original()(*args, **kwargs)
+
+    def _find(self, key: Hashable) -> Variant | None:
+        candidates = self._variants.get(key, ())
+        for index, variant in enumerate(candidates):
+            if variant.guard.holds():
+                if index:
+                    self._variants[key].insert(0, self._variants[key].pop(index))
+                return variant
+        return None
+
+    def _all_variants(self) -> list[Variant]:
+        return [variant for variants in self._variants.values() for variant in variants]
+
+    def _main_variant(self) -> Variant | None:
+        """Of the variants still in use, the one that has done the most work."""
+        variants = self._all_variants()
+        latest = max((variant.last_step for variant in variants), default=0)
+        decided = [variant for variant in variants if variant.outcome is not None]
+        return max(decided, key=lambda each: (latest - each.last_step <= 1, each.fast_calls), default=None)
+
+    def _refuse(self, obstacle: str) -> None:
+        if any(variant.fast_calls for variant in self._all_variants()):
+            self.notes[obstacle] = None
+            self._fall_back(f"some calls run in eager: {obstacle}")
+        else:
+            self.obstacle = obstacle
+            self._fall_back(f"it cannot run as one region: {obstacle}")
+
+    def _fall_back(self, message: str) -> None:
+        if self.planned.options.strict:
+            raise FallbackError(f"FastPath, region {self.path}: {message}. Add it to `exclude`, or set `strict=False`.")
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"FastPath, region {self.path}: {message}", FastPathWarning, stacklevel=1)
+
+
+def _names(dtypes: set[torch.dtype]) -> str | None:
+    return "+".join(sorted(map(dtype_name, dtypes))) or None

@@ -1,0 +1,29 @@
+"""What a region changes by running, kept so that a run can be undone."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+class Snapshot:
+    def __init__(self, state: Sequence[Tensor], device: torch.device, random: bool = True) -> None:
+        self._state, self._device = state, device
+        self._values = [tensor.clone() for tensor in state]
+        self._random = random_state(device) if random else None
+
+    def again(self) -> "Snapshot":
+        """The same things as they are now."""
+        return Snapshot(self._state, self._device, self._random is not None)
+
+    def restore(self) -> None:
+        for tensor, value in zip(self._state, self._values, strict=True):
+            tensor.copy_(value)
+        if self._random is not None:
+            torch.set_rng_state(self._random[0])
+            if self._device.type == "cuda":
+                torch.cuda.set_rng_state(self._random[1], self._device)
+
+
+def random_state(device: torch.device) -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]

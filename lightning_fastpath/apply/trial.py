@@ -1,0 +1,147 @@
+"""Finds the fastest recipe that works for a call, by trying one after another on the user's batch."""
+
+import random
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from lightning_fastpath.apply import cuda_capture, graphs
+from lightning_fastpath.apply.blocks import COMPILED_BLOCKS
+from lightning_fastpath.apply.program import DirectFlight, Program
+from lightning_fastpath.apply.verify import Mismatch, Verifier
+from lightning_fastpath.apply.workshop import Build, Recipe, Subject, Workshop
+from lightning_fastpath.backends import NO_COMPILER, backend_name
+from lightning_fastpath.errors import summarize
+from lightning_fastpath.observe.ops import ProductProbe
+from lightning_fastpath.observe.watch import Arguments
+
+_LAYOUT = frozenset({"channels_last"})
+_WAITS = "synchronizing CUDA operation"
+
+
+@dataclass
+class Outcome:
+    program: Program | None = None  # None: the region stays untouched
+    replayer: graphs.Replayer | None = None
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    declined: dict[str, str] = field(default_factory=dict)  # what "auto" left out, and why
+    faults: list[str] = field(default_factory=list)  # what was wanted and did not work
+
+    @property
+    def compiled(self) -> bool:
+        return self.program is not None and self.program.counts[COMPILED_BLOCKS] > 0
+
+
+class _GraphFault(Exception):
+    """The program is right, but it cannot be replayed."""
+
+
+def run_trial(
+    workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...], no_graph: str | None = None
+) -> Outcome:
+    """``used`` says which outputs get a gradient. ``no_graph`` is a reason, known from earlier, not to capture."""
+    python_random = random.getstate()
+    try:
+        return _Trial(workshop, subject, arguments, used).run(no_graph)
+    finally:
+        random.setstate(python_random)
+
+
+class _Trial:
+    def __init__(self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]) -> None:
+        self._workshop, self._subject, self._arguments, self._used = workshop, subject, arguments, used
+        self._outcome = Outcome()
+
+    def run(self, no_graph: str | None) -> Outcome:
+        outcome, options = self._outcome, self._subject.options
+        graph = self._may_capture(no_graph)
+        try:
+            verifier = Verifier(self._workshop, self._subject, self._arguments, self._used)
+        except Exception as error:  # the eager call that follows raises it again if it is the user's own
+            outcome.faults.append(f"it could not be tried out ({summarize(error)})")
+            return outcome
+
+        backend = backend_name(options.backend)
+        first = Recipe(compiler=backend != NO_COMPILER, graph=graph)
+        wanted = self._workshop.build(self._subject, first).rewrites
+        failures: dict[Recipe, str] = {}
+        for recipe in _ladder(first, wanted):
+            try:
+                try:
+                    build = self._attempt(replace(recipe, graph=graph), verifier)
+                except _GraphFault as fault:
+                    graph = self._may_capture(str(fault), expected=str(fault).startswith("it waits"))
+                if not graph and outcome.program is None:
+                    build = self._attempt(replace(recipe, graph=False), verifier)
+            except Exception as error:
+                failures[recipe] = _explain(error)
+                continue
+            outcome.declined.update(build.declined)
+            if first.compiler and not recipe.compiler:
+                outcome.faults.append(f"{backend} is not used: {[c for r, c in failures.items() if r.compiler][-1]}")
+            elif first.compiler and not outcome.compiled:
+                outcome.faults.append(f"{backend} is not used: Dynamo found nothing in it that it could trace")
+            if recipe.without:
+                cause = [cause for failed, cause in failures.items() if failed.compiler == recipe.compiler][-1]
+                if recipe.without == _LAYOUT and options.channels_last == "auto":
+                    outcome.declined["channels_last"] = cause
+                else:
+                    outcome.faults.append(f"it runs without {', '.join(sorted(recipe.without))}: {cause}")
+            return outcome
+        outcome.faults.append(f"it is left untouched: {next(iter(failures.values()))}")
+        return outcome
+
+    def _may_capture(self, obstacle: str | None, expected: bool = True) -> bool:
+        subject = self._subject
+        if subject.options.cuda_graphs is False:
+            return False
+        obstacle = (
+            graphs.why_no_graphs(subject.ambient.device_type)
+            or obstacle
+            or ("its input sizes or Python attributes keep changing" if subject.dynamic else None)
+            or subject.findings.graph_obstacle
+        )
+        if obstacle and expected and subject.options.cuda_graphs == "auto":
+            self._outcome.declined["cuda_graphs"] = obstacle
+        elif obstacle:
+            self._outcome.faults.append(f"it runs without a CUDA graph: {obstacle}")
+        return obstacle is None
+
+    def _attempt(self, recipe: Recipe, verifier: Verifier) -> Build:
+        build = self._workshop.build(self._subject, recipe)
+        program, spec, probe = build.program, self._arguments.spec, ProductProbe()
+        # Compiled code is tied to strides, so a graph's rehearsal takes inputs like the graph's own.
+        tensors = graphs.static_copies(self._arguments.tensors) if recipe.graph else self._arguments.tensors
+        announce = self._subject.findings.footprint.reads_values
+
+        def rehearse() -> DirectFlight:
+            with probe:
+                return program.start(tensors, spec)
+
+        with cuda_capture.capture_announced(announce) if recipe.graph else nullcontext():
+            verifier.check(program, rehearse)
+        if recipe.graph:
+            replayer = graphs.Replayer(program, self._workshop.memory, self._used, announce)
+            try:
+                verifier.check(program, lambda: replayer.start(tensors, spec))
+            except Exception as error:
+                replayer.release()
+                waits = _WAITS in str(error)
+                reason = "it waits for the device, as .item() does" if waits else f"capture failed: {_explain(error)}"
+                raise _GraphFault(reason) from None
+            self._outcome.replayer = replayer
+        self._outcome.program, self._outcome.dtypes = program, probe.dtypes
+        return build
+
+
+def _ladder(first: Recipe, rewrites: frozenset[str]) -> Iterator[Recipe]:
+    """Recipes from the best to the plainest. The layout goes first, because a ``view`` in the model can forbid it."""
+    for compiler in dict.fromkeys([first.compiler, False]):
+        for without in dict.fromkeys([frozenset(), rewrites & _LAYOUT, rewrites]):
+            yield Recipe(compiler, first.graph, without)
+
+
+def _explain(error: Exception) -> str:
+    return str(error) if isinstance(error, Mismatch) else summarize(error)

@@ -1,0 +1,111 @@
+"""Builds programs for the regions of one run, sharing compiled code between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from lightning_fastpath.apply import graphs
+from lightning_fastpath.apply.blocks import BlockCompiler
+from lightning_fastpath.apply.program import Method, Program
+from lightning_fastpath.backends import create_compiler
+from lightning_fastpath.config import RegionOptions
+from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.observe.ops import storage_id
+from lightning_fastpath.observe.watch import Findings
+from lightning_fastpath.plan import find_blocks
+from lightning_fastpath.precision import Ambient
+from lightning_fastpath.rewrites import REWRITES
+from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One kind of call of one region."""
+
+    method: Method
+    options: RegionOptions
+    ambient: Ambient
+    findings: Findings
+    dynamic: bool  # it stands for calls of any size, and with any values in the module's attributes
+
+
+@dataclass(frozen=True)
+class Recipe:
+    compiler: bool = False
+    graph: bool = False
+    without: frozenset[str] = frozenset()  # rewrites
+
+
+@dataclass(frozen=True)
+class Build:
+    program: Program
+    rewrites: frozenset[str]
+    declined: Mapping[str, str]
+
+
+def check_options(options: RegionOptions, device_type: str | None) -> None:
+    """Raise if the options ask for what cannot exist, on that kind of device if it is known."""
+    create_compiler(options.backend, options.backend_options)
+    if device_type is None:
+        return
+    if options.cuda_graphs is True and (reason := graphs.why_no_graphs(device_type)):
+        raise ConfigError(f'`cuda_graphs=True` cannot be honoured: {reason}. Use `cuda_graphs="auto"`.')
+    for rewrite in REWRITES:
+        rewrite().check(options, device_type)
+
+
+class Workshop:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.memory = graphs.GraphMemory(device)
+        self._rewrites = [create() for create in REWRITES]
+        self._compilers: dict[tuple[object, ...], BlockCompiler | None] = {}
+
+    def eager(self, subject: Subject, *edits: Edit) -> Program:
+        parameters = list(subject.method.module.parameters())
+        return Program(subject.method, subject.ambient, parameters, subject.findings.output_orders, edits)
+
+    def build(self, subject: Subject, recipe: Recipe) -> Build:
+        findings, method = subject.findings, subject.method
+        # Whether every call takes the path that the watched call took.
+        one_path = recipe.graph or not (subject.dynamic or findings.footprint.reads_values)
+        ran = [member for member in method.module.modules() if member is method.module or id(member) in findings.called]
+        cast = [p for p in findings.parameters if findings.footprint.uses[storage_id(p)] == {subject.ambient.autocast}]
+        site = Site(
+            subject.options,
+            subject.ambient,
+            ran,
+            cast if subject.ambient.autocast else [],
+            findings.footprint.draws_random_maps,
+            one_path,
+        )
+        edits: dict[str, Edit] = {}
+        declined: dict[str, str] = {}
+        for rewrite in self._rewrites:
+            if rewrite.name not in recipe.without:
+                answer = rewrite.prepare(replace(site, earlier=frozenset(edits)))
+                if isinstance(answer, Declined):
+                    declined[rewrite.name] = answer.reason
+                elif answer is not None:
+                    edits[rewrite.name] = answer
+        blocks = [Method(block, "forward") for block in find_blocks(method.module) if id(block) in findings.called]
+        program = Program(
+            method,
+            subject.ambient,
+            findings.parameters if one_path else list(method.module.parameters()),
+            findings.output_orders,
+            list(edits.values()),
+            self._compiler(subject, edits) if recipe.compiler else None,
+            blocks or [method],
+        )
+        return Build(program, frozenset(edits), declined)
+
+    def _compiler(self, subject: Subject, edits: Mapping[str, Edit]) -> BlockCompiler | None:
+        backend, options = subject.options.backend, subject.options.backend_options
+        passes = tuple(edit.graph_pass for edit in edits.values() if edit.graph_pass)
+        key = (backend if isinstance(backend, str) else id(backend), repr(options), passes, subject.dynamic)
+        if key not in self._compilers:
+            compiler = create_compiler(backend, options)
+            self._compilers[key] = BlockCompiler(compiler, passes, subject.dynamic) if compiler else None
+        return self._compilers[key]

@@ -1,0 +1,181 @@
+"""Validated options, from keyword arguments, a mapping or a YAML file."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from lightning_fastpath.errors import ConfigError, nearest
+
+Switch = Literal["auto"] | bool
+Backend = str | Callable[..., Any]
+
+_WORDS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "cuda_graphs": ("auto", True, False),
+    "channels_last": ("auto", True, False),
+    "group_norm": ("auto", "triton", "apex", False),
+    "optimizer": ("auto", "torch", "apex", False),
+    "verify": (True, False),
+    "strict": (True, False),
+    "tune": (True, False),
+}
+
+
+@dataclass(frozen=True)
+class RegionOptions:
+    """The options that may differ from one region to the next."""
+
+    backend: Backend = "auto"
+    backend_options: Mapping[str, Any] = field(default_factory=dict)
+    cuda_graphs: Switch = "auto"
+    channels_last: Switch = "auto"
+    group_norm: str | Literal[False] = "auto"
+    verify: bool = True
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class RegionRule:
+    pattern: str
+    options: RegionOptions
+
+
+@dataclass(frozen=True)
+class Options:
+    defaults: RegionOptions = field(default_factory=RegionOptions)
+    regions: tuple[RegionRule, ...] | None = None  # None: find them
+    exclude: tuple[str, ...] = ()
+    optimizer: str | Literal[False] = "auto"
+
+    @property
+    def region_options(self) -> list[RegionOptions]:
+        """Every set of options that some region may run with."""
+        return [self.defaults] if self.regions is None else [rule.options for rule in self.regions]
+
+
+_REGION_KEYS = tuple(option.name for option in fields(RegionOptions))
+_KEYS = ("regions", "exclude", *_REGION_KEYS, "optimizer", "tune", "plan")
+
+
+def parse_options(values: Mapping[str, Any], also_valid: Iterable[str] = ()) -> Options:
+    """``also_valid`` names the caller's own options, so that a misspelt one gets a suggestion."""
+    _reject_unknown(values, [*_KEYS, *also_valid], "FastPath option")
+    for name in ("tune", "plan"):
+        if _as_switch(values.get(name)):
+            raise ConfigError(f"This release cannot search for plans or replay them. Remove `{name}`.")
+    defaults = _region_options(RegionOptions(), values)
+    return Options(
+        defaults=defaults,
+        regions=_rules(values.get("regions", "auto"), defaults),
+        exclude=tuple(_pattern(entry, "exclude") for entry in _entries(values.get("exclude"), "exclude")),
+        optimizer=parse_choice("optimizer", values.get("optimizer", "auto")),
+    )
+
+
+def parse_choice(name: str, value: Any, choices: Sequence[Any] = ()) -> Any:
+    choices = choices or _CHOICES[name]
+    chosen = _as_switch(value)
+    if not isinstance(chosen, str | bool) or chosen not in choices:
+        raise ConfigError(f"`{name}` cannot be {value!r}. {nearest(value, map(str, choices))}")
+    if chosen == "apex":
+        raise ConfigError(f'This release does not run on APEX. Use `{name}="auto"`.')
+    return chosen
+
+
+def read_config(source: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str, Any]:
+    """The options in a mapping or YAML file: at its top, or under ``fastpath`` or ``model.fastpath``."""
+    values: Any = _read_yaml(Path(source)) if isinstance(source, str | os.PathLike) else source
+    if isinstance(values, Mapping) and isinstance(values.get("model"), Mapping) and "fastpath" in values["model"]:
+        values = values["model"]
+    if isinstance(values, Mapping) and "fastpath" in values:
+        values = values["fastpath"]
+    if values is None or _as_switch(values) is True:
+        return {}
+    if _as_switch(values) is False:
+        raise ConfigError("This config switches FastPath off. Leave the plugin out, or set `fastpath: true`.")
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"A FastPath config is a mapping of options, not {type(values).__name__}.")
+    return {str(key): _plain(value) for key, value in values.items()}
+
+
+def _read_yaml(path: Path) -> Any:
+    try:
+        return yaml.safe_load(path.expanduser().read_bytes())  # bytes, so that a BOM selects the encoding
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"Cannot read the FastPath config {path}: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    """Built-in containers in place of OmegaConf's."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(item) for item in value]
+    return value
+
+
+def _as_switch(value: Any) -> Any:
+    if isinstance(value, str):
+        word = value.strip().lower()
+        return _WORDS.get(word, word)
+    return bool(value) if isinstance(value, int) and value in (0, 1) else value
+
+
+def _reject_unknown(values: Mapping[str, Any], valid: Sequence[str], what: str) -> None:
+    for key in values:
+        if key not in valid:
+            raise ConfigError(f"Unknown {what} {key!r}. {nearest(key, valid)}")
+
+
+def _region_options(base: RegionOptions, values: Mapping[str, Any]) -> RegionOptions:
+    changes = {key: parse_choice(key, values[key]) for key in _REGION_KEYS if key in values and key in _CHOICES}
+    if "backend" in values:
+        backend = values["backend"]
+        if not isinstance(backend, str) and not callable(backend):
+            raise ConfigError(f'`backend` is a name or a callable, not {backend!r}. Use "eager" for no compiler.')
+        if backend != base.backend:
+            changes.update(backend=backend, backend_options={})  # one backend's options mean nothing to another
+    if (backend_options := values.get("backend_options")) is not None:
+        if not isinstance(backend_options, Mapping):
+            raise ConfigError(f"`backend_options` is a mapping, not {backend_options!r}.")
+        changes["backend_options"] = _plain(backend_options)
+    return replace(base, **changes)
+
+
+def _entries(value: Any, name: str) -> list[Any]:
+    if value is None:
+        return []
+    if isinstance(value, str):
+        return value.split(",")
+    if isinstance(value, Mapping):
+        return [value]
+    if not isinstance(value, Sequence | set):
+        raise ConfigError(f"`{name}` is a list of dotted paths such as 'unet', not {type(value).__name__}.")
+    return list(value)
+
+
+def _pattern(entry: Any, name: str) -> str:
+    if isinstance(entry, int) and not isinstance(entry, bool):
+        return str(entry)  # a child of a Sequential, unquoted in YAML
+    if not isinstance(entry, str) or not entry.strip():
+        shown = repr(entry) if isinstance(entry, str) else type(entry).__name__
+        raise ConfigError(f"Each entry of `{name}` is a dotted path such as 'unet' or 'vae.encode', not {shown}.")
+    return entry.strip()
+
+
+def _rules(value: Any, defaults: RegionOptions) -> tuple[RegionRule, ...] | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() == "auto"):
+        return None
+    rules = []
+    for entry in _entries(value, "regions"):
+        if not isinstance(entry, Mapping):
+            entry = {"path": entry}
+        _reject_unknown(entry, ["path", *_REGION_KEYS], "region option")
+        if "path" not in entry:
+            raise ConfigError(f"The entry {dict(entry)!r} of `regions` needs a `path`.")
+        rules.append(RegionRule(_pattern(entry["path"], "regions"), _region_options(defaults, entry)))
+    return tuple(rules)

@@ -1,0 +1,157 @@
+"""The one line."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lightning_fastpath.apply.engine import check_model
+from lightning_fastpath.apply.workshop import check_options
+from lightning_fastpath.config import parse_choice, parse_options, read_config
+from lightning_fastpath.integrations import internals
+from lightning_fastpath.integrations.namespaces import Callback, register_as_plugin
+from lightning_fastpath.integrations.run import Run
+from lightning_fastpath.integrations.throughput import ThroughputLogger
+from lightning_fastpath.records import Decision
+from lightning_fastpath.report import Report
+
+
+class FastPath(Callback, internals.PluginStandIn):
+    """Makes training steps faster with the same results. Give it to a Trainer in ``plugins`` or ``callbacks``.
+
+    Args:
+        regions: "auto", or dotted paths and globs of modules and methods. An entry may be a mapping
+            with ``path`` and its own options.
+        exclude: Paths and globs to leave untouched.
+        backend: "auto", "inductor", "eager" for no compiler, or any torch.compile backend.
+        backend_options: Handed to the backend.
+        cuda_graphs: "auto", True or False.
+        channels_last: "auto", True or False.
+        group_norm: "auto", "triton" or False.
+        optimizer: "auto", "torch" or False.
+        verify: Compare each region with eager on a real batch before it goes live.
+        strict: Raise where a region would otherwise step down with a warning.
+        tune: Reserved. Must be False.
+        plan: Reserved. Must be None.
+        throughput: True, False, or a ThroughputLogger.
+    """
+
+    def __init__(
+        self,
+        regions: str | Sequence[str | Mapping[str, Any]] = "auto",
+        *,
+        exclude: str | Sequence[str] = (),
+        backend: str | Callable[..., Any] = "auto",
+        backend_options: Mapping[str, Any] | None = None,
+        cuda_graphs: bool | str = "auto",
+        channels_last: bool | str = "auto",
+        group_norm: bool | str = "auto",
+        optimizer: bool | str = "auto",
+        verify: bool = True,
+        strict: bool = False,
+        tune: bool = False,
+        plan: str | None = None,
+        throughput: bool | ThroughputLogger = True,
+        **unknown: Any,
+    ) -> None:
+        given = {
+            "regions": regions,
+            "exclude": exclude,
+            "backend": backend,
+            "backend_options": backend_options,
+            "cuda_graphs": cuda_graphs,
+            "channels_last": channels_last,
+            "group_norm": group_norm,
+            "optimizer": optimizer,
+            "verify": verify,
+            "strict": strict,
+            "tune": tune,
+            "plan": plan,
+        }
+        self._options = parse_options({**given, **unknown}, ["throughput"])
+        for options in self._options.region_options:
+            check_options(options, device_type=None)
+        if not isinstance(throughput, ThroughputLogger):
+            throughput = parse_choice("throughput", throughput, (True, False)) and ThroughputLogger()
+        self._throughput = throughput or None
+        self._timer: ThroughputLogger | None = None
+        self._run: Run | None = None
+        self._announced = False
+        self._report = Report(skipped=(Decision("", "everything", "no training step has run in this process"),))
+
+    @classmethod
+    def from_config(cls, source: Mapping[str, Any] | str | os.PathLike[str]) -> "FastPath":
+        """From a mapping or a YAML file, with the options at its top or under ``fastpath`` or ``model.fastpath``."""
+        return cls(**read_config(source))
+
+    def report(self) -> Report:
+        """What is applied in the current ``fit``, or was in the last one. It prints as a table."""
+        return self._run.report() if self._run else self._report
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None, "_timer": None}
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if not internals.unsupported_engine(trainer):
+            check_model(pl_module, self._options, trainer.strategy.root_device)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._stop()
+        self._run, self._announced = Run(trainer, self._options), False
+        has_own_timer = any(isinstance(callback, ThroughputLogger) for callback in trainer.callbacks)
+        self._timer = None if has_own_timer else self._throughput
+        if self._timer:
+            self._timer.on_train_start(trainer, pl_module)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._timer:
+            self._timer.on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self._run:
+            self._run.adopt_optimizers()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._timer:
+            self._timer.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        if self._run and not self._announced and self._run.warmed_up:
+            self._announce(pl_module)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._timer:
+            self._timer.on_validation_start(trainer, pl_module)
+        if self._run:
+            self._run.make_room()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._timer:
+            self._timer.on_save_checkpoint(trainer, pl_module, checkpoint)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._timer:
+            self._timer.on_train_epoch_end(trainer, pl_module)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._timer:
+            self._timer.on_train_end(trainer, pl_module)
+        if not self._announced:
+            self._announce(pl_module)
+        self._stop()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._timer:
+            self._timer.teardown(trainer, pl_module, stage)
+        self._stop()
+
+    def _announce(self, pl_module: Any) -> None:
+        self._announced = True
+        pl_module.print(self.report())
+
+    def _stop(self) -> None:
+        run, self._run = self._run, None
+        if run:
+            self._report = run.report()
+            run.close()
+
+
+register_as_plugin(FastPath)

@@ -1,0 +1,84 @@
+"""FastPath for the length of one ``fit``."""
+
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lightning_fastpath.apply.engine import Engine
+from lightning_fastpath.config import Options
+from lightning_fastpath.errors import ConfigError, FallbackError, FastPathWarning
+from lightning_fastpath.integrations import internals
+from lightning_fastpath.observe.intercept import ABSENT, Interceptor
+from lightning_fastpath.records import Decision, RewriteRecord
+from lightning_fastpath.report import Report
+from lightning_fastpath.rewrites.fused_optimizer import FusedOptimizer, why_not_fusable
+
+
+class Run:
+    def __init__(self, trainer: Any, options: Options) -> None:
+        self._trainer, self._options = trainer, options
+        self._optimizers: dict[Any, FusedOptimizer | str] = {}  # or why it is not fused
+        self._engine: Engine | None = None
+        self._unsupported = internals.unsupported_engine(trainer)
+        if self._unsupported:
+            message = f"FastPath leaves the model and optimizer untouched: {self._unsupported}"
+            if any(each.strict for each in options.region_options):
+                raise FallbackError(f"{message}. Set `strict=False` to train all the same.")
+            warnings.warn(message, FastPathWarning, stacklevel=1)
+            return
+        self.adopt_optimizers()
+        self._engine = Engine(trainer.lightning_module, options, trainer.strategy.root_device)
+        # Around the strategy's step rather than between hooks, so that other callbacks see the plain model.
+        self._interceptor = Interceptor(trainer.strategy, "training_step", partial(self._step, self._engine))
+        vars(trainer.strategy)["training_step"] = self._interceptor
+
+    @property
+    def warmed_up(self) -> bool:
+        stepped = self._trainer.global_step > 0
+        return self._engine is None or (self._engine.warmed_up and stepped)
+
+    def adopt_optimizers(self) -> None:
+        """Also those that a callback has put in since training began."""
+        for optimizer in self._trainer.optimizers if self._options.optimizer and not self._unsupported else ():
+            if optimizer not in self._optimizers:
+                reason = why_not_fusable(optimizer)
+                if reason and self._options.optimizer == "torch" and "already" not in reason:
+                    raise ConfigError(f'`optimizer="torch"` cannot be honoured: {reason}. Use `optimizer="auto"`.')
+                self._optimizers[optimizer] = reason or FusedOptimizer(optimizer)
+
+    def make_room(self) -> None:
+        if self._engine:
+            self._engine.make_room()
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+            attributes = vars(self._trainer.strategy)
+            if attributes.get("training_step") is self._interceptor:
+                del attributes["training_step"]
+                if self._interceptor.covered is not ABSENT:
+                    attributes["training_step"] = self._interceptor.covered
+        for fused in self._optimizers.values():
+            if isinstance(fused, FusedOptimizer):
+                fused.remove()
+
+    def report(self) -> Report:
+        if self._engine is None:
+            return Report(skipped=(Decision("", "everything", self._unsupported or ""),))
+        report = self._engine.report()
+        skipped, count = [], 0
+        for optimizer, fused in self._optimizers.items():
+            if isinstance(fused, str):
+                skipped.append(Decision(type(optimizer).__name__, "fused_optimizer", fused))
+                continue
+            count += fused.fused_steps > 0
+            if fused.last_obstacle:
+                what = "fused_optimizer for some updates" if fused.fused_steps else "fused_optimizer"
+                skipped.append(Decision(type(optimizer).__name__, what, fused.last_obstacle))
+        rewrites = (*report.rewrites, *([RewriteRecord("fused_optimizer", count)] if count else []))
+        return replace(report, rewrites=rewrites, skipped=(*report.skipped, *skipped))
+
+    def _step(self, engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
+        with engine.step():
+            return self._interceptor.__wrapped__(*args, **kwargs)

@@ -1,0 +1,127 @@
+"""The registered ops. The inner two take a map as [samples, rows, channels] or [samples, channels, rows]."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_fastpath.kernels.group_norm import launch
+
+
+def _choose(x: Tensor, groups: int, channels_last: bool, backward: bool) -> launch.Launch:
+    rows, channels = x.shape[1:] if channels_last else reversed(x.shape[1:])
+    return launch.choose(x.shape[0], rows, channels, groups, channels_last, backward)
+
+
+def _dense(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.contiguous()
+
+
+def _forward_buffers(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    silu: bool,
+    channels_last: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty((x.shape[0], groups, 2), dtype=torch.float32)
+
+
+@torch.library.custom_op("fastpath::group_norm_forward", mutates_args=())
+def forward_op(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    silu: bool,
+    channels_last: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    from lightning_fastpath.kernels.group_norm import forward
+
+    y, stats = _forward_buffers(x, groups, weight, bias, eps, silu, channels_last, dtype)
+    if x.numel():
+        choice = _choose(x, groups, channels_last, backward=False)
+        with torch.cuda.device_of(x):
+            forward.run(x.contiguous(), y, _dense(weight), _dense(bias), stats, eps, silu, channels_last, choice)
+    return y, stats
+
+
+def _backward_buffers(
+    dy: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor, silu: bool, channels_last: bool
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), stats.new_empty((x.shape[0], 2, x.shape[2 if channels_last else 1]))
+
+
+@torch.library.custom_op("fastpath::group_norm_backward", mutates_args=())
+def backward_op(
+    dy: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor, silu: bool, channels_last: bool
+) -> tuple[Tensor, Tensor]:
+    from lightning_fastpath.kernels.group_norm import backward
+
+    dx, totals = _backward_buffers(dy, x, weight, bias, stats, silu, channels_last)
+    if not x.numel():
+        return dx, totals.zero_()
+    choice = _choose(x, stats.shape[1], channels_last, backward=True)
+    with torch.cuda.device_of(x):
+        backward.run(
+            x.contiguous(),
+            dy.contiguous(),
+            dx,
+            _dense(weight),
+            _dense(bias),
+            stats,
+            totals,
+            silu,
+            channels_last,
+            choice,
+        )
+    return dx, totals
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, _, weight, bias, _, ctx.silu, ctx.channels_last, _ = inputs
+    ctx.save_for_backward(x, weight, bias, output[1])
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, bias, stats = ctx.saved_tensors
+    dx, totals = backward_op(dy, x, weight, bias, stats, ctx.silu, ctx.channels_last)
+    dweight = totals[:, 1].sum(0).to(weight.dtype) if ctx.needs_input_grad[2] else None
+    dbias = totals[:, 0].sum(0).to(bias.dtype) if ctx.needs_input_grad[3] else None
+    return dx, None, dweight, dbias, None, None, None, None
+
+
+forward_op.register_fake(_forward_buffers)
+backward_op.register_fake(_backward_buffers)
+forward_op.register_autograd(_differentiate, setup_context=_save)
+
+
+def group_norm(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool, dtype: torch.dtype
+) -> Tensor:
+    """GroupNorm of ``x`` ([samples, channels, ...]) in fp32 arithmetic, stored as ``dtype`` in the layout of ``x``."""
+    samples, channels = x.shape[:2]
+    if channels % groups or any(vector is not None and vector.shape != (channels,) for vector in (weight, bias)):
+        raise ValueError(f"{groups} groups, the weight and the bias must fit the {channels} channels of the input.")
+    rows = math.prod(x.shape[2:])
+    if x.stride(1) != 1 or x.is_contiguous():
+        y, _ = forward_op(x.reshape(samples, channels, rows), groups, weight, bias, eps, silu, False, dtype)
+        return y.view(x.shape)
+    last = x.movedim(1, -1)
+    y, _ = forward_op(last.reshape(samples, rows, channels), groups, weight, bias, eps, silu, True, dtype)
+    return y.view(last.shape).movedim(-1, 1)
+
+
+# As a composite op it can stand in a compiler's graph, which traces through it with the true strides.
+torch.library.define(
+    "fastpath::group_norm",
+    "(Tensor x, int groups, Tensor? weight, Tensor? bias, float eps, bool silu, ScalarType dtype) -> Tensor",
+)
+torch.library.impl("fastpath::group_norm", "CompositeImplicitAutograd", group_norm)

@@ -1,0 +1,119 @@
+"""Is a result as close to eager's as eager is to itself?
+
+Eager's own rounding error is measured by running it again with its weights moved by one rounding step.
+That works at every precision, keeps the dropout masks, and needs no more memory than eager does.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+_SAMPLE = 1 << 14
+_NUDGED_BYTES = 64 << 20
+_NOISE_FACTOR = 4.0
+_FEW_ELEMENTS = 32
+# Wide types are limited by the order of long sums, not by their last bit.
+_MIN_STEP = {torch.float32: 1e-5, torch.float64: 1e-12}
+_TF32_STEP = 2.0**-10
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """Enough of a tensor to compare it, so that no second set of gradients has to be kept."""
+
+    sample: Tensor
+    norm: float  # of all elements: it shows a fault that the sample misses
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+Sketches = Mapping[str, Sketch | None]
+
+
+def sketch(tensor: Tensor | None) -> Sketch | None:
+    if tensor is None:
+        return None
+    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    flat = real.reshape(-1)
+    stride = max(flat.numel() // _SAMPLE, 1)
+    while math.gcd(stride, flat.numel()) > 1 and stride > 1:  # so that the sample visits every column
+        stride += 1
+    wide = torch.float64 if real.dtype == torch.float64 else torch.float32
+    norm = torch.linalg.vector_norm(flat, dtype=wide).item() if real.is_floating_point() else 0.0
+    return Sketch(flat[::stride].to("cpu", torch.float64, copy=True), norm, tensor.shape, tensor.dtype)
+
+
+def rounding_step(dtypes: set[torch.dtype], tf32: bool) -> float:
+    """The relative spacing of the coarsest of the types that a region computes in."""
+    steps = [_MIN_STEP.get(dtype, torch.finfo(dtype).eps) for dtype in dtypes if dtype.is_floating_point]
+    if tf32 and torch.float32 in dtypes:
+        steps.append(_TF32_STEP)
+    return max(steps, default=_MIN_STEP[torch.float32])
+
+
+def nudged(parameters: Sequence[nn.Parameter], step: float) -> list[tuple[nn.Parameter, Tensor]]:
+    """Copies of the smallest weights, each element moved by up to half a step. Later roundings all fall anew."""
+    copies, budget = [], _NUDGED_BYTES
+    for index, parameter in enumerate(sorted(parameters, key=Tensor.numel)):
+        budget -= parameter.nbytes
+        if budget < 0:
+            break
+        if parameter.is_floating_point():
+            generator = torch.Generator(parameter.device).manual_seed(index)
+            factor = torch.rand(parameter.shape, generator=generator, device=parameter.device, dtype=torch.float64)
+            moved = torch.empty_like(parameter).copy_(parameter.detach() * (1 + (factor - 0.5) * step))
+            copies.append((parameter, moved))
+    return copies
+
+
+def disagreement(actual: Sketches, reference: Sketches, rerun: Sketches, step: float) -> str | None:
+    """The worst way in which ``actual`` is further from ``reference`` than ``rerun`` explains, or None."""
+    if actual.keys() != reference.keys():
+        return "it returns other tensors than eager"
+    pairs = {name: (expected, rerun[name]) for name, expected in reference.items() if expected is not None}
+    noises = {name: _distance(again or expected, expected) for name, (expected, again) in pairs.items()}
+    sizes = {name: _rms(expected.sample) for name, (expected, _) in pairs.items()}
+    # One tensor's noise can be small by luck, so none is held to less than the typical level.
+    levels = [noises[name] / size for name, size in sizes.items() if size and math.isfinite(noises[name])]
+    level = statistics.median_low(levels or [0.0])
+    typical_noise = level * statistics.median(sizes.values() or [0.0])
+
+    worst, worst_excess = None, 1.0
+    for name, got in actual.items():
+        expected = reference[name]
+        if got is None or expected is None:
+            if got is not expected:
+                return f"{name} is {'missing' if got is None else 'present, but not in eager'}"
+            continue
+        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+            return f"{name} is {got.dtype} {list(got.shape)}, but {expected.dtype} {list(expected.shape)} in eager"
+        noise = max(noises[name], level * sizes[name], typical_noise if got.shape.numel() < _FEW_ELEMENTS else 0.0)
+        allowed = _NOISE_FACTOR * noise + (step * sizes[name] if expected.dtype.is_floating_point else 0.0)
+        distance = _distance(got, expected)
+        if distance > allowed * worst_excess:
+            worst_excess = distance / allowed if allowed else math.inf
+            scale = sizes[name] or 1.0
+            worst = (
+                f"{name} differs from eager's by {distance / scale:.1e}, where rounding explains {allowed / scale:.1e}"
+            )
+    return worst
+
+
+def _rms(values: Tensor) -> float:
+    finite = values[values.isfinite()]
+    return finite.square().mean().sqrt().item() if finite.numel() else 0.0
+
+
+def _distance(got: Sketch, expected: Sketch) -> float:
+    """The root-mean-square difference. Where eager itself overflows, anything goes."""
+    if got.shape != expected.shape:
+        return math.inf
+    difference = (got.sample - expected.sample)[expected.sample.isfinite()]
+    norms = abs(got.norm - expected.norm) if math.isfinite(expected.norm) else 0.0
+    if not difference.isfinite().all() or not math.isfinite(norms):
+        return math.inf
+    return max(_rms(difference), norms / math.sqrt(max(expected.shape.numel(), 1)))

@@ -1,0 +1,1 @@
+"""Learning what a step does from its real, eager calls."""

@@ -1,0 +1,111 @@
+"""A record of Python state that can be checked on every call."""
+
+from collections.abc import Callable
+from itertools import compress, count, repeat
+from operator import attrgetter, is_, is_not
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_GONE = object()
+_NUMBERS = (int, float, str, bytes)
+# The address is not read with `data_ptr`, which torch counts as a write to the tensor.
+_TENSOR_FACTS: tuple[Callable[[Tensor], Any], ...] = (
+    torch._C._data_address,  # type: ignore[attr-defined]
+    Tensor.storage_offset,
+    attrgetter("requires_grad"),
+    attrgetter("dtype"),
+)
+
+
+class Guard:
+    """Facts are kept in parallel lists, so that checking ten thousand of them runs in C."""
+
+    def __init__(self) -> None:
+        self._dicts: list[dict[Any, Any]] = []
+        self._keys: list[Any] = []
+        self._values: list[Any] = []
+        self._containers: list[Any] = []
+        self._lengths: list[int] = []
+        self._tensors: list[Tensor] = []
+        self._tensor_facts: list[list[Any]] = [[] for _ in _TENSOR_FACTS]
+        self._readers: list[Callable[[], Any]] = []
+        self._readings: list[Any] = []
+        self._labels: dict[int, str] = {}
+
+    def add_entry(self, holder: dict[Any, Any], key: Any, label: str) -> None:
+        self._dicts.append(holder)
+        self._keys.append(key)
+        self._values.append(dict.get(holder, key, _GONE))
+        self._labels[id(holder)] = label
+
+    def add_length(self, container: Any, label: str) -> None:
+        self._containers.append(container)
+        self._lengths.append(len(container))
+        self._labels[id(container)] = label
+
+    def add_tensor(self, tensor: Tensor, label: str) -> None:
+        self._tensors.append(tensor)
+        for facts, read in zip(self._tensor_facts, _TENSOR_FACTS, strict=True):
+            facts.append(read(tensor))
+        self._labels[id(tensor)] = label
+
+    def add_reader(self, read: Callable[[], Any], label: str) -> None:
+        """For state that no dict holds. ``read`` returns the value, or a tuple of values."""
+        self._readers.append(read)
+        self._readings.append(read())
+        self._labels[id(read)] = label
+
+    def holds(self) -> bool:
+        unchanged = (
+            list(map(len, self._containers)) == self._lengths
+            and all(map(is_, self._current_values(), self._values))
+            and self._current_tensor_facts() == self._tensor_facts
+            and all(map(_same, self._current_readings(), self._readings))
+        )
+        return unchanged or self.changed() is None  # the slow way accepts an equal number in place of the same one
+
+    def changed(self) -> str | None:
+        """The name of something that differs from the record."""
+        for index in compress(count(), map(is_not, self._current_values(), self._values)):
+            holder, key = self._dicts[index], self._keys[index]
+            if not _same(dict.get(holder, key, _GONE), self._values[index]):
+                return f"{self._labels[id(holder)]}.{key}".lstrip(".")
+        for container, length in zip(self._containers, self._lengths, strict=True):
+            if len(container) != length:
+                return self._labels[id(container)] or "an attribute"
+        for facts_now, facts_then in zip(self._current_tensor_facts(), self._tensor_facts, strict=True):
+            for tensor, now, then in zip(self._tensors, facts_now, facts_then, strict=True):
+                if now != then:
+                    return self._labels[id(tensor)]
+        for read, now, then in zip(self._readers, self._current_readings(), self._readings, strict=True):
+            if not _same(now, then):
+                return self._labels[id(read)]
+        return None
+
+    def refresh(self) -> None:
+        """Record the present values of the same facts."""
+        self._values = list(self._current_values())
+        self._lengths = list(map(len, self._containers))
+        self._tensor_facts = self._current_tensor_facts()
+        self._readings = self._current_readings()
+
+    def _current_values(self) -> Any:
+        return map(dict.get, self._dicts, self._keys, repeat(_GONE))
+
+    def _current_tensor_facts(self) -> list[list[Any]]:
+        return [list(map(read, self._tensors)) for read in _TENSOR_FACTS]
+
+    def _current_readings(self) -> list[Any]:
+        return [read() for read in self._readers]
+
+
+def _same(now: Any, then: Any) -> bool:
+    if now is then:
+        return True
+    if type(now) is not type(then):
+        return False
+    if type(now) is tuple:
+        return len(now) == len(then) and (all(map(is_, now, then)) or all(map(_same, now, then)))
+    return type(now) in _NUMBERS and now == then

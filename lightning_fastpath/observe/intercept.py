@@ -1,0 +1,67 @@
+"""Temporary changes to a model, and the stand-in that takes a method's place."""
+
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+ABSENT: Any = object()
+Swap = tuple[MutableMapping[str, Any], str, Any]  # holder, key and value, or ABSENT to remove the key
+
+
+def _put(holder: MutableMapping[str, Any], key: str, value: Any) -> None:
+    if value is ABSENT:
+        holder.pop(key, None)
+    else:
+        holder[key] = value
+
+
+@contextmanager
+def swapped(swaps: Iterable[Swap]) -> Iterator[None]:
+    """Apply the swaps, then undo them. An entry that someone else has changed meanwhile is left as it is."""
+    done = []
+    try:
+        for holder, key, value in swaps:
+            done.append((holder, key, value, holder.get(key, ABSENT)))
+            _put(holder, key, value)
+        yield
+    finally:
+        for holder, key, value, previous in reversed(done):
+            if holder.get(key, ABSENT) is value:
+                _put(holder, key, previous)
+
+
+def _first(value: Any) -> Any:
+    return value
+
+
+class Interceptor:
+    """Lives in a module's ``__dict__`` and hands each call of one method to ``handler``.
+
+    It is copied and pickled as the method that it covers, so a copy of the module runs its own weights.
+    """
+
+    def __init__(self, module: nn.Module, name: str, handler: Callable[..., Any]) -> None:
+        self._module, self._name, self._handler = module, name, handler
+        self.covered = vars(module).get(name, ABSENT)
+        self.__wrapped__ = getattr(module, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._handler(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__deepcopy__", "__wrapped__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if self.covered is not ABSENT:
+            return _first, (self.covered,)
+        return getattr, (self._module, self._name)  # the new module has no attributes yet, so this finds the class's
+
+    def placed(self) -> Swap:
+        return vars(self._module), self._name, self
+
+    def lifted(self) -> Swap:
+        return vars(self._module), self._name, self.covered

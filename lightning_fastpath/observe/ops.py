@@ -1,0 +1,166 @@
+"""What a call does on the level of tensor operations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lightning_fastpath.observe.tree import is_ordinary
+
+aten = torch.ops.aten
+_PRODUCTS = {aten.convolution, aten._convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
+_READS_BACK = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+_DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+@dataclass
+class Footprint:
+    """Tensors are filed by storage. An outside tensor is one that existed before the call."""
+
+    outside: dict[int, Tensor] = field(default_factory=dict)
+    trainable: dict[int, Tensor] = field(default_factory=dict)  # outside and in need of a gradient, by identity
+    written: dict[int, list[Tensor]] = field(default_factory=dict)
+    uses: dict[int, set[Any]] = field(default_factory=dict)  # the dtypes that it is cast to, and None for any other use
+    product_dtypes: set[torch.dtype] = field(default_factory=set)
+    draws_random: bool = False
+    draws_random_maps: bool = False  # in the shape of an image, where the layout decides which element gets what
+    reads_values: bool = False  # into Python, where they may steer the code
+    obstacle: str | None = None  # why the call cannot be repeated or replaced
+    graph_obstacle: str | None = None
+
+
+class _Passive(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class ProductProbe(_Passive):
+    """Notes the dtypes in which convolutions and matrix products run, in compiled code too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(op, "overloadpacket", None) in _PRODUCTS:
+            self.dtypes.add(args[1].dtype)
+        return op(*args, **(kwargs or {}))
+
+
+class OpProbe(_Passive):
+    """Fills a Footprint without changing what the call computes."""
+
+    def __init__(self, footprint: Footprint, device_type: str) -> None:
+        super().__init__()
+        self._footprint, self._device_type = footprint, device_type
+        self._created: set[int] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        footprint = self._footprint
+        inputs, outputs = _tensors((args, kwargs)), _tensors(result)
+        if not isinstance(op, torch._ops.OpOverload):
+            footprint.obstacle = f"it uses the higher-order operator {op}"
+        elif not all(map(is_ordinary, inputs + outputs)):
+            footprint.obstacle = "it computes with sparse, nested or subclassed tensors"
+        elif op.namespace in ("c10d", "_c10d_functional"):
+            footprint.obstacle = "it communicates with other ranks"
+        elif torch._C._current_graph_task_id() != -1:
+            footprint.obstacle = "it runs a backward pass of its own"
+        else:
+            arguments = dict(zip(_argument_names(op), args, strict=False), **kwargs)
+            with torch._C.DisableTorchFunction():
+                self._note_memory(op, arguments, inputs, outputs)
+                self._note_effects(op, arguments, inputs, outputs)
+        return result
+
+    def _note_memory(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        footprint = self._footprint
+        if op is not aten.lift_fresh.default:  # its input is the tensor that `torch.tensor` has just made
+            cast_to = outputs[0].dtype if op is aten._to_copy.default else None
+            for tensor in inputs:
+                if (storage := storage_id(tensor)) not in self._created:
+                    footprint.outside.setdefault(storage, tensor)
+                    footprint.uses.setdefault(storage, set()).add(cast_to)
+                    if tensor.requires_grad and not (tensor._is_view() and tensor.grad_fn is not None):
+                        footprint.trainable[id(tensor)] = tensor
+        for tensor in _written(op, arguments):
+            if (storage := storage_id(tensor)) not in self._created:
+                footprint.written.setdefault(storage, []).append(tensor)
+        self._created.update(storage for storage in map(storage_id, outputs) if storage not in footprint.outside)
+
+    def _note_effects(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        footprint = self._footprint
+        if op.overloadpacket in _PRODUCTS:
+            footprint.product_dtypes.add(inputs[1].dtype)
+        if op.overloadpacket in (aten.embedding, aten._embedding_bag) and arguments.get("sparse"):
+            footprint.obstacle = "it has sparse gradients"
+        if torch.Tag.nondeterministic_seeded in op.tags and not _has_no_dropout(op, arguments):
+            footprint.draws_random = True
+            footprint.draws_random_maps |= any(
+                tensor.dim() >= 4 and tensor.shape[2:].numel() > 1
+                for tensor in inputs[:1]
+                if "attention" not in str(op)
+            )
+            if arguments.get("generator") is not None:
+                footprint.obstacle = "it draws from a generator of its own"
+            if outputs[0].device.type != self._device_type:
+                footprint.graph_obstacle = "it draws random numbers on the host"
+        if any(tag in op.tags for tag in _READS_BACK) and op is not aten.index.Tensor:
+            footprint.reads_values = True
+        if op.overloadpacket in (aten._to_copy, aten.copy_) and len({t.device for t in inputs + outputs}) > 1:
+            footprint.reads_values = True
+            if arguments.get("non_blocking"):  # a blocking copy is refused during capture; this one would not be
+                footprint.graph_obstacle = "it copies between host and device"
+
+
+class DtypeReadProbe(TorchFunctionMode):
+    """Counts reading a tensor's dtype as a use: code may decide its own precision by it."""
+
+    def __init__(self, footprint: Footprint) -> None:
+        super().__init__()
+        self._footprint = footprint
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(getattr(func, "__self__", None) if func.__name__ == "__get__" else func, "__name__", "")
+        if name in ("dtype", "type", "to", "type_as", "element_size", "new", "new_tensor", "result_type", "float"):
+            for tensor in filter(is_ordinary, _tensors(args)):
+                if isinstance(tensor, torch.nn.Parameter):
+                    self._footprint.uses.setdefault(storage_id(tensor), set()).add(None)
+        return func(*args, **(kwargs or {}))
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+@cache
+def _argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+def _written(op: Any, arguments: dict[str, Any]) -> Iterator[Tensor]:
+    for argument in op._schema.arguments:
+        declared = argument.alias_info is not None and argument.alias_info.is_write
+        # Batch norm's schemas do not declare that they update the statistics.
+        if declared or (argument.name in ("running_mean", "running_var") and arguments.get("training")):
+            yield from _tensors(arguments.get(argument.name))
+
+
+def _has_no_dropout(op: Any, arguments: dict[str, Any]) -> bool:
+    """Attention and RNN kernels are tagged as random even when their dropout is zero."""
+    return any(name in _argument_names(op) and not arguments.get(name) for name in _DROPOUT_ARGUMENTS)

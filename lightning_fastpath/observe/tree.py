@@ -1,0 +1,116 @@
+"""Takes the tensors out of a call's arguments or result, and puts others in their place.
+
+Unlike torch's pytree it opens plain objects too, such as a dataclass or a distribution.
+"""
+
+import enum
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Spec = tuple[Any, ...]  # hashable: (kind, ...)
+
+_VARYING = (int, float, complex, str, bytes, torch.Size)
+_CONSTANTS = (*_VARYING, type(None), range, torch.dtype, torch.device, torch.memory_format, enum.Enum, type)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
+_HEAP_TYPE = 1 << 9
+_MAX_DEPTH = 12
+
+
+class OpaqueValue(Exception):
+    """A value that may hide tensors or state."""
+
+
+def flatten(value: Any, resolve: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> tuple[list[Tensor], Spec]:
+    """The distinct tensors in ``value``, each passed through ``resolve``, and how to build it again."""
+    found: dict[int, tuple[int, Tensor]] = {}
+    spec = _describe(value, found, resolve, 0)
+    return [tensor for _, tensor in found.values()], spec
+
+
+def _describe(item: Any, found: dict[int, tuple[int, Tensor]], resolve: Callable[[Tensor], Tensor], depth: int) -> Spec:
+    if isinstance(item, Tensor):
+        item = resolve(item)
+        if not is_ordinary(item):
+            raise OpaqueValue(f"a sparse, nested or subclassed tensor ({type(item).__name__})")
+        return "tensor", found.setdefault(id(item), (len(found), item))[0]
+    cls = type(item)
+    if isinstance(item, _CONSTANTS + _FUNCTIONS):
+        return "constant", cls, item
+    if depth < _MAX_DEPTH:
+        if cls is list or (isinstance(item, tuple) and not getattr(item, "__dict__", None)):
+            return "sequence", cls, tuple([_describe(entry, found, resolve, depth + 1) for entry in item])
+        if _is_plain_class(cls):
+            parts = (item if isinstance(item, dict) else {}, getattr(item, "__dict__", {}))
+            pairs = [tuple([(k, _describe(v, found, resolve, depth + 1)) for k, v in part.items()]) for part in parts]
+            return "object", cls, *pairs
+    raise OpaqueValue(f"a {cls.__name__}")
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def unflatten(tensors: Sequence[Tensor], spec: Spec) -> Any:
+    kind = spec[0]
+    if kind == "tensor":
+        return tensors[spec[1]]
+    if kind == "constant":
+        return spec[2]
+    cls = spec[1]
+    if kind == "sequence":
+        items = [unflatten(tensors, entry) for entry in spec[2]]
+        return cls._make(items) if hasattr(cls, "_make") else cls(items)
+    built = cls.__new__(cls)
+    for key, entry in spec[2]:
+        (OrderedDict if isinstance(built, OrderedDict) else dict).__setitem__(built, key, unflatten(tensors, entry))
+    for key, entry in spec[3]:
+        vars(built)[key] = unflatten(tensors, entry)
+    return built
+
+
+def outline(spec: Spec) -> Spec:
+    """The spec without the numbers and strings that may change from call to call."""
+    kind = spec[0]
+    if kind == "constant" and spec[1] in _VARYING:
+        return spec[:2]
+    if kind == "sequence":
+        return (*spec[:2], tuple(map(outline, spec[2])))
+    if kind == "object":
+        return (*spec[:2], *(tuple((key, outline(entry)) for key, entry in pairs) for pairs in spec[2:]))
+    return spec
+
+
+def constants(spec: Spec) -> Iterator[Any]:
+    if spec[0] == "constant":
+        yield spec[2]
+    elif spec[0] == "sequence":
+        for entry in spec[2]:
+            yield from constants(entry)
+    elif spec[0] == "object":
+        yield spec[1]
+        for _, entry in (*spec[2], *spec[3]):
+            yield from constants(entry)
+
+
+@cache
+def _is_plain_class(cls: type) -> bool:
+    """Whether an instance is wholly described by its items and its ``__dict__``."""
+    if cls in (dict, OrderedDict, types.SimpleNamespace):
+        return True
+    if issubclass(cls, nn.Module) or not cls.__dictoffset__ or hasattr(cls, "__del__"):
+        return False
+    return all(
+        base in (object, dict, OrderedDict)
+        or (base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") and not _has_native_new(base))
+        for base in cls.__mro__
+    )
+
+
+def _has_native_new(cls: type) -> bool:
+    return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)

@@ -1,0 +1,208 @@
+"""Runs one real call in eager, and finds out whether it could be repeated, replaced and replayed."""
+
+import cProfile
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from operator import is_
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from lightning_fastpath.observe.guard import Guard
+from lightning_fastpath.observe.ops import DtypeReadProbe, Footprint, OpProbe, storage_id
+from lightning_fastpath.observe.reach import HOOKS, Reach, is_library
+from lightning_fastpath.observe.tree import OpaqueValue, Spec, constants, flatten
+from lightning_fastpath.precision import Ambient
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+_TENSOR_HOOK = Tensor.register_hook.__code__
+_OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "datetime", "_socket"})
+
+
+@dataclass(frozen=True)
+class Arguments:
+    tensors: list[Tensor]
+    spec: Spec
+    ambient: Ambient
+
+
+@dataclass
+class Findings:
+    """What one call showed. With no obstacle, the call is a function of its tensors and of what ``guard`` covers."""
+
+    guard: Guard
+    footprint: Footprint = field(default_factory=Footprint)
+    called: dict[int, nn.Module] = field(default_factory=dict)
+    parameters: list[nn.Parameter] = field(default_factory=list)  # those that it read
+    state: list[Tensor] = field(default_factory=list)  # tensors that it updates, such as running statistics
+    held: list[Tensor] = field(default_factory=list)  # other tensors that it read, whose addresses a graph keeps
+    output_orders: list[tuple[int, ...]] = field(default_factory=list)
+    differentiable_outputs: tuple[bool, ...] = ()
+    obstacle: str | None = None
+    may_settle: bool = False  # the obstacle may be only a cache that is filled on first use
+    graph_obstacle: str | None = None
+    backward_passes: int = 0
+
+
+def watch(
+    module: nn.Module, method: Callable[..., Any], label: str, call: tuple[Any, Any], arguments: Arguments
+) -> tuple[Any, Findings]:
+    """Call ``method`` once with ``call``, its (args, kwargs)."""
+    reach = Reach()
+    for root in (module, method, *constants(arguments.spec)):
+        reach.add_root(root, label)
+    reach.generators.add_reader(_global_random_state, "Python's or NumPy's random state")
+    findings = Findings(reach.guard)
+    with ExitStack() as probes:
+        if arguments.ambient.autocast and not all(parameter.requires_grad for parameter in module.parameters()):
+            probes.enter_context(DtypeReadProbe(findings.footprint))
+        probes.enter_context(OpProbe(findings.footprint, arguments.ambient.device_type))
+        probes.enter_context(_profiled(_CodeListener(reach, findings)))
+        result = method(*call[0], **call[1])
+
+    findings.obstacle = (
+        _hooks(findings, module, label)
+        or findings.footprint.obstacle
+        or reach.obstacle
+        or _sort_tensors(findings, module, arguments, reach)
+        or _inspect_result(findings, result, call, arguments)
+        or findings.obstacle
+    )
+    if findings.obstacle is None and (changed := reach.guard.changed() or reach.generators.changed()):
+        findings.obstacle, findings.may_settle = f"it changes {changed}", True
+    findings.graph_obstacle = findings.graph_obstacle or findings.footprint.graph_obstacle or reach.graph_obstacle
+    findings.footprint.outside.clear()  # they include the batch
+    findings.footprint.trainable.clear()
+    return result, findings
+
+
+class _CodeListener:
+    """A ``sys.setprofile`` function that tells the Reach about each function before it runs."""
+
+    def __init__(self, reach: Reach, findings: Findings) -> None:
+        self._reach, self._findings = reach, findings
+
+    def __call__(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            code = frame.f_code
+            if code is _MODULE_CALL:
+                module = frame.f_locals["self"]
+                self._findings.called[id(module)] = module
+            elif code is _TENSOR_HOOK:
+                self._findings.obstacle, self._findings.may_settle = "it registers a hook on a tensor", False
+            elif not is_library(frame.f_globals.get("__name__")):
+                self._reach.add_code(code, frame.f_globals)
+        elif event == "c_call" and self._findings.obstacle is None:
+            caller = frame.f_globals.get("__name__")
+            if function.__name__ in ("tolist", "numpy") and not is_library(caller):
+                self._findings.footprint.reads_values = True
+            if (caller == "logging" or not is_library(caller)) and _touches_outside_world(function):
+                self._findings.obstacle, self._findings.may_settle = f"it calls {function.__qualname__}", True
+
+
+def _touches_outside_world(function: Any) -> bool:
+    owner = getattr(function, "__self__", None)
+    home = function.__module__ or getattr(owner if isinstance(owner, type) else type(owner), "__module__", None)
+    return function is print or home in _OUTSIDE_WORLD
+
+
+@contextmanager
+def _profiled(listener: _CodeListener) -> Iterator[None]:
+    previous = sys.getprofile()
+    sys.setprofile(listener)
+    try:
+        yield
+    finally:
+        if isinstance(previous, cProfile.Profile):
+            previous.enable()
+        else:
+            sys.setprofile(previous if callable(previous) else None)
+
+
+def _global_random_state() -> bytes:
+    numpy = sys.modules.get("numpy")
+    return pickle.dumps((random.getstate(), numpy and numpy.random.get_state(legacy=False)))
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(torch_module, f"_global{name}") for name in HOOKS)
+
+
+def _hooks(findings: Findings, module: nn.Module, label: str) -> str | None:
+    for path, member in module.named_modules(prefix=label):
+        if id(member) in findings.called and any(getattr(member, name) for name in HOOKS):
+            findings.may_settle = False
+            return f"{path} has hooks"
+    return None
+
+
+def _sort_tensors(findings: Findings, module: nn.Module, arguments: Arguments, reach: Reach) -> str | None:
+    """Sort the outside tensors into inputs, parameters, state and the rest. Returns an obstacle."""
+    footprint = findings.footprint
+    inputs = set(map(storage_id, arguments.tensors))
+    own = {id(parameter): parameter for parameter in module.parameters() if parameter.layout == torch.strided}
+    findings.parameters = [parameter for parameter in own.values() if storage_id(parameter) in footprint.outside]
+    parameters = set(map(storage_id, findings.parameters))
+    if inputs & footprint.written.keys():
+        return "it writes to one of its arguments"
+    if parameters & footprint.written.keys():
+        return "it writes to one of its parameters"
+    for parameter in findings.parameters:
+        if id(parameter) in reach.loose_parameters:
+            return f"it holds a parameter a second time, in {reach.loose_parameters[id(parameter)]}"
+    known = {*own, *map(id, arguments.tensors)}
+    if footprint.trainable.keys() - known or any(
+        tensor.requires_grad for storage, tensor in footprint.outside.items() if storage not in inputs | parameters
+    ):
+        return "it uses a trainable tensor that is neither its parameter nor its argument"
+    findings.state = [tensor.data for tensors in footprint.written.values() for tensor in tensors]
+    findings.held = [tensor for storage, tensor in footprint.outside.items() if storage not in inputs | parameters]
+    if any(tensor.device.type != arguments.ambient.device_type for tensor in footprint.outside.values()):
+        findings.graph_obstacle = "it reads a tensor on another device"
+    return None
+
+
+def _inspect_result(findings: Findings, result: Any, call: tuple[Any, Any], arguments: Arguments) -> str | None:
+    try:
+        outputs, _ = flatten(result)
+        tensors, spec = flatten(call)
+    except OpaqueValue as opaque:
+        return f"it returns {opaque}"
+    if spec != arguments.spec or not all(map(is_, tensors, arguments.tensors)):
+        return "it changes one of its arguments"
+    if not outputs:
+        return "it returns no tensor"
+    if any(tensor.device.type != arguments.ambient.device_type for tensor in (*outputs, *tensors)):
+        findings.graph_obstacle = "it takes or returns a tensor on another device"
+    findings.output_orders = [output.dim_order() for output in outputs]
+    findings.differentiable_outputs = tuple(output.requires_grad for output in outputs)
+    made = [output for output in outputs if output.grad_fn is not None and not any(output is t for t in tensors)]
+    for output in made:
+        _watch_backward(findings, output, alone=len(made) == 1)
+    return None
+
+
+def _watch_backward(findings: Findings, output: Tensor, alone: bool) -> None:
+    """Raise an obstacle after the fact if the step does more with ``output`` than one plain backward pass."""
+    passes = 0
+
+    def on_gradient(_: Tensor) -> None:
+        nonlocal passes
+        passes += 1
+        findings.backward_passes += 1
+        if torch.is_grad_enabled():
+            findings.obstacle = "the step differentiates it twice, as a gradient penalty does"
+        elif passes > 1:
+            findings.obstacle = "the step runs several backward passes through it"
+        elif not alone and len(hooks) > 1:
+            findings.obstacle = "the step hooks an output that the others may depend on"
+
+    output.register_hook(on_gradient)
+    hooks: Any = output._backward_hooks

@@ -1,0 +1,14 @@
+"""Changes to how a region computes, never to what it computes."""
+
+from collections.abc import Callable
+
+from lightning_fastpath.rewrites.channels_last import ChannelsLast
+from lightning_fastpath.rewrites.frozen_weights import FrozenWeights
+from lightning_fastpath.rewrites.group_norm import FusedGroupNorm
+from lightning_fastpath.rewrites.protocol import Rewrite
+
+REWRITES: tuple[Callable[[], Rewrite], ...] = (
+    ChannelsLast,
+    FusedGroupNorm,
+    FrozenWeights,
+)

@@ -1,0 +1,59 @@
+"""Convolutions in the layout that tensor cores want.
+
+Parameters keep their own layout, so checkpoints, optimizer state and DDP's buckets are not affected.
+A weight is laid out anew in the cast that autocast would make anyway.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fastpath import kernels
+from lightning_fastpath.config import RegionOptions
+from lightning_fastpath.kernels.transpose import transpose_cast
+from lightning_fastpath.precision import autocast_dtype
+from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
+
+
+class ChannelsLast:
+    name = "channels_last"
+
+    def check(self, options: RegionOptions, device_type: str) -> None:
+        """The layout exists on every device."""
+
+    def prepare(self, site: Site) -> Edit | Declined | None:
+        convolutions = [module for module in site.modules if isinstance(module, nn.Conv2d | nn.Conv3d)]
+        if site.options.channels_last is False or not convolutions:
+            return None
+        device_type = site.ambient.device_type
+        if site.options.channels_last == "auto":
+            if device_type != "cuda":
+                return Declined("it is chosen by itself only on a CUDA device")
+            if site.draws_random_maps:
+                return Declined("dropout or noise on a feature map would fall on other elements than in eager")
+            if all(module.weight.dtype == torch.float64 for module in convolutions):
+                return Declined("fp64 convolutions gain nothing from it")
+        mixin = _PlainConvolution if kernels.why_unavailable(device_type) else _KernelConvolution
+        return Edit(counts={self.name: len(convolutions)}, mixins=[(module, mixin) for module in convolutions])
+
+
+class _PlainConvolution:
+    def _lay_out(self, weight: Tensor, layout: torch.memory_format) -> Tensor:
+        return weight.contiguous(memory_format=layout)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if input.dim() == weight.dim():
+            layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
+            input, weight = input.contiguous(memory_format=layout), self._lay_out(weight, layout)
+        output = super()._conv_forward(input, weight, bias)  # type: ignore[misc]
+        if output.is_cpu and torch.is_grad_enabled() and not output.requires_grad:
+            # torch's CPU GroupNorm crashes in backward on a channels-last input that needs no gradient.
+            return output.contiguous()
+        return output
+
+
+class _KernelConvolution(_PlainConvolution):
+    def _lay_out(self, weight: Tensor, layout: torch.memory_format) -> Tensor:
+        if weight.is_contiguous(memory_format=layout) or weight.dtype not in kernels.DTYPES:
+            return super()._lay_out(weight, layout)
+        swapped = transpose_cast(weight.flatten(2), autocast_dtype(weight.device.type) or weight.dtype)
+        return swapped.unflatten(1, weight.shape[2:]).movedim(-1, 1)

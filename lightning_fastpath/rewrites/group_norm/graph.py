@@ -1,0 +1,106 @@
+"""Fusion in a graph that Dynamo has traced."""
+
+import operator
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional as F
+
+from lightning_fastpath import kernels
+from lightning_fastpath.kernels import group_norm as _registers_the_op  # noqa: F401
+
+AUTOCAST_READERS = (torch.conv1d, torch.conv2d, torch.conv3d, F.linear)
+DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
+_SILUS = (F.silu, torch._C._nn.silu, torch._C._nn.silu_)  # type: ignore[attr-defined]
+_SIGMOIDS = (torch.sigmoid, F.sigmoid, "sigmoid")
+_PRODUCTS = (operator.mul, torch.mul, "mul")
+_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
+_MOVES = ("permute", "transpose", "reshape", "view", "flatten", "contiguous", "rearrange")
+
+
+def fuse_group_norms(module: fx.GraphModule) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    graph = module.graph
+    for norm in [node for node in graph.nodes if node.target in (F.group_norm, torch.group_norm)]:
+        x, groups, weight, bias, eps = _norm_arguments(*norm.args, **norm.kwargs)
+        if _dtype(x) not in kernels.DTYPES or not isinstance(groups, int) or not isinstance(eps, float):
+            continue
+        chain = [norm]
+        if (cast := _only_user(norm)) and cast.target in _CASTS and _is_pure_cast(cast):
+            chain.append(cast)
+        activation = _silu_after(chain[-1])
+        chain += activation
+        last = chain[-1]
+        dtype = _dtype_read(last) or _dtype(last)
+        with graph.inserting_after(norm):
+            fused = graph.call_function(
+                torch.ops.fastpath.group_norm.default, (x, groups, weight, bias, eps, bool(activation), dtype)
+            )
+        fused.meta.update(last.meta)
+        last.replace_all_uses_with(fused)
+        for node in reversed(chain):
+            graph.erase_node(node)
+        counts.update(["group_norm", "group_norm_silu"] if activation else ["group_norm"])
+    module.recompile()
+    return counts
+
+
+def dropout_is_off(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = False) -> bool:
+    return p == 0 or training is False
+
+
+def _norm_arguments(
+    input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, cudnn_enabled: bool = True
+) -> tuple[Any, ...]:
+    return input, num_groups, weight, bias, eps
+
+
+def _dtype(node: fx.Node) -> torch.dtype | None:
+    value = node.meta.get("example_value")
+    return value.dtype if isinstance(value, Tensor) else None
+
+
+def _only_user(node: fx.Node) -> fx.Node | None:
+    user = next(iter(node.users), None)
+    return user if user and len(node.users) == 1 and user.args[:1] == (node,) else None
+
+
+def _is_pure_cast(cast: fx.Node) -> bool:
+    source: Any = cast.args[0]
+    return (
+        _dtype(cast) in kernels.DTYPES
+        and cast.meta["example_value"].device == source.meta["example_value"].device
+        and "memory_format" not in cast.kwargs
+    )
+
+
+def _silu_after(node: fx.Node) -> list[fx.Node]:
+    """The nodes that compute ``silu(node)`` or ``node * sigmoid(node)``, if nothing else reads ``node``."""
+    if (user := _only_user(node)) and user.target in _SILUS:
+        return [user]
+    if len(node.users) == 2:
+        gate, product = sorted(node.users)
+        is_pair = gate.target in _SIGMOIDS and product.target in _PRODUCTS and not gate.kwargs and not product.kwargs
+        if is_pair and list(gate.users) == [product] and product.args in ((node, gate), (gate, node)):
+            return [gate, product]
+    return []
+
+
+def _dtype_read(node: fx.Node) -> torch.dtype | None:
+    """The dtype that autocast turns ``node`` into, if every reader gets that one."""
+    dtypes = set()
+    for user in node.users:
+        name = getattr(user.target, "__name__", user.target)
+        if name == "size":
+            continue
+        if user.args[:1] != (node,) or node in user.args[1:]:
+            return None
+        if user.target in AUTOCAST_READERS:
+            dtypes.add(_dtype(user))
+        elif name in _MOVES or (user.target in DROPOUTS and dropout_is_off(*user.args, **user.kwargs)):
+            dtypes.add(_dtype_read(user) if _dtype(user) == _dtype(node) else None)
+        else:
+            return None
+    return dtypes.pop() if len(dtypes) == 1 else None

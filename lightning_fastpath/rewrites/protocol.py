@@ -1,0 +1,84 @@
+"""What a rewrite is given, and what it may ask for."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor, fx, nn
+
+from lightning_fastpath.config import RegionOptions
+from lightning_fastpath.precision import Ambient
+
+GraphPass = Callable[[fx.GraphModule], Counter[str]]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A region as one real call showed it."""
+
+    options: RegionOptions
+    ambient: Ambient
+    modules: Sequence[nn.Module]  # those that ran
+    only_cast: Sequence[nn.Parameter]  # those that autocast casts, and that nothing else looks at
+    draws_random_maps: bool
+    one_path: bool  # every call runs the same operations as this one
+    earlier: frozenset[str] = frozenset()  # the rewrites already applied
+
+
+@dataclass(frozen=True)
+class Edit:
+    """All of it is in force only while the region runs."""
+
+    counts: Mapping[str, int] = field(default_factory=dict)  # more can be counted at run time, with `count`
+    mixins: Sequence[tuple[nn.Module, type]] = ()
+    weights: Sequence[tuple[nn.Parameter, Tensor]] = ()
+    graph_pass: GraphPass | None = None
+    before_call: Callable[[], None] | None = None
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+class Rewrite(Protocol):
+    name: str
+
+    def check(self, options: RegionOptions, device_type: str) -> None:
+        """Raise ConfigError if the options demand this rewrite where it cannot exist."""
+
+    def prepare(self, site: Site) -> Edit | Declined | None:
+        """None if the rewrite is switched off, or the region has nothing for it."""
+
+
+class Deferred(Tensor):
+    """A result that a rewrite has not computed yet. It is resolved before it leaves eager code."""
+
+    def resolve(self) -> Tensor:
+        raise NotImplementedError
+
+
+def resolve(tensor: Tensor) -> Tensor:
+    return tensor.resolve() if isinstance(tensor, Deferred) else tensor
+
+
+_tally: ContextVar[Counter[str] | None] = ContextVar("fastpath_tally", default=None)
+
+
+def count(counts: Mapping[str, int]) -> None:
+    """Note work at the moment that it really runs."""
+    if (tally := _tally.get()) is not None:
+        tally.update(counts)
+
+
+@contextmanager
+def tallied() -> Iterator[Counter[str]]:
+    tally: Counter[str] = Counter()
+    token = _tally.set(tally)
+    try:
+        yield tally
+    finally:
+        _tally.reset(token)

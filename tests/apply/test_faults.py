@@ -1,0 +1,108 @@
+"""A fault costs speed, never a step."""
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+from lightning_fastpath import FastPath
+from lightning_fastpath.apply import cuda_capture
+from lightning_fastpath.errors import FallbackError
+from tests.training import CPU, ConvNet, Target, Task, compare, fit
+
+
+def exact(graph, example_inputs):
+    return graph.forward
+
+
+def skewed(graph, example_inputs):
+    return lambda *args: [out * 1.3 if index == 0 else out for index, out in enumerate(graph(*args))]
+
+
+def broken(graph, example_inputs):
+    raise RuntimeError("no can do")
+
+
+def crashing(graph, example_inputs):
+    return lambda *args: 1 / 0
+
+
+BACKENDS = {
+    "wrong forward": (aot_autograd(fw_compiler=skewed, bw_compiler=exact), "output 0 differs"),
+    "wrong backward": (aot_autograd(fw_compiler=exact, bw_compiler=skewed), "the gradient of"),
+    "forward does not compile": (broken, "no can do"),
+    "backward does not compile": (aot_autograd(fw_compiler=exact, bw_compiler=broken), "no can do"),
+    "backward crashes": (aot_autograd(fw_compiler=exact, bw_compiler=crashing), "ZeroDivisionError"),
+}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 2e-5), ("bf16-mixed", 2e-2)])
+@pytest.mark.parametrize("kind", BACKENDS)
+def test_a_faulty_backend_is_dropped_with_one_warning(device, kind, precision, tolerance):
+    backend, cause = BACKENDS[kind]
+    fast = compare(Task, Target(device), {"backend": backend}, tolerance, warns=1, precision=precision)
+    assert "region net" in fast.warnings[0] and cause in fast.warnings[0]
+    assert (fast.region()["status"], fast.region()["backend"]) == ("fallback", "eager")
+
+
+def test_strict_raises_instead():
+    with pytest.raises(FallbackError, match=r"region net.*no can do"):
+        fit(Task, FastPath(backend=broken, strict=True))
+
+
+def test_without_verification_a_wrong_backend_goes_live_and_the_report_says_unverified():
+    fast = fit(Task, FastPath(backend=BACKENDS["wrong backward"][0], verify=False))
+    assert fast.region()["status"] == "active" and not fast.region()["verified"]
+
+
+@pytest.mark.parametrize("direction", ["fw_compiler", "bw_compiler"])
+def test_compiled_code_that_fails_later_costs_no_step(direction):
+    calls = []
+
+    def tiring(graph, example_inputs):
+        return lambda *args: (calls.append(1), 1 / (len(calls) < 8), graph(*args))[2]
+
+    backend = aot_autograd(**{"fw_compiler": exact, "bw_compiler": exact, direction: tiring})
+    fast = compare(Task, options={"backend": backend}, warns=1)
+    assert "ZeroDivisionError" in fast.region()["reason"]
+
+
+def test_a_failed_capture_keeps_the_compiler(target, monkeypatch):
+    def out_of_memory(device, pool):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(cuda_capture, "recording", out_of_memory)
+    fast = compare(Task, target, {"backend": "aot_eager"}, warns=int(target.graphs))
+    fast.assert_fast(CPU)
+    assert not target.graphs or "out of memory" in fast.region()["reason"]
+
+
+@pytest.mark.gpu
+def test_a_capture_that_cuda_invalidates_leaves_the_device_usable():
+    class Waiting(ConvNet):
+        def forward(self, x):
+            torch.cuda.synchronize()
+            return torch.nn.functional.dropout(super().forward(x), 0.2)
+
+    compare(lambda: Task(Waiting()), Target("cuda"), warns=1).assert_fast(CPU)
+    compare(Task, Target("cuda")).assert_fast(Target("cuda", graphs=True))
+
+
+@pytest.mark.parametrize("at_step", [0, 1, 2, 5])
+def test_the_users_own_exception_arrives_unchanged_and_the_model_is_left_plain(target, at_step):
+    class Fussy(ConvNet):
+        def forward(self, x):
+            if self.fail:
+                raise KeyError("mine")
+            return super().forward(x)
+
+    class Failing(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net.fail = batch_idx == at_step
+
+    model = Failing(Fussy())
+    classes = [type(module) for module in model.modules()]
+    with pytest.raises(KeyError, match="mine"):
+        fit(lambda: model, FastPath(backend="eager", channels_last=True), target)
+    assert [type(module) for module in model.modules()] == classes
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert "training_step" not in vars(model.trainer.strategy)

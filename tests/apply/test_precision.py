@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from tests.training import Block, ConvNet, Target, Task, compare
+
+COMPILED = {"backend": "aot_eager"}
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "tolerance"),
+    [
+        (32, "float32", 2e-5),
+        ("32-true", "float32", 2e-5),
+        (64, "float64", 1e-10),
+        ("64-true", "float64", 1e-10),
+        ("bf16", "bfloat16", 2e-2),
+        ("bf16-mixed", "bfloat16", 2e-2),
+        ("bf16-true", "bfloat16", 6e-2),
+        (16, "float16", 2e-2),
+        ("16-mixed", "float16", 2e-2),
+        ("16-true", "float16", 2e-2),
+    ],
+)
+def test_a_region_runs_in_the_trainers_precision(device, precision, dtype, tolerance):
+    target = Target(device, graphs=device == "cuda")
+    fast = compare(Task, target, COMPILED, tolerance, precision=precision)
+    fast.assert_fast(target)
+    on_cpu_as_bf16 = device == "cpu" and precision in (16, "16-mixed")  # Lightning's own choice
+    assert fast.region()["dtype"] == ("bfloat16" if on_cpu_as_bf16 else dtype)
+    assert fast.region()["compiled_blocks"] == 2
+
+
+class KeptInFp32(Block):
+    def forward(self, x):
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
+def test_a_block_kept_in_fp32_stays_so(target):
+    fast = compare(lambda: Task(ConvNet(KeptInFp32)), target, COMPILED, 2e-2, precision="bf16-mixed")
+    fast.assert_fast(target)
+    assert fast.region()["dtype"] == "bfloat16+float32"
+
+
+def test_a_region_kept_in_fp32_has_fp32_gradients_too(target):
+    class Exact(Task):
+        def loss(self, x, y):
+            with torch.autocast(x.device.type, enabled=False):
+                return super().loss(x, y)
+
+    fast = compare(Exact, target, COMPILED, precision="bf16-mixed")
+    fast.assert_fast(target)
+    assert fast.region()["dtype"] == "float32"
+
+
+def test_the_backend_finds_autocast_inside_the_graph_and_off_around_it():
+    seen = []
+
+    def backend(graph, example_inputs):
+        seen.append(("_enter_autocast" in graph.code, torch.is_autocast_enabled("cpu")))
+        return graph.forward
+
+    compare(Task, options={"backend": backend}, tolerance=2e-2, precision="bf16-mixed").assert_fast()
+    assert seen == [(True, False)]  # and both blocks share it
+
+
+def test_inductor_is_the_default(device):
+    target = Target(device, graphs=device == "cuda")
+    fast = compare(Task, target, {"backend": "auto"}, 2e-2, precision="bf16-mixed")
+    fast.assert_fast(target)
+    assert (fast.region()["backend"], fast.region()["dtype"]) == ("inductor", "bfloat16")

@@ -1,0 +1,236 @@
+"""Whatever the step does with a region, the results are eager's."""
+
+import copy
+import dataclasses
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from lightning_fastpath.apply import graphs
+from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare
+
+both_backends = pytest.mark.parametrize("options", [{"backend": "eager"}, {"backend": "aot_eager"}], ids=str)
+
+
+def noisy_net():
+    return nn.Sequential(nn.Flatten(), nn.Linear(108, 16), nn.BatchNorm1d(16), nn.Dropout(0.4), nn.Linear(16, 2))
+
+
+@both_backends
+def test_gradients_accumulate(target, options):
+    compare(Task, target, options, data=batches([4] * 10), accumulate_grad_batches=3).assert_fast(target)
+
+
+@both_backends
+def test_dropout_and_running_statistics_follow_eager(target, options):
+    compare(lambda: Task(noisy_net()), target, options, 2e-4).assert_fast(target)
+
+
+@pytest.mark.parametrize("calls", [2, graphs.MAX_IN_FLIGHT + 2])
+def test_a_region_can_be_called_again_before_its_backward_pass(target, calls):
+    class ManyViews(Task):
+        def loss(self, x, y):
+            return sum(F.mse_loss(self.net(x + view), y) for view in range(calls)) / calls
+
+    fast = compare(ManyViews, target)
+    fast.assert_fast(target)
+    assert fast.region()["fast_calls"] >= 6 * min(calls, graphs.MAX_IN_FLIGHT)
+
+
+def test_a_region_can_be_fed_its_own_output(target):
+    class Recurrent(Task):
+        def loss(self, x, y):
+            return self.net(self.net(x)).square().mean()
+
+    compare(lambda: Recurrent(nn.Sequential(nn.Conv2d(3, 3, 1), nn.Tanh(), nn.Conv2d(3, 3, 1))), target).assert_fast(
+        target
+    )
+
+
+def test_outputs_and_gradients_that_the_user_keeps_are_not_overwritten(target):
+    class Hoarding(Task):
+        def loss(self, x, y):
+            output = self.net(x)
+            self.kept = [*getattr(self, "kept", []), (output.detach(), output.detach().clone())]
+            return F.mse_loss(output.mul_(2), y)
+
+        def on_after_backward(self):
+            self.kept[-1] = self.kept[-1][0], self.kept[-1][1] * 2
+            self.kept.append((self.net.head.weight.grad, self.net.head.weight.grad.clone()))
+
+    fast = compare(Hoarding, target, {"optimizer": False})
+    fast.assert_fast(target)
+    assert all(torch.equal(*pair) for pair in fast.model.kept)
+
+
+@dataclasses.dataclass
+class Heads:
+    main: torch.distributions.Normal
+    extra: dict
+
+
+class TwoHeads(ConvNet):
+    def __init__(self):
+        super().__init__()
+        self.other = nn.Linear(8, 2)
+
+    def forward(self, x):
+        pooled = self.features(x).mean((2, 3))
+        main = torch.distributions.Normal(self.head(pooled), torch.ones_like(pooled[:, :2]), validate_args=False)
+        return Heads(main, {"other": self.other(pooled), "class": pooled.argmax(1)})
+
+
+@pytest.mark.parametrize("other_from_step", [100, 6])
+def test_an_unused_output_gives_no_gradient_until_it_is_used(target, other_from_step):
+    class Choosy(Task):
+        def loss(self, x, y):
+            heads = self.net(x)
+            loss = -heads.main.log_prob(y).mean()
+            return loss + heads.extra["other"].square().mean() if self.global_step >= other_from_step else loss
+
+    compare(lambda: Choosy(TwoHeads()), target).assert_fast(target)  # weight decay would show a zero gradient
+
+
+class Penalised(Task):
+    penalty_steps = range(100)
+
+    def loss(self, x, y):
+        x = x.clone().requires_grad_()
+        output = self.net(x)
+        loss = F.mse_loss(output, y)
+        if self.global_step in self.penalty_steps:
+            loss = loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
+        return loss
+
+
+def test_a_gradient_penalty_in_every_step_leaves_the_region_untouched(target):
+    assert "several backward passes" in compare(Penalised, target, warns=1).region()["reason"]
+
+
+@both_backends
+def test_a_gradient_penalty_that_comes_late_takes_a_detour(target, options):
+    class Late(Penalised):
+        penalty_steps = (5,)
+
+    fast = compare(lambda: Late(noisy_net()), target, options, 2e-4)
+    fast.assert_fast(target)
+    assert "twice" in fast.skipped("some backward passes")
+
+
+@both_backends
+def test_a_second_backward_pass_that_comes_late_takes_a_detour(target, options):
+    class Retaining(Task):
+        def loss(self, x, y):
+            loss = super().loss(x, y)
+            if self.global_step == 5:
+                (self.seen,) = torch.autograd.grad(loss, self.net[1].weight, retain_graph=True)
+            return loss
+
+    compare(lambda: Retaining(noisy_net()), target, options, 2e-4).assert_fast(target)
+
+
+@both_backends
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpoints_with_dropout_inside_a_region(device, options, reentrant):
+    class Dropping(Block):
+        def forward(self, x):
+            return F.dropout(super().forward(x), 0.2)
+
+    class Checkpointed(ConvNet):
+        def features(self, x):
+            x = self.stem(x)
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=reentrant)
+            return x
+
+    fast = compare(lambda: Task(Checkpointed(Dropping)), Target(device), {**options, "cuda_graphs": False})
+    fast.assert_fast()
+
+
+def test_a_region_inside_an_activation_checkpoint_is_left_to_eager():
+    class Outside(Task):
+        def loss(self, x, y):
+            return F.mse_loss(checkpoint(self.net, x, use_reentrant=False), y)
+
+    assert "activation checkpoint" in compare(Outside).region()["reason"]
+
+
+def test_a_short_last_batch_runs_in_eager(target):
+    fast = compare(Task, target, data=batches([4] * 6 + [3]))
+    fast.assert_fast(target)
+    assert fast.region()["fast_calls"] == 4 and "too rare" in fast.skipped("some calls")
+
+
+def test_ever_changing_sizes_are_compiled_once_and_not_captured(device):
+    graphs_compiled = []
+
+    def backend(graph, example_inputs):
+        graphs_compiled.append(graph)
+        return graph.forward
+
+    fast = compare(Task, Target(device), {"backend": backend}, data=batches(range(2, 42)))
+    fast.assert_fast(CPU)
+    assert len(graphs_compiled) == 1 and fast.region()["fast_calls"] == 35
+
+
+def test_copies_made_inside_a_step_run_their_own_weights(target):
+    class Copying(Task):
+        def loss(self, x, y):
+            file = io.BytesIO()
+            torch.save(self.net, file)
+            assert b"fastpath" not in file.getvalue()
+            for twin in (copy.deepcopy(self.net), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+                nn.init.zeros_(twin.head.weight), nn.init.ones_(twin.head.bias)
+                assert twin(x).eq(1).all()
+            return super().loss(x, y)
+
+    compare(Copying, target).assert_fast(target)
+
+
+def test_a_gan_with_manual_optimization(target):
+    class Gan(Task):
+        def __init__(self):
+            super().__init__()
+            self.generator = nn.Sequential(nn.Linear(2, 108), nn.Tanh(), nn.Unflatten(1, (3, 6, 6)), nn.Conv2d(3, 3, 1))
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            real, noise = batch
+            for optimizer, turn in zip(self.optimizers(), ("critic", "generator"), strict=True):
+                self.toggle_optimizer(optimizer)
+                score = self.net(self.generator(noise))
+                loss = F.softplus(-score if turn == "generator" else score - self.net(real)).mean()
+                optimizer.zero_grad()
+                self.manual_backward(loss)
+                optimizer.step()
+                self.untoggle_optimizer(optimizer)
+                self.losses.append(loss.detach())
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters(), lr=0.05) for part in (self.net, self.generator)]
+
+    fast = compare(Gan, target)
+    fast.assert_fast(target), fast.assert_fast(target, "generator")
+    assert (fast.region()["fast_calls"], fast.region("generator")["fast_calls"]) == (18, 12)
+
+
+@pytest.mark.gpu
+def test_a_steady_step_does_not_wait_for_the_device_and_teardown_frees_the_graphs():
+    from tests.training import Scalars
+
+    class Strict(Task):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            torch.cuda.set_sync_debug_mode("error" if 3 <= batch_idx < 7 else "default")
+
+    target, on_device = Target("cuda", graphs=True), [[(x.cuda(), y.cuda()) for x, y in batches()]]
+    data = torch.utils.data.DataLoader(on_device[0], batch_size=None)
+    pools = lambda: {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}  # noqa: E731
+    before = pools() | {(0, 0)}
+    fast = compare(Strict, target, data=data, logger=Scalars())
+    fast.assert_fast(target)
+    torch.cuda.empty_cache()
+    assert pools() <= before

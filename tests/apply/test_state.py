@@ -1,0 +1,215 @@
+"""A graph replays no Python, so everything that the Python read or did must be accounted for."""
+
+import itertools
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare
+
+SETTINGS = types.SimpleNamespace(scale=1.0)
+SCALE = 1.0
+
+
+def scaled(read):
+    class Scaled(ConvNet):
+        shared = 1.0
+
+        def __init__(self):
+            super().__init__()
+            self.scale, self.table, self.nested = 1.0, np.ones(2), {"levels": [1.0]}
+
+        def forward(self, x):
+            return super().forward(x) * read(self)
+
+    return Scaled()
+
+
+STATE = {
+    "attribute": (lambda net: net.scale, lambda net, v: setattr(net, "scale", v)),
+    "computed name": (lambda net: getattr(net, "".join(["sca", "le"])), lambda net, v: setattr(net, "scale", v)),
+    "class attribute": (lambda net: net.shared, lambda net, v: setattr(type(net), "shared", v)),
+    "nested list": (lambda net: net.nested["levels"][0], lambda net, v: net.nested["levels"].__setitem__(0, v)),
+    "array": (lambda net: float(net.table[0]), lambda net, v: net.table.fill(v)),
+    "global": (lambda net: SCALE, lambda net, v: globals().update(SCALE=v)),
+    "global object": (lambda net: SETTINGS.scale, lambda net, v: setattr(SETTINGS, "scale", v)),
+}
+
+
+@pytest.mark.parametrize("kind", STATE)
+def test_a_change_of_python_state_is_seen(target, kind):
+    read, write = STATE[kind]
+
+    class Changing(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            write(self.net, 1.0 if batch_idx < 4 else 0.5)
+
+    fast = compare(lambda: Changing(scaled(read)), target)
+    fast.assert_fast(target)
+    assert fast.region()["fast_calls"] == 5  # all but the observed step, and one watched call of each state
+
+
+def test_a_change_in_a_closure_is_seen(target):
+    def make():
+        scale = 1.0
+
+        class Changing(Task):
+            def on_train_batch_start(self, batch, batch_idx):
+                nonlocal scale
+                scale = 1.0 if batch_idx < 4 else 0.5
+
+        return Changing(scaled(lambda net: scale))
+
+    compare(make, target).assert_fast(target)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_ramp_by_the_trainers_step_runs_without_a_graph(target, backend):
+    def make():
+        task = Task(scaled(lambda net: 1 / (1 + net.owner[0].global_step)))
+        task.net.owner = [task]
+        return task
+
+    fast = compare(make, target, {"backend": backend})
+    fast.assert_fast(CPU)
+    assert not target.graphs or "keep changing" in fast.skipped("cuda_graphs")
+
+
+def count_calls(net):
+    net.scale += 0.01
+    return net.scale
+
+
+def next_count(net):
+    return next(vars(net).setdefault("counter", itertools.count(1))) / 10
+
+
+EFFECTS = {
+    "counter": count_calls,
+    "iterator": next_count,
+    "random": lambda net: random.random(),
+    "list": lambda net: net.nested["levels"].append(1.0) or len(net.nested["levels"]) / 10,
+    "print": lambda net: print("called") or 1.0,
+}
+
+
+@pytest.mark.parametrize("kind", EFFECTS)
+def test_a_forward_with_side_effects_is_split_into_parts_without_any(target, kind, capsys):
+    fast = compare(lambda: Task(scaled(EFFECTS[kind])), target, warns=1)
+    assert fast.region()["status"] == "fallback"
+    fast.assert_fast(target, "net.features")
+    assert capsys.readouterr().out.count("called\n") == (16 if kind == "print" else 0)
+
+
+@pytest.mark.parametrize("from_step", [0, 5])
+def test_a_hook_inside_a_region_fires_once_a_step(target, from_step):
+    class Hooked(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == from_step:
+                self.fired = []
+                self.net.blocks[0].register_forward_hook(lambda *call: self.fired.append(1) or call[2] * 0.5)
+
+    fast = compare(Hooked, target, warns=1)
+    assert len(fast.model.fired) == 8 - from_step
+    fast.assert_fast(target, "net" if from_step else "net.blocks.1")
+
+
+def test_an_auxiliary_loss_kept_on_the_module_is_trained(target):
+    class Keeping(ConvNet):
+        def forward(self, x):
+            features = self.features(x)
+            self.penalty = features.square().mean()
+            return self.head(features.mean((2, 3)))
+
+    class Using(Task):
+        def loss(self, x, y):
+            return super().loss(x, y) + self.net.penalty
+
+    compare(lambda: Using(Keeping()), target, warns=1).assert_fast(target, "net.features")
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_branch_on_the_data_runs_without_a_graph(target, backend):
+    class Branching(ConvNet):
+        def features(self, x):
+            return self.blocks[int(x.sum().item() > 0)](self.stem(x))
+
+    fast = compare(lambda: Task(Branching()), target, {"backend": backend}, data=batches([4] * 12))
+    assert fast.region()["fast_calls"] == 10 and not fast.region()["cuda_graph"]
+    assert not target.graphs or ".item()" in fast.skipped("cuda_graphs")
+
+
+CHANGES = {
+    "eval": lambda net: net.eval(),
+    "freeze": lambda net: net.blocks[0].requires_grad_(False),
+    "unfreeze": lambda net: net.stem.requires_grad_(True),
+    "new memory": lambda net: net.double().float(),
+    "new layer": lambda net: net.blocks.__setitem__(1, nn.Identity()),
+}
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+def test_a_change_to_the_model_in_mid_run_is_seen(target, kind):
+    class Normed(Block):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm2d(8)
+
+    class Changing(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 0:
+                self.net.stem.requires_grad_(False)
+            if batch_idx == 4:
+                CHANGES[kind](self.net)
+
+    fast = compare(lambda: Changing(ConvNet(Normed)), target, tolerance=1e-4)
+    fast.assert_fast(target)
+    assert fast.region()["fast_calls"] == 5
+
+
+def test_a_recurrent_layer_with_flattened_weights_trains_as_in_eager(device):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(36, 4, batch_first=True), nn.Linear(4, 2)
+
+        def forward(self, x):
+            return self.head(self.lstm(x.flatten(2))[0][:, -1])
+
+    fast = compare(lambda: Task(Recurrent()), Target(device), warns=2)
+    assert "_flat_weights" in fast.region("net.lstm")["reason"]
+    assert fast.region("net.head")["status"] == "active"
+
+
+def test_a_write_to_an_argument_reaches_the_caller(target):
+    class Writing(ConvNet):
+        def forward(self, x):
+            return super().forward(x.mul_(0.5))
+
+    class Reading(Task):
+        def loss(self, x, y):
+            x = x.clone()
+            return super().loss(x, y) * x.square().mean()
+
+    assert "arguments" in compare(lambda: Reading(Writing()), target, warns=1).region()["reason"]
+
+
+def test_parameter_hooks_fire_once_a_step(target):
+    class Hooked(Task):
+        def on_train_start(self):
+            self.fired = []
+            self.net.head.weight.register_hook(lambda gradient: self.fired.append(1) or gradient * 2)
+
+    fast = compare(Hooked, target)
+    fast.assert_fast(target)
+    assert len(fast.model.fired) == 8
+
+
+@pytest.mark.gpu
+def test_layer_drop_decided_on_the_host_is_not_frozen():
+    fast = compare(lambda: Task(scaled(lambda net: torch.rand([]))), Target("cuda"))
+    assert "on the host" in fast.skipped("cuda_graphs")

@@ -1,0 +1,77 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.training import ConvNet, Target, Task, compare
+
+ON = {"channels_last": True}
+
+
+def test_convolutions_run_channels_last_and_the_weights_keep_their_layout(target):
+    fast = compare(Task, target, ON)
+    fast.assert_fast(target)
+    assert fast.rewrites["channels_last"] == 3
+    assert all(parameter.is_contiguous() for parameter in fast.model.parameters())
+
+
+def test_the_compiler_sees_channels_last_operands(device):
+    operands = []
+
+    def backend(graph, example_inputs):
+        for node in graph.graph.find_nodes(op="call_function", target=torch.conv2d):
+            operands.extend(argument.meta["example_value"] for argument in node.args[:2])
+        return graph.forward
+
+    compare(Task, Target(device), {**ON, "backend": backend})
+    assert len(operands) == 2 and all(each.is_contiguous(memory_format=torch.channels_last) for each in operands)
+
+
+def test_a_view_of_a_regions_output_still_works(target):
+    class Flattening(Task):
+        def loss(self, x, y):
+            return self.net.features(x).view(len(x), -1).square().mean()
+
+    fast = compare(Flattening, target, ON)
+    fast.assert_fast(target, "net.features")
+    assert fast.rewrites["channels_last"] == 3
+
+
+def test_a_view_inside_a_region_costs_only_the_layout(target):
+    class Viewing(ConvNet):
+        def forward(self, x):
+            return self.head(self.features(x).view(-1, 36).mean(1).view(-1, 8))
+
+    fast = compare(lambda: Task(Viewing()), target, ON, warns=1)
+    fast.assert_fast(target)
+    assert "without channels_last" in fast.warnings[0]
+
+
+def test_volumes_run_channels_last_too(target):
+    def volume_net():
+        return Task(
+            nn.Sequential(nn.Unflatten(1, (1, 3)), nn.Conv3d(1, 4, 2), nn.Conv3d(4, 2, (2, 5, 5)), nn.Flatten())
+        )
+
+    assert compare(volume_net, target, ON).rewrites["channels_last"] == 2
+
+
+def test_a_trained_group_norm_after_a_frozen_convolution_does_not_crash_the_cpu():
+    def frozen_stem():
+        net = ConvNet()
+        net.stem.requires_grad_(False)
+        return Task(net)
+
+    compare(frozen_stem, options=ON).assert_fast()
+
+
+@pytest.mark.gpu
+def test_auto_keeps_the_layout_where_dropout_would_fall_differently():
+    def dropping():
+        net = ConvNet()
+        net.stem = nn.Sequential(net.stem, nn.Dropout(0.3))
+        return Task(net)
+
+    target = Target("cuda", graphs=True)
+    fast = compare(dropping, target)
+    fast.assert_fast(target)
+    assert "dropout" in fast.skipped("channels_last")

@@ -1,0 +1,64 @@
+"""CUDA graphs for a CPU, with their hazards: a replay runs no Python and writes into the same tensors."""
+
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_fastpath.apply import cuda_capture, graphs
+
+
+def pinned(tree):
+    """Aliases that keep the present memory and shape, as a recorded address would."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.data, tree)
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.overwritten = [], []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        if op._schema.is_mutable or "batch_norm" in str(op):
+            self.overwritten += [(t.data, t.clone()) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
+        before = pinned((args, kwargs))
+        result = op(*args, **kwargs)
+        if not op.is_view and torch.Tag.inplace_view not in op.tags and op is not torch.ops.aten._unsafe_view.default:
+            self.steps.append((op, *before, pinned(result)))
+        return result
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for op, args, kwargs, recorded in self.steps:
+                for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
+                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+
+@contextmanager
+def recording(device, pool):
+    tape, random_state = Tape(), torch.get_rng_state()
+    try:
+        with tape:
+            yield tape
+    finally:  # a capture computes nothing
+        torch.set_rng_state(random_state)
+        for tensor, value in reversed(tape.overwritten):
+            if not torch.equal(tensor, value):
+                tensor.copy_(value)
+        tape.overwritten.clear()
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(graphs, "why_no_graphs", lambda device_type: None)
+    monkeypatch.setattr(cuda_capture, "recording", recording)
+    monkeypatch.setattr(cuda_capture, "make_space", lambda device: 0)
+    monkeypatch.setattr(cuda_capture, "new_pool", object)
