@@ -24,7 +24,7 @@ from tests.training import Task, fit
         ({"group_norm": "apex"}, "APEX"),
         ({"tune": True}, "Remove `tune`"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "options",
 )
 def test_a_wrong_option_is_refused_at_once(options, message):
     with pytest.raises(ConfigError, match=message):

@@ -39,7 +39,7 @@ def test_regions_are_found_with_method_calls_and_parts_that_start_late():
         ({"exclude": ["first.features", "critic"]}, {"net"}),
         ({"regions": ["net"], "exclude": ["net.blocks.0"]}, {"net.stem", "net.blocks.1", "net.head"}),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "found",
 )
 def test_paths_and_globs_override_the_search(options, paths):
     assert active(compare(TwoStage, options=options)) == paths

@@ -15,7 +15,7 @@ from lightning_fastpath.apply.program import Flight, Gradients, Program
 from lightning_fastpath.apply.snapshot import Snapshot
 from lightning_fastpath.errors import FallbackError, summarize
 from lightning_fastpath.observe.guard import Guard
-from lightning_fastpath.observe.intercept import swapped
+from lightning_fastpath.observe.intercept import all_lifted, swapped
 from lightning_fastpath.observe.tree import Spec, flatten, unflatten
 
 
@@ -50,7 +50,8 @@ class Crossing:
                 self.on_backward(used, None)
                 return result
         self.on_backward(used, cause)
-        return self._detour(gradients, inputs(), cause)
+        with swapped(all_lifted(self.program.method.module)):
+            return self._detour(gradients, inputs(), cause)
 
     def _detour(self, gradients: Gradients, inputs: Sequence[Tensor], cause: str) -> Sequence[Tensor | None]:
         method, create_graph = self.program.method, torch.is_grad_enabled()

@@ -63,7 +63,7 @@ class Engine:
         }
         with swapped([interceptor.placed() for interceptor in self._interceptors.values()]):
             yield
-        if blocked := [region for region in self._running if region.obstacle]:
+        for blocked in [region for region in self._running if region.obstacle]:
             self._split(blocked)
 
     @property
@@ -100,10 +100,10 @@ class Engine:
         self._skipped += plan.skipped
         self._add(plan.regions)
 
-    def _add(self, planned: Sequence[PlannedRegion]) -> None:
+    def _add(self, planned: Sequence[PlannedRegion], told: str | None = None) -> None:
         for each in planned:
             method = Method(self._root.get_submodule(each.call.module_path), each.call.method)
-            self._regions.setdefault(each.call, Region(self._workshop, each, method))
+            self._regions.setdefault(each.call, Region(self._workshop, each, method, told))
         by_module: dict[int, list[Region]] = {}
         running = [region for region in self._regions.values() if region.obstacle is None]
         for region in running:
@@ -117,23 +117,13 @@ class Engine:
     def _awaits_parts(self) -> bool:
         return self._steps - self._planned_at < 2
 
-    def _split(self, blocked: Sequence[Region]) -> None:
-        parts = [
-            PlannedRegion(call, region.planned.options, expected=False)
-            for region in blocked
-            for call in inner_calls(self._root, region.planned.call)
-        ]
-        layers = {
-            part.call
-            for part in parts
-            if next(self._root.get_submodule(part.call.module_path).children(), None) is None
-        }
+    def _split(self, region: Region) -> None:
+        calls = inner_calls(self._root, region.planned.call)
+        layers = [call for call in calls if not any(self._root.get_submodule(call.module_path).named_children())]
         if len(layers) > _MAX_LOOSE_LAYERS:
-            self._skipped += [
-                Decision(call.path, "everything", "a single layer is not worth a region") for call in layers
-            ]
-            parts = [part for part in parts if part.call not in layers]
-        self._add(parts)
+            self._skipped += [Decision(call.path, "everything", "one layer is not worth a region") for call in layers]
+            calls = [call for call in calls if call not in layers]
+        self._add([PlannedRegion(call, region.planned.options, expected=False) for call in calls], region.obstacle)
 
     def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:
         original = self._interceptors[region].__wrapped__

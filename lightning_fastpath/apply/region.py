@@ -26,7 +26,8 @@ MAX_RECENT_VARIANTS = 3  # more new ones within RARE steps mean that the family 
 
 
 class Region:
-    def __init__(self, workshop: Workshop, planned: PlannedRegion, method: Method) -> None:
+    def __init__(self, workshop: Workshop, planned: PlannedRegion, method: Method, told: str | None) -> None:
+        """``told`` is an obstacle that the user has been warned of, for the region that this is a part of."""
         self.planned, self.method = planned, method
         self.path = planned.call.path
         self.calls = 0
@@ -37,9 +38,12 @@ class Region:
         self._births: dict[Hashable, list[int]] = defaultdict(list)  # by family
         self._watched = self._unsettled = 0
         self._eager_dtypes: set[torch.dtype] = set()
-        self._warned = False
+        self._told, self._warned = told, False
 
     def call(self, step: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for variant in self._all_variants():
+            if step - variant.last_step > 2 * RARE:
+                variant.release_graphs()
         eager = partial(self._eager, args, kwargs)
         try:
             tensors, spec = flatten((args, kwargs))
@@ -49,19 +53,16 @@ class Region:
         ambient = Ambient.current(self._workshop.device.type)
         arguments = Arguments(tensors, spec, ambient)
         signature = (spec, ambient, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors])
-        if variant := self._find(signature):
-            return variant.call(arguments, step, eager)
+        if found := self._find(signature):
+            return found.call(arguments, step, eager)
         family = ("family", outline(spec), ambient, *[(t.dim(), t.dtype, t.device, t.requires_grad) for t in tensors])
-        if variant := self._find(family):
-            return variant.call(arguments, step, eager)
+        if found := self._find(family):
+            return found.call(arguments, step, eager)
         if self._watched >= MAX_WATCHED_CALLS:
             self.notes[f"it has met {MAX_WATCHED_CALLS} kinds of call, and runs further kinds in eager"] = None
             return eager()
 
         self._watched += 1
-        for stale in self._all_variants():
-            if step - stale.last_step > RARE:
-                stale.release_graphs()
         self._workshop.memory.make_room()
         label = self.planned.call.module_path
         result, findings = watch(self.method.module, self._original(), label, (args, kwargs), arguments)
@@ -157,7 +158,8 @@ class Region:
             self._fall_back(f"some calls run in eager: {obstacle}")
         else:
             self.obstacle = obstacle
-            self._fall_back(f"it cannot run as one region: {obstacle}")
+            if obstacle != self._told:
+                self._fall_back(f"it cannot run as one region: {obstacle}")
 
     def _fall_back(self, message: str) -> None:
         if self.planned.options.strict:

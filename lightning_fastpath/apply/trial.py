@@ -65,9 +65,9 @@ class _Trial:
 
         backend = backend_name(options.backend)
         first = Recipe(compiler=backend != NO_COMPILER, graph=graph)
-        wanted = self._workshop.build(self._subject, first).rewrites
+        best = self._workshop.build(self._subject, first)
         failures: dict[Recipe, str] = {}
-        for recipe in _ladder(first, wanted):
+        for recipe in _ladder(first, best.rewrites):
             try:
                 try:
                     build = self._attempt(replace(recipe, graph=graph), verifier)
@@ -121,11 +121,11 @@ class _Trial:
                 return program.start(tensors, spec)
 
         with cuda_capture.capture_announced(announce) if recipe.graph else nullcontext():
-            verifier.check(program, rehearse)
+            verifier.check(program, rehearse, first_run=True)
         if recipe.graph:
             replayer = graphs.Replayer(program, self._workshop.memory, self._used, announce)
             try:
-                verifier.check(program, lambda: replayer.start(tensors, spec))
+                verifier.check(program, lambda: replayer.start(tensors, spec), first_run=False)
             except Exception as error:
                 replayer.release()
                 waits = _WAITS in str(error)

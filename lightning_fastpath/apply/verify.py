@@ -42,10 +42,14 @@ class Verifier:
             self._reference = self._run_eager(workshop.eager(subject))
             self._rerun = self._run_eager(workshop.eager(subject, nudge))
 
-    def check(self, program: Program, start: Callable[[], Flight | None]) -> None:
+    def check(self, program: Program, start: Callable[[], Flight | None], first_run: bool) -> None:
         """Raise what the candidate raises, or Mismatch. With ``verify=False`` the values are not compared."""
         results = self._run(program, start)
-        if changed := self._subject.findings.guard.changed():
+        guard = self._subject.findings.guard
+        if first_run and not guard.holds():
+            guard.refresh()  # libraries fill caches while they are traced; that happens once
+            results = self._run(program, start)
+        if changed := guard.changed():
             raise Mismatch(f"running it changed {changed}")
         if not self._subject.options.verify:
             return

@@ -22,11 +22,11 @@ class PluginStandIn:
 class StrategyStandIn:
     """Passes as a strategy until the Trainer is built, and then becomes the one that Lightning would have chosen."""
 
-    fastpath: PluginStandIn
-    _accelerator = _precision_plugin = _checkpoint_io = launcher = None
-
-    def _configure_launcher(self) -> None:
-        pass
+    def __init__(self, fastpath: Any) -> None:
+        self.fastpath = fastpath
+        # On the instance, so that they are gone once it is a real strategy.
+        self._accelerator = self._precision_plugin = self._checkpoint_io = None
+        vars(self).update(launcher=None, _configure_launcher=lambda: None)
 
 
 def adopt_trainer_under_construction() -> None:
@@ -75,7 +75,7 @@ def _combined(strategy: type, shell: type) -> type:
     def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
         return _new_combined, (strategy, shell), vars(self)
 
-    return type(shell.__name__, (strategy, shell), {"__reduce_ex__": reduce, "__module__": shell.__module__})
+    return type(shell.__name__, (shell, strategy), {"__reduce_ex__": reduce, "__module__": shell.__module__})
 
 
 def _new_combined(strategy: type, shell: type) -> Any:

@@ -14,7 +14,7 @@ class FastPathStrategy(internals.StrategyStandIn):
     fastpath: FastPath
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.fastpath = FastPath(*args, **kwargs)
+        super().__init__(FastPath(*args, **kwargs))
 
     def report(self) -> Report:
         return self.fastpath.report()

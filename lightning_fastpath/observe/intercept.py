@@ -65,3 +65,9 @@ class Interceptor:
 
     def lifted(self) -> Swap:
         return vars(self._module), self._name, self.covered
+
+
+def all_lifted(module: nn.Module) -> list[Swap]:
+    """Swaps that take every interceptor out of ``module`` and its members."""
+    attributes = (value for member in module.modules() for value in vars(member).values())
+    return [value.lifted() for value in attributes if isinstance(value, Interceptor)]

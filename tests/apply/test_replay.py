@@ -172,7 +172,7 @@ def test_ever_changing_sizes_are_compiled_once_and_not_captured(device):
         graphs_compiled.append(graph)
         return graph.forward
 
-    fast = compare(Task, Target(device), {"backend": backend}, data=batches(range(2, 42)))
+    fast = compare(Task, Target(device), {"backend": backend}, data=batches(range(16, 56)))
     fast.assert_fast(CPU)
     assert len(graphs_compiled) == 1 and fast.region()["fast_calls"] == 35
 

@@ -101,7 +101,8 @@ EFFECTS = {
 def test_a_forward_with_side_effects_is_split_into_parts_without_any(target, kind, capsys):
     fast = compare(lambda: Task(scaled(EFFECTS[kind])), target, warns=1)
     assert fast.region()["status"] == "fallback"
-    fast.assert_fast(target, "net.features")
+    assert fast.region("net.features")["status"] == "active"
+    fast.assert_fast(target, "net.head")
     assert capsys.readouterr().out.count("called\n") == (16 if kind == "print" else 0)
 
 
@@ -129,7 +130,7 @@ def test_an_auxiliary_loss_kept_on_the_module_is_trained(target):
         def loss(self, x, y):
             return super().loss(x, y) + self.net.penalty
 
-    compare(lambda: Using(Keeping()), target, warns=1).assert_fast(target, "net.features")
+    compare(lambda: Using(Keeping()), target, warns=1).assert_fast(target, "net.head")
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -180,8 +181,8 @@ def test_a_recurrent_layer_with_flattened_weights_trains_as_in_eager(device):
         def forward(self, x):
             return self.head(self.lstm(x.flatten(2))[0][:, -1])
 
-    fast = compare(lambda: Task(Recurrent()), Target(device), warns=2)
-    assert "_flat_weights" in fast.region("net.lstm")["reason"]
+    fast = compare(lambda: Task(Recurrent()), Target(device), warns=1)
+    assert "_flat_weight" in fast.region("net.lstm")["reason"]
     assert fast.region("net.head")["status"] == "active"
 
 
