@@ -46,7 +46,11 @@ class BlockCompiler:
     def settings(self) -> Iterator[None]:
         with (
             torch._dynamo.config.patch(recompile_limit=MAX_COMPILES[self._dynamic], optimize_ddp=False),
-            torch._functorch.config.patch(backward_pass_autocast="off", force_non_lazy_backward_lowering=True),
+            torch._functorch.config.patch(
+                backward_pass_autocast="off",
+                force_non_lazy_backward_lowering=True,
+                graphsafe_rng_functionalization=False,  # it would seed its generators from the user's
+            ),
             # Torch's caches know our ops by name only.
             torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}fastpath{__version__}"),  # type: ignore[attr-defined]
         ):

@@ -80,7 +80,8 @@ class Program:
         mixins: dict[nn.Module, tuple[type, ...]] = {}
         for module, mixin in (pair for edit in edits for pair in edit.mixins):
             mixins[module] = (*mixins.get(module, ()), mixin)
-        self._classes = [(module, type(module), _mixed(type(module), added)) for module, added in mixins.items()]
+        originals: dict[nn.Module, type] = {module: type(module) for module in mixins}
+        self._classes = [(module, cls, _mixed(cls, mixins[module])) for module, cls in originals.items()]
         self.renew_aliases()
 
     def renew_aliases(self) -> None:

@@ -64,7 +64,8 @@ def _become_default_strategy(connector: Any) -> None:
     stand_in = connector.strategy
     connector._strategy_flag = connector._choose_strategy()
     connector._init_strategy()
-    stand_in.__class__ = _combined(type(connector.strategy), type(stand_in))
+    classes: list[type] = [type(connector.strategy), type(stand_in)]
+    stand_in.__class__ = _combined(*classes)
     stand_in.__dict__ = {**vars(connector.strategy), "fastpath": stand_in.fastpath}
     connector.strategy = stand_in
     connector._lazy_init_strategy()

@@ -21,8 +21,13 @@ def is_precompiled(module: nn.Module) -> bool:
     )
 
 
+def methods_of(module: nn.Module) -> tuple[str, ...]:
+    cls: type = type(module)
+    return _methods_of_class(cls)
+
+
 @cache
-def methods_of(cls: type) -> tuple[str, ...]:
+def _methods_of_class(cls: type) -> tuple[str, ...]:
     """``forward`` and the methods that a module's class adds to ``nn.Module``."""
     added = [
         name
@@ -50,7 +55,7 @@ class CallObserver:
         interceptors = [
             Interceptor(module, name, partial(self._record, Call(path, name), getattr(module, name)))
             for path, module in _candidates(self._root, "", set())
-            for name in (methods_of(type(module)) if path else self._root_methods)
+            for name in (methods_of(module) if path else self._root_methods)
         ]
         with swapped([interceptor.placed() for interceptor in interceptors]):
             yield

@@ -134,12 +134,12 @@ class Reach:
             read = functools.partial(vars(cls).get, name)
             self._when_named(name, functools.partial(self._read, read, f"{cls.__name__}.{name}"))
         backward = getattr(vars(cls).get("backward"), "__func__", None)
-        if issubclass(cls, torch.autograd.Function) and hasattr(backward, "__code__"):
+        if issubclass(cls, torch.autograd.Function) and isinstance(backward, types.FunctionType):
             self._note_code(backward.__code__, backward.__globals__)  # it runs after the call, but is replayed too
 
     def _visit_callable(self, value: Any, label: str) -> bool:
         if type(value) is types.FunctionType:
-            parts = [value.__defaults__, value.__kwdefaults__]
+            parts: list[Any] = [value.__defaults__, value.__kwdefaults__]
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 if is_library(value.__globals__.get("__name__")):  # a decorator: only what it wraps matters
                     parts.append(_contents(cell) if isinstance(_contents(cell), types.FunctionType) else None)

@@ -39,7 +39,7 @@ def _describe(item: Any, found: dict[int, tuple[int, Tensor]], resolve: Callable
         if not is_ordinary(item):
             raise OpaqueValue(f"a sparse, nested or subclassed tensor ({type(item).__name__})")
         return "tensor", found.setdefault(id(item), (len(found), item))[0]
-    cls = type(item)
+    cls: type = type(item)
     if isinstance(item, _CONSTANTS + _FUNCTIONS):
         return "constant", cls, item
     if depth < _MAX_DEPTH:

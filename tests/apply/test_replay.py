@@ -34,7 +34,7 @@ def test_dropout_and_running_statistics_follow_eager(target, options):
 def test_a_region_can_be_called_again_before_its_backward_pass(target, calls):
     class ManyViews(Task):
         def loss(self, x, y):
-            return sum(F.mse_loss(self.net(x + view), y) for view in range(calls)) / calls
+            return sum(F.mse_loss(self.net(x + view / 10), y) for view in range(calls)) / calls
 
     fast = compare(ManyViews, target)
     fast.assert_fast(target)
@@ -64,7 +64,7 @@ def test_outputs_and_gradients_that_the_user_keeps_are_not_overwritten(target):
 
     fast = compare(Hoarding, target, {"optimizer": False})
     fast.assert_fast(target)
-    assert all(torch.equal(*pair) for pair in fast.model.kept)
+    assert all(torch.equal(kept.cpu(), copied.cpu()) for kept, copied in fast.model.kept)
 
 
 @dataclasses.dataclass

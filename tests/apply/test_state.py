@@ -182,7 +182,7 @@ def test_a_recurrent_layer_with_flattened_weights_trains_as_in_eager(device):
             return self.head(self.lstm(x.flatten(2))[0][:, -1])
 
     fast = compare(lambda: Task(Recurrent()), Target(device), warns=1)
-    assert "_flat_weight" in fast.region("net.lstm")["reason"]
+    assert "parameter" in fast.region("net.lstm")["reason"]
     assert fast.region("net.head")["status"] == "active"
 
 

@@ -12,8 +12,8 @@ TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 8e-3, torch.float16: 1e-3}
 def design(request, monkeypatch):
     """The same small shapes through both kinds of launch."""
     if request.param == "split":
-        monkeypatch.setattr(launch, "_WHOLE_GROUP_ELEMENTS", 0)
-        monkeypatch.setattr(launch, "_PROGRAMS", 8)
+        monkeypatch.setattr(launch, "_WHOLE_GROUP_CHANNELS", 0)
+        monkeypatch.setattr(launch, "_MULTIPROCESSORS", 4)
 
 
 def sample(shape, device, dtype=torch.float32, channels_last=True):

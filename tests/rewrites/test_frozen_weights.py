@@ -24,7 +24,8 @@ def test_frozen_weights_are_cast_once(target, monkeypatch):
     monkeypatch.setattr(torch, "_lazy_clone", lambda tensor: (marked.append(tensor.shape), mark(tensor))[1])
     fast = compare(Distilling, target, **BF16)
     fast.assert_fast(target, "teacher")
-    assert fast.rewrites["frozen_weights"] == len(marked) == 8  # weight and bias of three convolutions and the head
+    assert fast.rewrites["frozen_weights"] == 8  # weight and bias of three convolutions and the head
+    assert len(marked) == (8 if target.accelerator == "cpu" else 0)  # the kernel's own test covers the GPU
     assert all(parameter.dtype == torch.float32 for parameter in fast.model.parameters())
 
 
@@ -34,6 +35,12 @@ def through_data(teacher):
 
 def through_foreach(teacher):
     torch._foreach_add_([teacher.head.bias.data], 1.0)
+
+
+def by_a_fused_optimizer(teacher):
+    bias = teacher.head.bias
+    bias.grad = torch.ones_like(bias)
+    torch.optim.SGD([bias], lr=1.0, fused=True).step()
 
 
 def by_new_storage(teacher):
@@ -46,7 +53,7 @@ def by_state_dict(teacher):
     teacher.load_state_dict(state)
 
 
-@pytest.mark.parametrize("update", [through_data, through_foreach, by_new_storage, by_state_dict])
+@pytest.mark.parametrize("update", [through_data, through_foreach, by_a_fused_optimizer, by_new_storage, by_state_dict])
 def test_a_write_to_a_frozen_weight_is_seen(target, update):
     class Updating(Distilling):
         def on_train_batch_end(self, outputs, batch, batch_idx):

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-_PROGRAMS = 1056  # eight for each multiprocessor of an H100
-_WHOLE_GROUP_ELEMENTS = 1 << 15
+_MULTIPROCESSORS = 132  # the thresholds were measured on an H200
 _WHOLE_GROUP_CHANNELS = 256
 
 
@@ -37,15 +36,24 @@ def merge_blocks(splits: int, group_size: int) -> tuple[int, int]:
 
 def choose(samples: int, rows: int, channels: int, groups: int, channels_last: bool, backward: bool) -> Launch:
     group_size = channels // groups
-    if rows * group_size <= _WHOLE_GROUP_ELEMENTS and group_size <= _WHOLE_GROUP_CHANNELS:
+    group_elements = rows * group_size
+    fills_device = samples * groups >= _MULTIPROCESSORS * 0.9 and (group_size >= 16 or not channels_last)
+    limit = 1 << 14 if not fills_device else 1 << 17 if backward else 1 << 16
+    if group_elements <= limit and group_size <= _WHOLE_GROUP_CHANNELS:
+        tile, warps = (2048, 4) if group_elements <= 1 << 12 else (4096, 8 if group_elements <= 1 << 14 else 16)
         block_channels = power_of_two(group_size)
-        return Launch(True, min(4096 // block_channels, power_of_two(rows)), block_channels, 8, rows)
-    tile = 2048 if backward else 4096
+        return Launch(True, min(tile // block_channels, power_of_two(rows)), block_channels, warps, rows)
+
+    elements = samples * rows * channels
+    if elements < 1 << 25:
+        tile, waves = 4096, 2 if elements <= 1 << 21 else 4 if elements <= 1 << 24 else 8
+    else:
+        tile, waves = (4096 if backward else 2048), 8
     if channels_last:
         block_channels = 128 if channels % 128 == 0 else min(power_of_two(channels), 64)
         block_rows = tile // block_channels
     else:
         block_rows = min(power_of_two(rows), 512)
         block_channels = tile // block_rows
-    splits = ceil_div(_PROGRAMS, samples * ceil_div(channels, block_channels))
+    splits = max(waves * _MULTIPROCESSORS // (samples * ceil_div(channels, block_channels)), 1)
     return Launch(False, block_rows, block_channels, 4, ceil_div(ceil_div(rows, splits), block_rows) * block_rows)

@@ -47,7 +47,7 @@ def fuse_group_norms(module: fx.GraphModule) -> Counter[str]:
     return counts
 
 
-def dropout_is_off(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = False) -> bool:
+def dropout_is_off(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
     return p == 0 or training is False
 
 
