@@ -61,7 +61,11 @@ class Stopwatch(L.Callback):
         elif self.steps == self.total_steps:
             _now()
             self.profiler.stop()
-            kernels = [event for event in self.profiler.key_averages() if event.device_type.name == "CUDA"]
+            kernels = [
+                event
+                for event in self.profiler.key_averages()
+                if event.device_type.name == "CUDA" and not event.is_user_annotation
+            ]
             rows = [(e.device_time_total / 1e3 / PROFILED_STEPS, e.count / PROFILED_STEPS, e.key) for e in kernels]
             self.result["kernels"] = [{"ms": ms, "calls": n, "name": key} for ms, n, key in sorted(rows, reverse=True)]
 

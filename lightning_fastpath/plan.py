@@ -1,7 +1,7 @@
 """Decides which calls become regions, and which blocks inside them are compiled."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -12,6 +12,7 @@ from lightning_fastpath.errors import ConfigError, nearest
 from lightning_fastpath.records import Call, Decision, join_path
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_LARGE_MAP = 1 << 20
 _LOOSE_LAYERS = 3  # a root `forward` that calls so many bare layers is better kept in one piece
 
 
@@ -94,8 +95,11 @@ def inner_calls(root: nn.Module, call: Call) -> list[Call]:
     return [inner for name, _ in children for inner in _entry_points(root, Call(join_path(call.module_path, name)))]
 
 
-def find_blocks(module: nn.Module) -> list[nn.Module]:
-    """The modules to compile one by one. Empty if nothing repeats, and the region is best compiled whole."""
+def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.Module]:
+    """The modules to compile one by one. Empty if nothing repeats, and the region is best compiled whole.
+
+    ``output_sizes`` has the number of elements that each module returned, by its id.
+    """
     layers: dict[int, int] = {}
     repeats: dict[int, bool] = {}
 
@@ -114,7 +118,7 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
         if repeats[id(current)] or not has_forward(current):
             for child in current.children():
                 yield from collect(child)
-        elif layers[id(current)] > 1:
+        elif layers[id(current)] > 1 or _is_large_convolution(current, output_sizes):
             yield current
 
     survey(module)
@@ -123,6 +127,12 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
 
 def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
+
+
+def _is_large_convolution(module: nn.Module, output_sizes: Mapping[int, int]) -> bool:
+    """Worth compiling alone: eager pads its input and adds its bias at a fraction of the memory's speed."""
+    convolves = any(isinstance(member, nn.Conv2d | nn.Conv3d) for member in module.modules())
+    return convolves and output_sizes.get(id(module), 0) >= _LARGE_MAP
 
 
 def _parents(path: str) -> Iterator[str]:

@@ -48,7 +48,7 @@ def test_latent_diffusion_gets_every_rewrite(kernel_device, monkeypatch, backend
         assert (fast.region(path)["compiled_blocks"] > 1) == (backend != "eager")
     norms, pairs = (10, 9) if kernel_device == "cpu" else (31, 24)
     assert (fast.rewrites["group_norm"], fast.rewrites["group_norm_silu"]) == (norms, pairs)
-    assert fast.rewrites["frozen_weights"] > 0
+    assert fast.rewrites["frozen_weights"] > 0 and fast.rewrites["batched_casts"] > 0
 
 
 def test_latent_diffusion_with_gradient_checkpointing(device):

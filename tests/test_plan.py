@@ -111,5 +111,6 @@ def test_blocks_are_the_innermost_repeated_units():
         return nn.Sequential(Block(), Block(), nn.Conv2d(8, 8, 1))
 
     model = nn.Sequential(stage(), stage())
-    assert find_blocks(model) == [model[0][0], model[0][1], model[1][0], model[1][1]]
-    assert find_blocks(nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))) == []
+    assert find_blocks(model, {}) == [model[0][0], model[0][1], model[1][0], model[1][1]]
+    assert find_blocks(nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), {}) == []
+    assert model[0][2] in find_blocks(model, {id(model[0][2]): 1 << 24})

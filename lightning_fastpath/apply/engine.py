@@ -57,6 +57,7 @@ class Engine:
             finally:
                 self._plan(observer.calls)
             return
+        self._workshop.memory.step_begins()
         self._interceptors = {
             region: Interceptor(region.method.module, region.method.name, partial(self._call, region))
             for region in self._running

@@ -5,13 +5,15 @@ Inputs are copied in, and outputs and gradients are copied out, so nothing that 
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from itertools import compress
 
 import torch
 from torch import Tensor
 
+from lightning_fastpath import kernels
 from lightning_fastpath.apply import cuda_capture
 from lightning_fastpath.apply.program import Gradients, Program, copy_in_order
+from lightning_fastpath.kernels.convert import Converter
 from lightning_fastpath.observe.tree import Spec
 
 MAX_IN_FLIGHT = 4  # calls of one region that wait for their backward pass
@@ -27,28 +29,56 @@ def static_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
 
 
+class _Pool:
+    """Memory that graphs take turns in. Only a call that waits for its backward pass leaves anything there."""
+
+    def __init__(self) -> None:
+        self.handle = cuda_capture.new_pool()
+        self.reserved_bytes = 0
+        self.flight: weakref.ref[GraphFlight] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self.flight is not None and self.flight() is not None
+
+
 class GraphMemory:
     """The graphs of one run."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
+        self._displaced = False
 
-    def pool(self, keeps_activations: bool) -> Any:
-        """Graphs without a backward pass leave nothing behind in their pool, so they can share one."""
-        slots = (slot for replayer in self.replayers for slot in replayer.slots)
-        shared = next((slot.pool for slot in slots if slot.backward_graph is None), None)
-        return cuda_capture.new_pool() if keeps_activations or shared is None else shared
+    def idle_pool(self) -> _Pool:
+        idle = [pool for pool in self._pools() if not pool.busy]
+        return max(idle, key=lambda pool: pool.reserved_bytes) if idle else _Pool()
 
     def make_room(self) -> None:
         """Before eager work, which cannot use the pools: give them up if the device could not hold both."""
-        held = sum(slot.reserved_bytes for replayer in self.replayers for slot in replayer.slots)
+        held = sum(pool.reserved_bytes for pool in self._pools())
         if held and cuda_capture.spare_bytes(self.device) < held:
             self.release()
+
+    def clear_for_trial(self) -> None:
+        """A trial needs as much memory as an eager step, so the graphs of other regions give way."""
+        if self._pools():
+            self.release()
+            cuda_capture.make_space(self.device)
+            self._displaced = True
+
+    def step_begins(self) -> None:
+        """After trials, capture everything anew in the step's own order, in which the pools pack as eager does."""
+        if self._displaced:
+            self.release()
+            self._displaced = False
 
     def release(self) -> None:
         for replayer in self.replayers:
             replayer.release()
+
+    def _pools(self) -> set[_Pool]:
+        return {slot.pool for replayer in self.replayers for slot in replayer.slots}
 
 
 class _Slot:
@@ -57,27 +87,31 @@ class _Slot:
     def __init__(self, replayer: "Replayer", tensors: Sequence[Tensor], spec: Spec) -> None:
         program, device = replayer.program, replayer.memory.device
         self.inputs = static_copies(tensors)
-        self.flight: weakref.ref[GraphFlight] | None = None
         self.backward_graph = None
-        self.pool = replayer.memory.pool(keeps_activations=any(replayer.used_outputs))
-        program.renew_aliases()
+        self.pool = replayer.memory.idle_pool()
         reserved = cuda_capture.make_space(device)
         with cuda_capture.capture_announced(replayer.announce_capture):
-            with cuda_capture.recording(device, self.pool) as self.forward_graph:
-                flight = program.start(self.inputs, spec)
+            with cuda_capture.recording(device, self.pool.handle) as self.forward_graph:
+                flight = program.start(self.inputs, spec, capturing=True)
             self.outputs = [output.detach() for output in flight.outputs]
             self.spec, self.differentiable = flight.spec, flight.differentiable
             if any(replayer.used_outputs):
                 used = zip(self.outputs, replayer.used_outputs, strict=True)
                 self.output_gradients = [torch.empty_like(output) if flag else None for output, flag in used]
-                with cuda_capture.recording(device, self.pool) as self.backward_graph:
-                    self.gradients = flight.backward(self.output_gradients)
-        program.renew_aliases()
-        self.reserved_bytes = cuda_capture.make_space(device) - reserved
+                with cuda_capture.recording(device, self.pool.handle) as self.backward_graph:
+                    gradients = flight.raw_backward(self.output_gradients)
+                self._present = [gradient is not None for gradient in gradients]
+                owners = compress([*self.inputs, *program.trainable], self._present)
+                self._copy_out = Converter(
+                    [gradient for gradient in gradients if gradient is not None],
+                    [torch.empty_like(owner, device="meta") for owner in owners],
+                    use_kernel=kernels.on_gpu(device.type),
+                )
+        self.pool.reserved_bytes += cuda_capture.make_space(device) - reserved
 
-    @property
-    def busy(self) -> bool:
-        return self.flight is not None and self.flight() is not None
+    def copy_gradients(self) -> list[Tensor | None]:
+        copies = iter(self._copy_out())
+        return [next(copies) if present else None for present in self._present]
 
 
 class GraphFlight:
@@ -89,7 +123,7 @@ class GraphFlight:
         self._outputs = list(map(copy_in_order, slot.outputs, orders))
         self.spec, self.differentiable = slot.spec, slot.differentiable
         self._slot = slot if slot.backward_graph else None
-        slot.flight = weakref.ref(self) if slot.backward_graph else None
+        slot.pool.flight = weakref.ref(self) if slot.backward_graph else None
 
     def take_outputs(self) -> list[Tensor]:
         outputs, self._outputs = self._outputs, []
@@ -105,13 +139,12 @@ class GraphFlight:
     def backward(self, output_gradients: Gradients) -> list[Tensor | None]:
         slot, self._slot = self._slot, None
         assert slot is not None and slot.backward_graph is not None
-        slot.flight = None
+        slot.pool.flight = None
         for static, given in zip(slot.output_gradients, output_gradients, strict=True):
             if static is not None and given is not None:
                 static.copy_(given)
         slot.backward_graph.replay()
-        count = len(slot.inputs)
-        return _copies(slot.gradients[:count]) + _copies(slot.gradients[count:])
+        return slot.copy_gradients()
 
 
 class Replayer:
@@ -129,7 +162,7 @@ class Replayer:
     def start(self, tensors: Sequence[Tensor], spec: Spec) -> GraphFlight | None:
         """None if no graph is free and no more may be captured."""
         self._calls += 1
-        slot = next((slot for slot in self.slots if not slot.busy), None)
+        slot = next((slot for slot in self.slots if not slot.pool.busy), None)
         if slot is None:
             allowed = _FIRST_CAPTURES + self._calls // _CALLS_PER_EXTRA_CAPTURE
             if len(self.slots) >= MAX_IN_FLIGHT or self._captures >= allowed:
@@ -142,9 +175,3 @@ class Replayer:
     def release(self) -> None:
         """A call in flight keeps its slot until its backward pass."""
         self.slots.clear()
-
-
-def _copies(tensors: Gradients) -> list[Tensor | None]:
-    present = [tensor for tensor in tensors if tensor is not None]
-    copies = iter(torch._foreach_mul(present, 1) if present else ())  # one launch for many tensors
-    return [None if tensor is None else next(copies) for tensor in tensors]

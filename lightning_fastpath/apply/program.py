@@ -57,6 +57,12 @@ class Flight(Protocol):
         """The gradients of the inputs, then of the trainable parameters."""
 
 
+@dataclass(frozen=True)
+class _Binding:
+    aliases: list[nn.Parameter]  # of the trainable parameters
+    swaps: list[Swap]
+
+
 class Program:
     def __init__(
         self,
@@ -82,49 +88,38 @@ class Program:
             mixins[module] = (*mixins.get(module, ()), mixin)
         originals: dict[nn.Module, type] = {module: type(module) for module in mixins}
         self._classes = [(module, cls, _mixed(cls, mixins[module])) for module, cls in originals.items()]
-        self.renew_aliases()
+        # Where nothing stands in for a weight, one set of aliases serves all calls.
+        self._plain = self._bind() if all(edit.weights is tuple for edit in edits) else None
 
-    def renew_aliases(self) -> None:
-        """Autograd ties a leaf to the stream on which it was first used, so a capture needs new ones."""
-        substitutes = {id(parameter): weight for edit in self._edits for parameter, weight in edit.weights}
-        self._aliases = []
+    def _bind(self) -> _Binding:
+        substitutes = {id(parameter): weight for edit in self._edits for parameter, weight in edit.weights()}
+        aliases = []
         for parameter in self.trainable:
             alias = substitutes[id(parameter)] = nn.Parameter(substitutes.get(id(parameter), parameter).detach())
             vars(alias).update(vars(parameter))
-            self._aliases.append(alias)
-        self._swaps = self.method.parameter_swaps(substitutes) + self._stand_ins
+            aliases.append(alias)
+        return _Binding(aliases, self.method.parameter_swaps(substitutes) + self._stand_ins)
 
     def before_call(self) -> None:
         for edit in self._edits:
             if edit.before_call:
                 edit.before_call()
 
-    def start(self, tensors: Sequence[Tensor], spec: Spec) -> "DirectFlight":
+    def start(self, tensors: Sequence[Tensor], spec: Spec, capturing: bool = False) -> "DirectFlight":
         tracked = self.ambient.grad_enabled
         inputs = [tensor.detach().requires_grad_(tensor.requires_grad and tracked) for tensor in tensors]
-        with self._in_force(self.ambient), tallied() as counts:
+        # Autograd ties a leaf to the stream on which it was first used, so a capture needs new ones.
+        binding = self._bind() if capturing or self._plain is None else self._plain
+        with self.in_force(self.ambient, binding.swaps), tallied() as counts:
             outputs, output_spec = flatten(self.method(inputs, spec), resolve)
         if [output.dim() for output in outputs] != list(map(len, self.output_orders)):
             raise RuntimeError("it returned other tensors than on the call that was watched")
         self.counts = sum((Counter(edit.counts) for edit in self._edits), counts)
-        return DirectFlight(self, [*inputs, *self._aliases], outputs, output_spec)
-
-    def differentiate(
-        self, outputs: Sequence[Tensor], gradients: Gradients, leaves: list[Tensor]
-    ) -> list[Tensor | None]:
-        pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
-        try:
-            # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
-            with self._in_force(replace(self.ambient, autocast=None)):
-                torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
-            return [_with_strides_of(leaf, leaf.grad) for leaf in leaves]
-        finally:
-            for leaf in leaves:
-                leaf.grad = None
+        return DirectFlight(self, binding, inputs, outputs, output_spec)
 
     @contextmanager
-    def _in_force(self, ambient: Ambient) -> Iterator[None]:
-        with ambient.restored(), swapped(self._swaps), self._compiler.settings() if self._compiler else nullcontext():
+    def in_force(self, ambient: Ambient, swaps: list[Swap]) -> Iterator[None]:
+        with ambient.restored(), swapped(swaps), self._compiler.settings() if self._compiler else nullcontext():
             try:
                 for module, _, mixed in self._classes:
                     object.__setattr__(module, "__class__", mixed)
@@ -137,8 +132,10 @@ class Program:
 class DirectFlight:
     """A pass that launches its kernels itself."""
 
-    def __init__(self, program: Program, leaves: list[Tensor], outputs: list[Tensor], spec: Spec) -> None:
-        self._program, self._leaves = program, leaves
+    def __init__(
+        self, program: Program, binding: _Binding, inputs: list[Tensor], outputs: list[Tensor], spec: Spec
+    ) -> None:
+        self._program, self._binding, self._inputs = program, binding, inputs
         self.outputs, self.spec = outputs, spec
         self.differentiable = tuple(output.requires_grad and program.ambient.grad_enabled for output in outputs)
 
@@ -153,9 +150,22 @@ class DirectFlight:
         return bool(self.outputs)
 
     def backward(self, output_gradients: Gradients) -> list[Tensor | None]:
-        outputs, leaves = self.outputs, self._leaves
-        self.outputs, self._leaves = [], []
-        return self._program.differentiate(outputs, output_gradients, leaves)
+        owners = [*self._inputs, *self._program.trainable]
+        return list(map(_conformed, self.raw_backward(output_gradients), owners))
+
+    def raw_backward(self, output_gradients: Gradients) -> list[Tensor | None]:
+        """Gradients in the dtype and layout of whatever stood in for each parameter."""
+        pairs = [pair for pair in zip(self.outputs, output_gradients, strict=True) if pair[1] is not None]
+        leaves, swaps = [*self._inputs, *self._binding.aliases], self._binding.swaps
+        self.outputs, self._inputs, self._binding = [], [], _Binding([], [])
+        try:
+            # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
+            with self._program.in_force(replace(self._program.ambient, autocast=None), swaps):
+                torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
+            return [leaf.grad for leaf in leaves]
+        finally:
+            for leaf in leaves:
+                leaf.grad = None
 
 
 def copy_in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -163,16 +173,12 @@ def copy_in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
 
 
-def _with_strides_of(leaf: Tensor, gradient: Tensor | None) -> Tensor | None:
-    """A 1x1 filter's gradient can be contiguous under other strides, about which DDP warns."""
-    if (
-        gradient is not None
-        and gradient.stride() != leaf.stride()
-        and gradient.is_contiguous()
-        and leaf.is_contiguous()
-    ):
-        return gradient.as_strided(leaf.shape, leaf.stride())
-    return gradient
+def _conformed(gradient: Tensor | None, owner: Tensor) -> Tensor | None:
+    if gradient is None or (gradient.dtype == owner.dtype and gradient.stride() == owner.stride()):
+        return gradient
+    if gradient.dtype == owner.dtype and gradient.is_contiguous() and owner.is_contiguous():
+        return gradient.as_strided(owner.shape, owner.stride())  # DDP warns even about the strides of a 1x1 filter
+    return torch.empty_like(owner).copy_(gradient)
 
 
 @cache

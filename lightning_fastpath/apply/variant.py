@@ -60,7 +60,7 @@ class Variant:
 
     def _try_out(self, arguments: Arguments) -> None:
         self.subject.findings.guard.refresh()  # a dynamic variant's attributes may have moved since it was watched
-        self._workshop.memory.make_room()
+        self._workshop.memory.clear_for_trial()
         used = self._used or self.subject.findings.differentiable_outputs
         self.outcome = run_trial(self._workshop, self.subject, arguments, used, self._no_graph)
         if self.outcome.faults:

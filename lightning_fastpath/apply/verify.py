@@ -38,7 +38,7 @@ class Verifier:
             findings = subject.findings
             dtypes = findings.footprint.product_dtypes | {parameter.dtype for parameter in findings.parameters}
             self._step = numerics.rounding_step(dtypes, workshop.device.type == "cuda" and any(subject.ambient.tf32))
-            nudge = Edit(weights=numerics.nudged(findings.parameters, self._step))
+            nudge = Edit(weights=numerics.nudged(findings.parameters, self._step).copy)
             self._reference = self._run_eager(workshop.eager(subject))
             self._rerun = self._run_eager(workshop.eager(subject, nudge))
 

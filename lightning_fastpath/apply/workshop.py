@@ -71,14 +71,15 @@ class Workshop:
         # Whether every call takes the path that the watched call took.
         one_path = recipe.graph or not (subject.dynamic or findings.footprint.reads_values)
         ran = [member for member in method.module.modules() if member is method.module or id(member) in findings.called]
-        cast = [p for p in findings.parameters if findings.footprint.uses[storage_id(p)] == {subject.ambient.autocast}]
+        uses = [(parameter, findings.footprint.uses[storage_id(parameter)]) for parameter in findings.parameters]
         site = Site(
             subject.options,
             subject.ambient,
             ran,
-            cast if subject.ambient.autocast else [],
+            [(parameter, len(each)) for parameter, each in uses if set(each) == {subject.ambient.autocast} != {None}],
             findings.footprint.draws_random_maps,
             one_path,
+            recipe.graph,
         )
         edits: dict[str, Edit] = {}
         declined: dict[str, str] = {}
@@ -89,7 +90,8 @@ class Workshop:
                     declined[rewrite.name] = answer.reason
                 elif answer is not None:
                     edits[rewrite.name] = answer
-        blocks = [Method(block, "forward") for block in find_blocks(method.module) if id(block) in findings.called]
+        repeated = find_blocks(method.module, findings.called)
+        blocks = [Method(block, "forward") for block in repeated if id(block) in findings.called]
         program = Program(
             method,
             subject.ambient,

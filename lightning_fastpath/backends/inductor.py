@@ -10,6 +10,7 @@ from lightning_fastpath.errors import ConfigError, nearest
 
 _DEFAULTS = {
     "fallback_random": True,  # dropout draws eager's masks
+    "comprehensive_padding": False,  # a mask is drawn in memory order, which padded strides would shift
     "layout_optimization": False,  # the channels-last rewrite decides the layout
 }
 

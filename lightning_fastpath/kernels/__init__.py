@@ -13,3 +13,8 @@ def why_unavailable(device_type: str) -> str | None:
     if device_type != "cuda" and not (device_type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
         return "needs a CUDA device"
     return None if find_spec("triton") else "needs Triton, which is not installed"
+
+
+def on_gpu(device_type: str) -> bool:
+    """Whether the kernels can run there at full speed, as opposed to not at all or in Triton's interpreter."""
+    return device_type == "cuda" and why_unavailable(device_type) is None

@@ -30,7 +30,7 @@ class Footprint:
     outside: dict[int, Tensor] = field(default_factory=dict)
     trainable: dict[int, Tensor] = field(default_factory=dict)  # outside and in need of a gradient, by identity
     written: dict[int, list[Tensor]] = field(default_factory=dict)
-    uses: dict[int, set[Any]] = field(default_factory=dict)  # the dtypes that it is cast to, and None for any other use
+    uses: dict[int, list[Any]] = field(default_factory=dict)  # the dtype of each cast, and None for any other use
     product_dtypes: set[torch.dtype] = field(default_factory=set)
     draws_random: bool = False
     draws_random_maps: bool = False  # in the shape of an image, where the layout decides which element gets what
@@ -95,7 +95,7 @@ class OpProbe(_Passive):
             for tensor in inputs:
                 if (storage := storage_id(tensor)) not in self._created:
                     footprint.outside.setdefault(storage, tensor)
-                    footprint.uses.setdefault(storage, set()).add(cast_to)
+                    footprint.uses.setdefault(storage, []).append(cast_to)
                     if tensor.requires_grad and not (tensor._is_view() and tensor.grad_fn is not None):
                         footprint.trainable[id(tensor)] = tensor
         for tensor in _written(op, arguments):
@@ -140,7 +140,7 @@ class DtypeReadProbe(TorchFunctionMode):
         if name in ("dtype", "type", "to", "type_as", "element_size", "new", "new_tensor", "result_type", "float"):
             for tensor in filter(is_ordinary, _tensors(args)):
                 if isinstance(tensor, torch.nn.Parameter):
-                    self._footprint.uses.setdefault(storage_id(tensor), set()).add(None)
+                    self._footprint.uses.setdefault(storage_id(tensor), []).append(None)
         return func(*args, **(kwargs or {}))
 
 

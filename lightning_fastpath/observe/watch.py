@@ -39,7 +39,7 @@ class Findings:
 
     guard: Guard
     footprint: Footprint = field(default_factory=Footprint)
-    called: dict[int, nn.Module] = field(default_factory=dict)
+    called: dict[int, int] = field(default_factory=dict)  # the ids of the modules that ran, with their outputs' sizes
     parameters: list[nn.Parameter] = field(default_factory=list)  # those that it read
     state: list[Tensor] = field(default_factory=list)  # tensors that it updates, such as running statistics
     held: list[Tensor] = field(default_factory=list)  # other tensors that it read, whose addresses a graph keeps
@@ -61,7 +61,8 @@ def watch(
     reach.generators.add_reader(_global_random_state, "Python's or NumPy's random state")
     findings = Findings(reach.guard)
     with ExitStack() as probes:
-        if arguments.ambient.autocast and not all(parameter.requires_grad for parameter in module.parameters()):
+        probes.enter_context(arguments.ambient.restored())  # without autocast's cache, which would hide weights
+        if arguments.ambient.autocast:
             probes.enter_context(DtypeReadProbe(findings.footprint))
         probes.enter_context(OpProbe(findings.footprint, arguments.ambient.device_type))
         probes.enter_context(_profiled(_CodeListener(reach, findings)))
@@ -89,22 +90,21 @@ class _CodeListener:
     def __init__(self, reach: Reach, findings: Findings) -> None:
         self._reach, self._findings = reach, findings
 
-    def __call__(self, frame: FrameType, event: str, function: Any) -> None:
+    def __call__(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "call":
             code = frame.f_code
-            if code is _MODULE_CALL:
-                module = frame.f_locals["self"]
-                self._findings.called[id(module)] = module
-            elif code is _TENSOR_HOOK:
+            if code is _TENSOR_HOOK:
                 self._findings.obstacle, self._findings.may_settle = "it registers a hook on a tensor", False
             elif not is_library(frame.f_globals.get("__name__")):
                 self._reach.add_code(code, frame.f_globals)
+        elif event == "return" and frame.f_code is _MODULE_CALL:
+            self._findings.called[id(frame.f_locals["self"])] = value.numel() if type(value) is Tensor else 0
         elif event == "c_call" and self._findings.obstacle is None:
             caller = frame.f_globals.get("__name__")
-            if function.__name__ in ("tolist", "numpy") and not is_library(caller):
+            if value.__name__ in ("tolist", "numpy") and not is_library(caller):
                 self._findings.footprint.reads_values = True
-            if (caller == "logging" or not is_library(caller)) and _touches_outside_world(function):
-                self._findings.obstacle, self._findings.may_settle = f"it calls {function.__qualname__}", True
+            if (caller == "logging" or not is_library(caller)) and _touches_outside_world(value):
+                self._findings.obstacle, self._findings.may_settle = f"it calls {value.__qualname__}", True
 
 
 def _touches_outside_world(function: Any) -> bool:

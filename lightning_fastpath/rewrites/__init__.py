@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
+from lightning_fastpath.rewrites.attention import AttentionShapes
+from lightning_fastpath.rewrites.batched_casts import BatchedCasts
 from lightning_fastpath.rewrites.channels_last import ChannelsLast
 from lightning_fastpath.rewrites.frozen_weights import FrozenWeights
+from lightning_fastpath.rewrites.gated_activation import GatedActivation
 from lightning_fastpath.rewrites.group_norm import FusedGroupNorm
 from lightning_fastpath.rewrites.protocol import Rewrite
 
@@ -11,4 +14,7 @@ REWRITES: tuple[Callable[[], Rewrite], ...] = (
     ChannelsLast,
     FusedGroupNorm,
     FrozenWeights,
+    BatchedCasts,
+    AttentionShapes,
+    GatedActivation,
 )

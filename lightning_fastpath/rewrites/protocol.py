@@ -1,12 +1,13 @@
 """What a rewrite is given, and what it may ask for."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import torch
 from torch import Tensor, fx, nn
 
 from lightning_fastpath.config import RegionOptions
@@ -22,10 +23,20 @@ class Site:
     options: RegionOptions
     ambient: Ambient
     modules: Sequence[nn.Module]  # those that ran
-    only_cast: Sequence[nn.Parameter]  # those that autocast casts, and that nothing else looks at
+    only_cast: Sequence[tuple[nn.Parameter, int]]  # those that nothing but autocast looks at, with how often it does
     draws_random_maps: bool
     one_path: bool  # every call runs the same operations as this one
+    graph: bool  # it will be captured
     earlier: frozenset[str] = frozenset()  # the rewrites already applied
+
+    def layouts(self, parameters: Sequence[nn.Parameter]) -> list[torch.memory_format]:
+        """The layout in which the region will want each weight."""
+        layouts = {
+            id(module.weight): torch.channels_last if isinstance(module, nn.Conv2d) else torch.channels_last_3d
+            for module in self.modules
+            if isinstance(module, nn.Conv2d | nn.Conv3d) and "channels_last" in self.earlier
+        }
+        return [layouts.get(id(parameter), torch.contiguous_format) for parameter in parameters]
 
 
 @dataclass(frozen=True)
@@ -34,9 +45,9 @@ class Edit:
 
     counts: Mapping[str, int] = field(default_factory=dict)  # more can be counted at run time, with `count`
     mixins: Sequence[tuple[nn.Module, type]] = ()
-    weights: Sequence[tuple[nn.Parameter, Tensor]] = ()
+    weights: Callable[[], Iterable[tuple[nn.Parameter, Tensor]]] = tuple  # stand-ins, asked for before each forward
     graph_pass: GraphPass | None = None
-    before_call: Callable[[], None] | None = None
+    before_call: Callable[[], None] | None = None  # runs outside any graph
 
 
 @dataclass(frozen=True)

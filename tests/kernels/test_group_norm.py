@@ -66,6 +66,13 @@ def test_a_large_mean_does_not_cancel_a_small_variance(kernel_device, design):
     assert error(y, group_norm_reference(x, 2, weight, bias, 1e-5, False)) < 2e-4
 
 
+def test_a_shift_is_added_before_the_statistics(kernel_device, design):
+    x, weight, bias = (tensor.detach() for tensor in sample((2, 12, 9, 9), kernel_device))
+    shift = torch.randn_like(bias) * 3
+    y = group_norm(x, 2, weight, bias, 1e-5, True, x.dtype, shift)
+    assert error(y, group_norm_reference(x + shift[:, None, None], 2, weight, bias, 1e-5, True)) < 2e-6
+
+
 def test_an_empty_batch_gives_zero_weight_gradients(kernel_device):
     x, weight, bias = sample((0, 8, 4, 4), kernel_device)
     group_norm(x, 2, weight, bias, 1e-5, True, x.dtype).sum().backward()
@@ -80,7 +87,7 @@ def test_weights_of_the_wrong_length_are_refused(kernel_device):
 
 def test_the_op_is_registered_correctly(kernel_device):
     x, weight, bias = sample((2, 8, 8), kernel_device, channels_last=False)
-    results = torch.library.opcheck(forward_op, (x, 2, weight, bias, 1e-5, True, True, torch.float32))
+    results = torch.library.opcheck(forward_op, (x, 2, weight, bias, 1e-5, True, True, torch.float32, None))
     assert set(results.values()) == {"SUCCESS"}
 
 

@@ -24,8 +24,8 @@ def _channel_moments(x, sample, start, stop, c, c_mask, S, C, BLOCK_S: tl.conste
         total += shifted
         squares += shifted * shifted
     sums = tl.sum(total, 0)
-    shift = sums / (stop - start)
-    return pivot + shift, tl.maximum(tl.sum(squares, 0) - sums * shift, 0.0)
+    excess = sums / (stop - start)
+    return pivot + excess, tl.maximum(tl.sum(squares, 0) - sums * excess, 0.0)
 
 
 @triton.jit
@@ -34,11 +34,11 @@ def _normalize_rows(
     SILU: tl.constexpr, BLOCK_S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ):  # fmt: skip
     scale = per_channel(weight, c, c_mask, 1.0) * rstd
-    shift = per_channel(bias, c, c_mask, 0.0)
+    offset = per_channel(bias, c, c_mask, 0.0)
     for row in range(start, stop, BLOCK_S):
         offsets, mask = tile(sample, row, stop, c, c_mask, S, C, BLOCK_S, CHANNELS_LAST)
         z = (tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) - mean[None, :]) * scale[None, :]
-        z += shift[None, :]
+        z += offset[None, :]
         if SILU:
             z *= tl.sigmoid(z)
         tl.store(y + offsets, z.to(y.dtype.element_ty), mask=mask)
@@ -46,7 +46,7 @@ def _normalize_rows(
 
 @triton.jit(do_not_specialize=["G", "vectors"])
 def group_norm_whole(
-    x, y, weight, bias, stats, S, C, G, vectors, eps,
+    x, y, weight, bias, shift, stats, S, C, G, vectors, eps,
     ALIGN: tl.constexpr, SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
@@ -54,22 +54,23 @@ def group_norm_whole(
     c_mask = tl.arange(0, BLOCK_C) < D
     c = (program % G) * D + tl.arange(0, BLOCK_C)
     means, deviations = _channel_moments(x, sample, 0, S, c, c_mask, S, C, BLOCK_S, CHANNELS_LAST)
+    added = per_channel(shift, c, c_mask, 0.0)
+    means += added
     mean = tl.sum(means) / D
     spread = tl.where(c_mask, means - mean, 0.0)
     rstd = 1.0 / tl.sqrt(tl.sum(deviations / S + spread * spread) / D + eps)
     tl.store(stats + program.to(tl.int64) * 2, mean)
     tl.store(stats + program.to(tl.int64) * 2 + 1, rstd)
-    means = tl.zeros([BLOCK_C], tl.float32) + mean
-    _normalize_rows(x, y, weight, bias, means, rstd, sample, 0, S, c, c_mask, S, C, SILU, BLOCK_S, CHANNELS_LAST)
+    _normalize_rows(x, y, weight, bias, mean - added, rstd, sample, 0, S, c, c_mask, S, C, SILU, BLOCK_S, CHANNELS_LAST)
 
 
 @triton.jit
 def group_norm_moments(
-    x, partials, S, C, rows_per_split, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr
+    x, shift, partials, S, C, rows_per_split, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr
 ):
     sample, start, stop, c, partial = split_of(tl.program_id(0), S, C, rows_per_split, BLOCK_C)
     means, deviations = _channel_moments(x, sample, start, stop, c, c < C, S, C, BLOCK_S, CHANNELS_LAST)
-    tl.store(partials + partial * 2 * C + c, means, mask=c < C)
+    tl.store(partials + partial * 2 * C + c, means + per_channel(shift, c, c < C, 0.0), mask=c < C)
     tl.store(partials + partial * 2 * C + C + c, deviations, mask=c < C)
 
 
@@ -99,16 +100,17 @@ def group_norm_merge(partials, stats, S, C, G, D, rows_per_split, eps, BLOCK_P: 
 
 @triton.jit(do_not_specialize=["G", "D"])
 def group_norm_apply(
-    x, y, weight, bias, stats, S, C, G, D, rows_per_split,
+    x, y, weight, bias, shift, stats, S, C, G, D, rows_per_split,
     SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ):  # fmt: skip
     # In reverse, because the end of the map is what the first pass left in the cache.
     sample, start, stop, c, _ = split_of(tl.num_programs(0) - 1 - tl.program_id(0), S, C, rows_per_split, BLOCK_C)
     mean, rstd = per_group(stats, sample, c, c < C, G, D)
+    mean -= per_channel(shift, c, c < C, 0.0)
     _normalize_rows(x, y, weight, bias, mean, rstd, sample, start, stop, c, c < C, S, C, SILU, BLOCK_S, CHANNELS_LAST)
 
 
-def run(x, y, weight, bias, stats, eps: float, silu: bool, channels_last: bool, launch: Launch) -> None:
+def run(x, y, weight, bias, shift, stats, eps: float, silu: bool, channels_last: bool, launch: Launch) -> None:
     """Fill ``y``, and ``stats`` with each group's mean and reciprocal deviation."""
     samples, groups, _ = stats.shape
     rows, channels = x.shape[1:] if channels_last else reversed(x.shape[1:])
@@ -117,17 +119,17 @@ def run(x, y, weight, bias, stats, eps: float, silu: bool, channels_last: bool, 
     if launch.whole_groups:
         align = alignment(size)
         group_norm_whole[(samples * groups,)](
-            x, y, weight, bias, stats, rows, channels, groups, size // align, eps, align, silu, *tiles,
+            x, y, weight, bias, shift, stats, rows, channels, groups, size // align, eps, align, silu, *tiles,
             num_warps=launch.warps,
         )  # fmt: skip
         return
     splits = ceil_div(rows, per_split)
     grid = (samples * splits * ceil_div(channels, launch.block_channels),)
     partials = torch.empty(samples, splits, 2, channels, dtype=torch.float32, device=x.device)
-    group_norm_moments[grid](x, partials, rows, channels, per_split, *tiles, num_warps=launch.warps)
+    group_norm_moments[grid](x, shift, partials, rows, channels, per_split, *tiles, num_warps=launch.warps)
     group_norm_merge[(samples * groups,)](
         partials, stats, rows, channels, groups, size, per_split, eps, *merge_blocks(splits, size)
     )
     group_norm_apply[grid](
-        x, y, weight, bias, stats, rows, channels, groups, size, per_split, silu, *tiles, num_warps=launch.warps
+        x, y, weight, bias, shift, stats, rows, channels, groups, size, per_split, silu, *tiles, num_warps=launch.warps
     )

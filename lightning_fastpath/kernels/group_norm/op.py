@@ -27,6 +27,7 @@ def _forward_buffers(
     silu: bool,
     channels_last: bool,
     dtype: torch.dtype,
+    shift: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=dtype), x.new_empty((x.shape[0], groups, 2), dtype=torch.float32)
 
@@ -41,14 +42,17 @@ def forward_op(
     silu: bool,
     channels_last: bool,
     dtype: torch.dtype,
+    shift: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     from lightning_fastpath.kernels.group_norm import forward
 
-    y, stats = _forward_buffers(x, groups, weight, bias, eps, silu, channels_last, dtype)
+    y, stats = _forward_buffers(x, groups, weight, bias, eps, silu, channels_last, dtype, shift)
     if x.numel():
         choice = _choose(x, groups, channels_last, backward=False)
         with torch.cuda.device_of(x):
-            forward.run(x.contiguous(), y, _dense(weight), _dense(bias), stats, eps, silu, channels_last, choice)
+            forward.run(
+                x.contiguous(), y, _dense(weight), _dense(bias), _dense(shift), stats, eps, silu, channels_last, choice
+            )
     return y, stats
 
 
@@ -85,7 +89,9 @@ def backward_op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, _, weight, bias, _, ctx.silu, ctx.channels_last, _ = inputs
+    x, _, weight, bias, _, ctx.silu, ctx.channels_last, _, shift = inputs
+    if shift is not None:
+        raise ValueError("A GroupNorm with a shift has no backward pass.")
     ctx.save_for_backward(x, weight, bias, output[1])
     ctx.mark_non_differentiable(output[1])
 
@@ -95,7 +101,7 @@ def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]
     dx, totals = backward_op(dy, x, weight, bias, stats, ctx.silu, ctx.channels_last)
     dweight = totals[:, 1].sum(0).to(weight.dtype) if ctx.needs_input_grad[2] else None
     dbias = totals[:, 0].sum(0).to(bias.dtype) if ctx.needs_input_grad[3] else None
-    return dx, None, dweight, dbias, None, None, None, None
+    return dx, None, dweight, dbias, None, None, None, None, None
 
 
 forward_op.register_fake(_forward_buffers)
@@ -104,24 +110,35 @@ forward_op.register_autograd(_differentiate, setup_context=_save)
 
 
 def group_norm(
-    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool, dtype: torch.dtype
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    silu: bool,
+    dtype: torch.dtype,
+    shift: Tensor | None = None,
 ) -> Tensor:
-    """GroupNorm of ``x`` ([samples, channels, ...]) in fp32 arithmetic, stored as ``dtype`` in the layout of ``x``."""
+    """GroupNorm of ``x`` ([samples, channels, ...]) in fp32 arithmetic, stored as ``dtype`` in the layout of ``x``.
+
+    ``shift`` is added to each channel first.
+    """
     samples, channels = x.shape[:2]
-    if channels % groups or any(vector is not None and vector.shape != (channels,) for vector in (weight, bias)):
+    if channels % groups or any(vector is not None and vector.shape != (channels,) for vector in (weight, bias, shift)):
         raise ValueError(f"{groups} groups, the weight and the bias must fit the {channels} channels of the input.")
     rows = math.prod(x.shape[2:])
     if x.stride(1) != 1 or x.is_contiguous():
-        y, _ = forward_op(x.reshape(samples, channels, rows), groups, weight, bias, eps, silu, False, dtype)
+        y, _ = forward_op(x.reshape(samples, channels, rows), groups, weight, bias, eps, silu, False, dtype, shift)
         return y.view(x.shape)
     last = x.movedim(1, -1)
-    y, _ = forward_op(last.reshape(samples, rows, channels), groups, weight, bias, eps, silu, True, dtype)
+    y, _ = forward_op(last.reshape(samples, rows, channels), groups, weight, bias, eps, silu, True, dtype, shift)
     return y.view(last.shape).movedim(-1, 1)
 
 
 # As a composite op it can stand in a compiler's graph, which traces through it with the true strides.
 torch.library.define(
     "fastpath::group_norm",
-    "(Tensor x, int groups, Tensor? weight, Tensor? bias, float eps, bool silu, ScalarType dtype) -> Tensor",
+    "(Tensor x, int groups, Tensor? weight, Tensor? bias, float eps, bool silu, ScalarType dtype, Tensor? shift=None)"
+    " -> Tensor",
 )
 torch.library.impl("fastpath::group_norm", "CompositeImplicitAutograd", group_norm)

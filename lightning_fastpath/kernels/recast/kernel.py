@@ -10,7 +10,7 @@ def recast_changed(table, owners, like_cast, CHUNK: tl.constexpr):
     source = tl.multiple_of(tl.load(row).to(tl.pointer_type(tl.float32)), 16)
     count, chunk = tl.load(row + 3), tl.program_id(0) - tl.load(row + 4)
     index = chunk * CHUNK + tl.arange(0, CHUNK)
-    if (chunk + 1) * CHUNK <= count:  # noqa: SIM108 (without a mask the loads are vectors)
+    if (chunk + 1) * CHUNK <= count:
         values = tl.load(source + index)
     else:
         values = tl.load(source + index, mask=index < count, other=0.0)

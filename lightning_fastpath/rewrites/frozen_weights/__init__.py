@@ -16,8 +16,6 @@ from lightning_fastpath.kernels.recast import Mirror, Recaster, can_mirror
 from lightning_fastpath.rewrites.frozen_weights import marks
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
 
 class FrozenWeights:
     name = "frozen_weights"
@@ -30,7 +28,7 @@ class FrozenWeights:
 
     def prepare(self, site: Site) -> Edit | Declined | None:
         dtype, on_gpu = site.ambient.autocast, site.ambient.device_type == "cuda"
-        frozen = [parameter for parameter in site.only_cast if not parameter.requires_grad]
+        frozen = [parameter for parameter, _ in site.only_cast if not parameter.requires_grad]
         if dtype is None or not frozen:
             return None
         if not site.one_path:
@@ -40,19 +38,16 @@ class FrozenWeights:
         frozen = [parameter for parameter in frozen if can_mirror(parameter) and (on_gpu or marks.can_mark(parameter))]
         if not frozen:
             return Declined("they are not contiguous fp32 tensors in memory of their own, so a write could be missed")
-        filters = {id(module.weight) for module in site.modules if isinstance(module, nn.Conv2d | nn.Conv3d)}
-        relaid = filters if "channels_last" in site.earlier else set()
-        mirrors = [self._mirror(parameter, dtype, id(parameter) in relaid) for parameter in frozen]
+        mirrors = [self._mirror(p, dtype, layout) for p, layout in zip(frozen, site.layouts(frozen), strict=True)]
         return Edit(
             counts={self.name: len(mirrors)},
-            weights=[(parameter, mirror.cast) for parameter, mirror in zip(frozen, mirrors, strict=True)],
+            weights=lambda: zip(frozen, (mirror.cast for mirror in mirrors), strict=True),
             before_call=Recaster(mirrors) if on_gpu else partial(marks.recast_written, mirrors),
         )
 
-    def _mirror(self, parameter: nn.Parameter, dtype: torch.dtype, channels_last: bool) -> Mirror:
-        key = (parameter.untyped_storage()._cdata, parameter.storage_offset(), parameter.shape, dtype, channels_last)
+    def _mirror(self, parameter: nn.Parameter, dtype: torch.dtype, layout: torch.memory_format) -> Mirror:
+        key = (parameter.untyped_storage()._cdata, parameter.storage_offset(), parameter.shape, dtype, layout)
         if (mirror := self._mirrors.get(key)) is None:
-            layout = _CHANNELS_LAST[parameter.dim()] if channels_last else torch.contiguous_format
             cast = nn.Parameter(torch.empty_like(parameter, dtype=dtype, memory_format=layout), requires_grad=False)
             mirror = self._mirrors[key] = Mirror.of(parameter.detach(), cast)
         return mirror

@@ -5,13 +5,15 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.nn import functional as F
 
 from lightning_fastpath import kernels
 from lightning_fastpath.kernels import group_norm as _registers_the_op  # noqa: F401
+from lightning_fastpath.rewrites.nodes import dtype_of, fuse, only_user
 
-AUTOCAST_READERS = (torch.conv1d, torch.conv2d, torch.conv3d, F.linear)
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+AUTOCAST_READERS = (*_CONVOLUTIONS, F.linear)
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _SILUS = (F.silu, torch._C._nn.silu, torch._C._nn.silu_)  # type: ignore[attr-defined]
 _SIGMOIDS = (torch.sigmoid, F.sigmoid, "sigmoid")
@@ -25,23 +27,19 @@ def fuse_group_norms(module: fx.GraphModule) -> Counter[str]:
     graph = module.graph
     for norm in [node for node in graph.nodes if node.target in (F.group_norm, torch.group_norm)]:
         x, groups, weight, bias, eps = _norm_arguments(*norm.args, **norm.kwargs)
-        if _dtype(x) not in kernels.DTYPES or not isinstance(groups, int) or not isinstance(eps, float):
+        if dtype_of(x) not in kernels.DTYPES or not isinstance(groups, int) or not isinstance(eps, float):
             continue
         chain = [norm]
-        if (cast := _only_user(norm)) and cast.target in _CASTS and _is_pure_cast(cast):
+        if (cast := only_user(norm)) and cast.target in _CASTS and _is_pure_cast(cast):
             chain.append(cast)
         activation = _silu_after(chain[-1])
         chain += activation
         last = chain[-1]
-        dtype = _dtype_read(last) or _dtype(last)
-        with graph.inserting_after(norm):
-            fused = graph.call_function(
-                torch.ops.fastpath.group_norm.default, (x, groups, weight, bias, eps, bool(activation), dtype)
-            )
-        fused.meta.update(last.meta)
-        last.replace_all_uses_with(fused)
-        for node in reversed(chain):
-            graph.erase_node(node)
+        dtype = _dtype_read(last) or dtype_of(last)
+        shift = None if norm.meta["example_value"].requires_grad else _take_bias(x)
+        fuse(
+            chain, torch.ops.fastpath.group_norm.default, (x, groups, weight, bias, eps, bool(activation), dtype, shift)
+        )
         counts.update(["group_norm", "group_norm_silu"] if activation else ["group_norm"])
     module.recompile()
     return counts
@@ -57,20 +55,22 @@ def _norm_arguments(
     return input, num_groups, weight, bias, eps
 
 
-def _dtype(node: fx.Node) -> torch.dtype | None:
-    value = node.meta.get("example_value")
-    return value.dtype if isinstance(value, Tensor) else None
-
-
-def _only_user(node: fx.Node) -> fx.Node | None:
-    user = next(iter(node.users), None)
-    return user if user and len(node.users) == 1 and user.args[:1] == (node,) else None
+def _take_bias(convolution: Any) -> fx.Node | None:
+    """Take the bias from a convolution that only the norm reads. Adding it would be a pass over the map of its own."""
+    if convolution.target not in _CONVOLUTIONS or len(convolution.users) > 1 or len(convolution.args) < 3:
+        return None
+    weight, bias = convolution.args[1:3]
+    is_batch = convolution.meta["example_value"].dim() == weight.meta["example_value"].dim()
+    if bias is None or len(bias.users) > 1 or not is_batch:
+        return None
+    convolution.update_arg(2, None)
+    return bias
 
 
 def _is_pure_cast(cast: fx.Node) -> bool:
     source: Any = cast.args[0]
     return (
-        _dtype(cast) in kernels.DTYPES
+        dtype_of(cast) in kernels.DTYPES
         and cast.meta["example_value"].device == source.meta["example_value"].device
         and "memory_format" not in cast.kwargs
     )
@@ -78,7 +78,7 @@ def _is_pure_cast(cast: fx.Node) -> bool:
 
 def _silu_after(node: fx.Node) -> list[fx.Node]:
     """The nodes that compute ``silu(node)`` or ``node * sigmoid(node)``, if nothing else reads ``node``."""
-    if (user := _only_user(node)) and user.target in _SILUS:
+    if (user := only_user(node)) and user.target in _SILUS:
         return [user]
     if len(node.users) == 2:
         gate, product = sorted(node.users)
@@ -98,9 +98,9 @@ def _dtype_read(node: fx.Node) -> torch.dtype | None:
         if user.args[:1] != (node,) or node in user.args[1:]:
             return None
         if user.target in AUTOCAST_READERS:
-            dtypes.add(_dtype(user))
+            dtypes.add(dtype_of(user))
         elif name in _MOVES or (user.target in DROPOUTS and dropout_is_off(*user.args, **user.kwargs)):
-            dtypes.add(_dtype_read(user) if _dtype(user) == _dtype(node) else None)
+            dtypes.add(_dtype_read(user) if dtype_of(user) == dtype_of(node) else None)
         else:
             return None
     return dtypes.pop() if len(dtypes) == 1 else None

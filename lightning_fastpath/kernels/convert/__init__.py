@@ -1,0 +1,97 @@
+"""Copies many tensors at fixed addresses into new ones, of another dtype or layout, in a few launches."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_fastpath import kernels
+
+ROWS, TAPS = 256, 16  # a program moves so many rows of a filter, or ROWS * TAPS elements of anything else
+VECTOR = 8
+_ALIGNMENT = 128
+_MAX_BUFFER = 1 << 26  # elements; one huge buffer could not reuse the allocator's smaller blocks
+
+
+@dataclass
+class _Batch:
+    """Tensors that share one launch and one output buffer."""
+
+    like_source: Tensor
+    dtype: torch.dtype
+    to_channels_last: bool
+    rows: list[list[int]] = field(default_factory=list)
+    places: list[tuple[int, torch.Size, tuple[int, ...], int]] = field(default_factory=list)
+    programs: list[int] = field(default_factory=list)
+    size: int = 0
+
+    def add(self, index: int, source: Tensor, target: Tensor, taps: int) -> None:
+        channels = source.shape[1] if taps > 1 else 0
+        numbers = (self.size, source.numel() // taps, channels)
+        self.rows.append([source.data_ptr(), *(n // VECTOR for n in numbers), sum(self.programs), taps])
+        self.programs.append(math.ceil(source.numel() / (ROWS * (taps if taps > 1 else TAPS))))
+        self.places.append((index, target.shape, target.stride(), self.size))
+        self.size += math.ceil(source.numel() / _ALIGNMENT) * _ALIGNMENT
+
+
+class Converter:
+    """Each result has the dtype and strides of its target, which may be a meta tensor."""
+
+    def __init__(self, sources: Sequence[Tensor], targets: Sequence[Tensor], use_kernel: bool) -> None:
+        self._sources, self._targets = [source.detach() for source in sources], targets
+        self._one_by_one: list[int] = []
+        batches: list[_Batch] = []
+        filling: dict[tuple[object, ...], _Batch] = {}
+        for index, (source, target) in enumerate(zip(self._sources, targets, strict=True)):
+            if not use_kernel or (taps := taps_to_swap(source, target)) is None:
+                self._one_by_one.append(index)
+                continue
+            # A plain copy is the same in both directions, and joins the launch of its dtypes.
+            to_channels_last = source.is_contiguous() if taps > 1 else source.itemsize > target.itemsize
+            key = (source.dtype, target.dtype, to_channels_last)
+            if key not in filling or filling[key].size >= _MAX_BUFFER:
+                batches.append(_Batch(source, target.dtype, to_channels_last))
+                filling[key] = batches[-1]
+            filling[key].add(index, source, target, taps)
+        self._launches = [(batch, *_tables(batch)) for batch in batches]
+
+    def __call__(self) -> list[Tensor]:
+        results = list(self._sources)
+        for batch, table, owners in self._launches:
+            from lightning_fastpath.kernels.convert import kernel
+
+            buffer = table.new_empty(batch.size, dtype=batch.dtype)
+            with torch.cuda.device_of(buffer):
+                kernel.convert_many[(len(owners),)](
+                    table, owners, batch.like_source, buffer, batch.to_channels_last, ROWS, TAPS, VECTOR
+                )
+            for index, shape, strides, offset in batch.places:
+                results[index] = buffer.as_strided(shape, strides, offset)
+        for index in self._one_by_one:
+            source = self._sources[index]
+            results[index] = torch.empty_like(self._targets[index], device=source.device).copy_(source)
+        return results
+
+
+def taps_to_swap(source: Tensor, target: Tensor) -> int | None:
+    """1 for a plain copy, a filter's size for a change to or from channels-last, None if the kernel cannot do it."""
+    typed = source.dtype in kernels.DTYPES and target.dtype in kernels.DTYPES
+    if not typed or not source.numel() or source.numel() % VECTOR or source.storage_offset() % VECTOR:
+        return None
+    if source.is_contiguous() and target.is_contiguous():
+        return 1
+    if source.dim() != 4 or source.shape[1] % VECTOR or source.shape[2:].numel() > TAPS:
+        return None
+    channels_last = [tensor.is_contiguous(memory_format=torch.channels_last) for tensor in (source, target)]
+    if all(channels_last):
+        return 1
+    swaps = any(channels_last) and (source.is_contiguous() or target.is_contiguous())
+    return source.shape[2:].numel() if swaps else None
+
+
+def _tables(batch: _Batch) -> tuple[Tensor, Tensor]:
+    device = batch.like_source.device
+    owners = torch.repeat_interleave(torch.tensor(batch.programs, device="cpu"))
+    return torch.tensor(batch.rows, dtype=torch.int64, device=device), owners.to(device, torch.int32)

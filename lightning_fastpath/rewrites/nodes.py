@@ -1,0 +1,34 @@
+"""Helpers for passes over the graphs that Dynamo traces."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+
+def example(node: Any) -> Tensor | None:
+    """A fake tensor with the shape, dtype and ``requires_grad`` that the node has in eager."""
+    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    return value if isinstance(value, Tensor) else None
+
+
+def dtype_of(node: Any) -> torch.dtype | None:
+    return None if (value := example(node)) is None else value.dtype
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    """The one reader of ``node``, if it takes it as its first argument."""
+    user = next(iter(node.users), None)
+    return user if user and len(node.users) == 1 and user.args[:1] == (node,) else None
+
+
+def fuse(chain: Sequence[fx.Node], op: Any, arguments: tuple[Any, ...]) -> None:
+    """Replace ``chain``, of which only the last node is read elsewhere, by one call where its first node stood."""
+    graph = chain[0].graph
+    with graph.inserting_after(chain[0]):
+        fused = graph.call_function(op, arguments)
+    fused.meta.update(chain[-1].meta)
+    chain[-1].replace_all_uses_with(fused)
+    for node in reversed(chain):
+        graph.erase_node(node)

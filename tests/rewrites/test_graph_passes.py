@@ -1,0 +1,85 @@
+"""Each pass on a graph that Dynamo has traced, against the same code in eager."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from lightning_fastpath.rewrites.attention import reshape_attention
+from lightning_fastpath.rewrites.gated_activation import fuse_gates
+from lightning_fastpath.rewrites.group_norm.graph import fuse_group_norms
+
+
+def rewritten(graph_pass, function, *inputs, tolerance=1e-5):
+    """Assert the same output and gradients, and return the pass's counts and code."""
+    found = {}
+
+    def backend(graph, example_inputs):
+        found.update(counts=dict(graph_pass(graph)), code=graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
+
+    torch._dynamo.reset()
+    actual, expected = (
+        torch.compile(function, backend=backend, dynamic=False, fullgraph=True)(*inputs),
+        function(*inputs),
+    )
+    pairs = [(actual, expected)]
+    if expected.requires_grad:
+        direction = torch.randn_like(expected)
+        pairs += zip(*(torch.autograd.grad(output, inputs, direction) for output in (actual, expected)), strict=True)
+    for got, wanted in pairs:
+        assert (got - wanted).float().norm() <= tolerance * wanted.float().norm()
+    return found["counts"], found["code"]
+
+
+GATES = {
+    "geglu": (lambda a, b: a * F.gelu(b), 1),
+    "swiglu, gate first": (lambda a, b: F.silu(a) * b, 1),
+    "approximate": (lambda a, b: a * F.gelu(b, approximate="tanh"), 0),
+    "gate read twice": (lambda a, b: a * F.gelu(b) + b, 0),
+    "value read twice": (lambda a, b: a * F.gelu(b) + a, 0),
+    "sum": (lambda a, b: a + F.gelu(b), 0),
+}
+
+
+@pytest.mark.parametrize("kind", GATES)
+def test_a_gate_is_fused_only_where_it_is_exactly_one(kernel_device, kind):
+    combine, fused = GATES[kind]
+    x = torch.randn(3, 5, 600, device=kernel_device, requires_grad=True)
+    counts, _ = rewritten(fuse_gates, lambda x: combine(*(x * 2).chunk(2, dim=-1)), x)
+    assert counts.get("gated_activation", 0) == fused
+
+
+@pytest.mark.parametrize(
+    ("queries", "width", "trained", "options", "form"),
+    [
+        (1024, 8, True, {}, "attention_split_queries"),
+        (1024, 8, True, {"scale": 0.1}, "attention_split_queries"),
+        (1024, 8, True, {"is_causal": True}, None),
+        (64, 8, True, {}, None),
+        (16, 264, False, {}, "attention_wide_heads"),
+        (16, 264, True, {}, None),
+    ],
+)
+def test_attention_changes_form_only_for_awkward_shapes(device, queries, width, trained, options, form):
+    shapes = [(2, length, 2, width) for length in (queries, 7, 7)]
+    operands = [torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=trained) for shape in shapes]
+
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*[each.transpose(1, 2) for each in operands], **options)
+
+    counts, _ = rewritten(reshape_attention, attend, *operands, tolerance=1e-2)
+    assert counts == ({form: 1} if form else {})
+
+
+@pytest.mark.parametrize(
+    ("trained", "shared", "moved"), [(False, False, True), (True, False, False), (False, True, False)]
+)
+def test_a_frozen_convolutions_bias_moves_into_the_norm_that_alone_reads_it(kernel_device, trained, shared, moved):
+    def block(x, weight, bias):
+        h = F.conv2d(x, weight, bias)
+        return F.group_norm(h, 2) + (h if shared else 0)
+
+    shapes = [(2, 4, 5, 5), (8, 4, 1, 1), (8,)]
+    inputs = [torch.randn(shape, device=kernel_device, requires_grad=trained) for shape in shapes]
+    counts, code = rewritten(fuse_group_norms, block, *inputs)
+    assert counts == {"group_norm": 1} and ("l_weight_, None)" in code) == moved
