@@ -115,6 +115,18 @@ def step_is_complete(trainer: Any) -> bool:
     return not trainer.fit_loop._should_accumulate()
 
 
+def log_scalars(logger: Any, scalars: dict[str, float], step: int) -> None:
+    """TensorBoard's logger writes an event for each scalar, and reopens its file each time. One can hold them all."""
+    is_stock = any(type(logger) is namespace.loggers.TensorBoardLogger for namespace in NAMESPACES)
+    if is_stock and not logger._prefix and type(logger.experiment).__module__ == "torch.utils.tensorboard.writer":
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        logger.experiment._get_file_writer().add_summary(Summary(value=values), step)
+    else:
+        logger.log_metrics(scalars, step=step)
+
+
 def calling_before_fetch(trainer: Any, notify: Callable[[], None]) -> AbstractContextManager[None]:
     """No hook lies before the data loader. The loop hands this method to its fetcher at the start of each epoch."""
     loop = trainer.fit_loop.epoch_loop

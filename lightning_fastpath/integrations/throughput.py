@@ -83,7 +83,7 @@ class ThroughputLogger(Callback):
             if (memory := peak_memory_gib(trainer.strategy.root_device)) is not None:
                 metrics["fastpath/peak_memory_gib"] = memory
             for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=time.step)
+                internals.log_scalars(logger, metrics, time.step)
 
 
 def batch_size(batch: Any, depth: int = 0) -> int | None:

@@ -10,13 +10,7 @@ from torch import Tensor
 
 _GONE = object()
 _NUMBERS = (int, float, str, bytes)
-# The address is not read with `data_ptr`, which torch counts as a write to the tensor.
-_TENSOR_FACTS: tuple[Callable[[Tensor], Any], ...] = (
-    torch._C._data_address,  # type: ignore[attr-defined]
-    Tensor.storage_offset,
-    attrgetter("requires_grad"),
-    attrgetter("dtype"),
-)
+_needs_gradient = attrgetter("requires_grad")
 
 
 class Guard:
@@ -28,8 +22,11 @@ class Guard:
         self._values: list[Any] = []
         self._containers: list[Any] = []
         self._lengths: list[int] = []
+        self._empty: list[Any] = []  # most containers are tables of hooks
         self._tensors: list[Tensor] = []
-        self._tensor_facts: list[list[Any]] = [[] for _ in _TENSOR_FACTS]
+        self._tensor_facts: list[list[Any]] = [[], []]
+        self._memory: list[Any] = []  # kept alive, so that an unchanged address means unchanged memory
+        self._address: Callable[[Tensor], Any] = Tensor.data_ptr
         self._readers: list[Callable[[], Any]] = []
         self._readings: list[Any] = []
         self._labels: dict[int, str] = {}
@@ -41,14 +38,21 @@ class Guard:
         self._labels[id(holder)] = label
 
     def add_length(self, container: Any, label: str) -> None:
-        self._containers.append(container)
-        self._lengths.append(len(container))
+        if len(container):
+            self._containers.append(container)
+            self._lengths.append(len(container))
+        else:
+            self._empty.append(container)
         self._labels[id(container)] = label
 
     def add_tensor(self, tensor: Tensor, label: str) -> None:
+        if tensor.is_cpu and self._address is not _host_address:
+            self._address = _host_address
+            self._tensor_facts[0] = list(map(_host_address, self._tensors))
         self._tensors.append(tensor)
-        for facts, read in zip(self._tensor_facts, _TENSOR_FACTS, strict=True):
-            facts.append(read(tensor))
+        self._memory.append(tensor.untyped_storage())
+        self._tensor_facts[0].append(self._address(tensor))
+        self._tensor_facts[1].append(tensor.requires_grad)
         self._labels[id(tensor)] = label
 
     def add_reader(self, read: Callable[[], Any], label: str) -> None:
@@ -59,7 +63,8 @@ class Guard:
 
     def holds(self) -> bool:
         unchanged = (
-            list(map(len, self._containers)) == self._lengths
+            not any(self._empty)
+            and list(map(len, self._containers)) == self._lengths
             and all(map(is_, self._current_values(), self._values))
             and self._current_tensor_facts() == self._tensor_facts
             and all(map(_same, self._current_readings(), self._readings))
@@ -72,7 +77,7 @@ class Guard:
             holder, key = self._dicts[index], self._keys[index]
             if not _same(dict.get(holder, key, _GONE), self._values[index]):
                 return f"{self._labels[id(holder)]}.{key}".lstrip(".")
-        for container, length in zip(self._containers, self._lengths, strict=True):
+        for container, length in (*zip(self._containers, self._lengths, strict=True), *zip(self._empty, repeat(0))):
             if len(container) != length:
                 return self._labels[id(container)] or "an attribute"
         for facts_now, facts_then in zip(self._current_tensor_facts(), self._tensor_facts, strict=True):
@@ -87,6 +92,9 @@ class Guard:
     def refresh(self) -> None:
         """Record the present values of the same facts."""
         self._values = list(self._current_values())
+        if any(self._empty):
+            self._containers += filter(len, self._empty)
+            self._empty = [container for container in self._empty if not len(container)]
         self._lengths = list(map(len, self._containers))
         self._tensor_facts = self._current_tensor_facts()
         self._readings = self._current_readings()
@@ -95,10 +103,15 @@ class Guard:
         return map(dict.get, self._dicts, self._keys, repeat(_GONE))
 
     def _current_tensor_facts(self) -> list[list[Any]]:
-        return [list(map(read, self._tensors)) for read in _TENSOR_FACTS]
+        return [list(map(self._address, self._tensors)), list(map(_needs_gradient, self._tensors))]
 
     def _current_readings(self) -> list[Any]:
         return [read() for read in self._readers]
+
+
+def _host_address(tensor: Tensor) -> tuple[int, int]:
+    """Not ``data_ptr``, which would count as a write to a frozen weight."""
+    return torch._C._data_address(tensor), int(tensor.storage_offset())  # type: ignore[attr-defined]
 
 
 def _same(now: Any, then: Any) -> bool:

@@ -9,6 +9,7 @@ from lightning_fastpath.rewrites.frozen_weights import FrozenWeights
 from lightning_fastpath.rewrites.gated_activation import GatedActivation
 from lightning_fastpath.rewrites.group_norm import FusedGroupNorm
 from lightning_fastpath.rewrites.protocol import Rewrite
+from lightning_fastpath.rewrites.sibling_linears import SiblingLinears
 
 REWRITES: tuple[Callable[[], Rewrite], ...] = (
     ChannelsLast,
@@ -17,4 +18,5 @@ REWRITES: tuple[Callable[[], Rewrite], ...] = (
     BatchedCasts,
     AttentionShapes,
     GatedActivation,
+    SiblingLinears,
 )

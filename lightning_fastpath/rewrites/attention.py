@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.kernels import attention as _registers_the_ops  # noqa: F401
-from lightning_fastpath.rewrites.nodes import example, fuse
+from lightning_fastpath.rewrites.nodes import example, fuse, has_static_shape
 from lightning_fastpath.rewrites.protocol import Edit, Site
 
 _KEYS_PER_PROGRAM = 64
@@ -37,7 +37,7 @@ def reshape_attention(module: fx.GraphModule) -> Counter[str]:
         tensors = [tensor for tensor in map(example, [*operands, node]) if tensor is not None]
         if not is_plain or len(tensors) < 4 or {t.dtype for t in tensors} not in ({torch.bfloat16}, {torch.float16}):
             continue
-        if not all(_is_static(t) and t.dim() == 4 and t.shape[:2] == tensors[0].shape[:2] for t in tensors):
+        if not all(has_static_shape(t) and t.dim() == 4 and t.shape[:2] == tensors[0].shape[:2] for t in tensors):
             continue
         (samples, heads, queries, width), keys = tensors[0].shape, tensors[1].shape[2]
         if tensors[3].requires_grad:
@@ -52,10 +52,6 @@ def reshape_attention(module: fx.GraphModule) -> Counter[str]:
             counts["attention_wide_heads"] += 1
     module.recompile()
     return counts
-
-
-def _is_static(tensor: torch.Tensor) -> bool:
-    return all(isinstance(size, int) for size in tensor.shape)
 
 
 def _arguments(

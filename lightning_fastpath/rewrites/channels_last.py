@@ -45,7 +45,7 @@ class _PlainConvolution:
             layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
             input, weight = input.contiguous(memory_format=layout), self._lay_out(weight, layout)
         output = super()._conv_forward(input, weight, bias)  # type: ignore[misc]
-        if output.is_cpu and torch.is_grad_enabled() and not output.requires_grad:
+        if output.device.type == "cpu" and torch.is_grad_enabled() and not output.requires_grad:
             # torch's CPU GroupNorm crashes in backward on a channels-last input that needs no gradient.
             return output.contiguous()
         return output

@@ -5,12 +5,15 @@ and checkpoints all see the optimizer as the user made it.
 """
 
 from collections.abc import Callable
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+_Survey = tuple[list[Any], list[Any]]  # objects, compared by identity, and their layouts
 _DTYPES = {
     "cuda": (torch.float32, torch.bfloat16, torch.float16, torch.float64),
     "cpu": (torch.float32, torch.float64),  # the CPU's 16-bit SGD skips elements
@@ -33,6 +36,7 @@ class FusedOptimizer:
         self.optimizer = optimizer
         self.fused_steps = 0
         self.last_obstacle: str | None = None
+        self._approved: dict[int, _Survey | None] = {}  # by group
         self._changed: list[tuple[dict[str, Any], bool | None]] = []
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
@@ -42,6 +46,7 @@ class FusedOptimizer:
 
     def remove(self) -> None:
         self._restore_flags()
+        self._approved.clear()
         for handle in self._handles:
             handle.remove()
         for group in self.optimizer.param_groups:
@@ -65,8 +70,12 @@ class FusedOptimizer:
         for group in self.optimizer.param_groups:
             if group["fused"] is not None:
                 continue
-            obstacle = self._obstacle(group)
-            self._place_counters(group, fused=obstacle is None)
+            obstacle = None
+            approved = self._approved.get(id(group))
+            if approved is None or not _is_same(approved, self._survey(group)):
+                obstacle = self._obstacle(group)
+                self._place_counters(group, fused=obstacle is None)
+                self._approved[id(group)] = None if obstacle else self._survey(group)
             if obstacle is None:
                 self._changed.append((group, group["foreach"]))
                 group.update(fused=True, foreach=False)
@@ -78,6 +87,13 @@ class FusedOptimizer:
         while self._changed:
             group, foreach = self._changed.pop()
             group.update(fused=None, foreach=foreach)
+
+    def _survey(self, group: dict[str, Any]) -> _Survey:
+        """All that the verdict on a group depends on, read at a tenth of the cost of judging it."""
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        state = list(chain.from_iterable(map(dict.values, self.optimizer.state.values())))
+        tensors = chain(parameters, map(attrgetter("grad"), parameters))
+        return parameters + state, [type(group["lr"]), *map(Tensor.stride, tensors)]
 
     def _obstacle(self, group: dict[str, Any]) -> str | None:
         if isinstance(group["lr"], Tensor) or group["differentiable"]:
@@ -116,6 +132,10 @@ class FusedOptimizer:
                 for index in saved_group["params"]:
                     if isinstance((state := saved["state"].get(index, {})).get("step"), Tensor):
                         saved["state"][index] = {**state, "step": state["step"].cpu()}
+
+
+def _is_same(then: _Survey, now: _Survey) -> bool:
+    return len(then[0]) == len(now[0]) and all(map(is_, then[0], now[0])) and then[1] == now[1]
 
 
 def _same_memory_order(tensor: Any, parameter: Tensor) -> bool:

@@ -17,6 +17,10 @@ def dtype_of(node: Any) -> torch.dtype | None:
     return None if (value := example(node)) is None else value.dtype
 
 
+def has_static_shape(tensor: Tensor) -> bool:
+    return all(isinstance(size, int) for size in tensor.shape)
+
+
 def only_user(node: fx.Node) -> fx.Node | None:
     """The one reader of ``node``, if it takes it as its first argument."""
     user = next(iter(node.users), None)

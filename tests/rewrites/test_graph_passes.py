@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from lightning_fastpath.rewrites.attention import reshape_attention
 from lightning_fastpath.rewrites.gated_activation import fuse_gates
 from lightning_fastpath.rewrites.group_norm.graph import fuse_group_norms
+from lightning_fastpath.rewrites.sibling_linears import join_linears
 
 
 def rewritten(graph_pass, function, *inputs, tolerance=1e-5):
@@ -83,3 +84,20 @@ def test_a_frozen_convolutions_bias_moves_into_the_norm_that_alone_reads_it(kern
     inputs = [torch.randn(shape, device=kernel_device, requires_grad=trained) for shape in shapes]
     counts, code = rewritten(fuse_group_norms, block, *inputs)
     assert counts == {"group_norm": 1} and ("l_weight_, None)" in code) == moved
+
+
+@pytest.mark.parametrize(
+    ("biased", "written_between", "joined"), [(True, False, 3), (False, False, 3), (True, True, 2)]
+)
+def test_linear_layers_are_not_joined_across_a_write(device, biased, written_between, joined):
+    def project(x, *parameters):
+        parts, other = [], x.detach().clone()
+        for index in range(3):
+            parts.append(F.linear(x, parameters[index], parameters[3 + index] if biased else None).view(2, 5, 2, -1))
+            if written_between and index == 0:
+                other.add_(1)
+        return parts[0] * parts[1] + parts[2]
+
+    shapes = [(2, 5, 6), *[(8, 6)] * 3, *[(8,)] * (3 * biased)]
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    assert rewritten(join_linears, project, *inputs)[0] == {"sibling_linears": joined}

@@ -29,10 +29,11 @@ def _before_activation(x, dy, offsets, mask, mean, rstd, scale, shift, SILU: tl.
 def _channel_sums(
     x, dy, out, mean, rstd, scale, shift, sample, start, stop, c, c_mask, S, C,
     SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    STAGES: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     plain = tl.zeros([BLOCK_S, BLOCK_C], tl.float32)
     weighted = tl.zeros([BLOCK_S, BLOCK_C], tl.float32)
-    for row in range(start, stop, BLOCK_S):
+    for row in tl.range(start, stop, BLOCK_S, num_stages=STAGES, loop_unroll_factor=UNROLL):
         offsets, mask = tile(sample, row, stop, c, c_mask, S, C, BLOCK_S, CHANNELS_LAST)
         n, dz = _before_activation(x, dy, offsets, mask, mean, rstd, scale, shift, SILU)
         plain += dz
@@ -47,8 +48,9 @@ def _channel_sums(
 def _input_gradient(
     x, dy, dx, mean, rstd, scale, shift, dz_mean, dzn_mean, sample, start, stop, c, c_mask, S, C,
     SILU: tl.constexpr, BLOCK_S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    STAGES: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    for row in range(start, stop, BLOCK_S):
+    for row in tl.range(start, stop, BLOCK_S, num_stages=STAGES, loop_unroll_factor=UNROLL):
         offsets, mask = tile(sample, row, stop, c, c_mask, S, C, BLOCK_S, CHANNELS_LAST)
         n, dz = _before_activation(x, dy, offsets, mask, mean, rstd, scale, shift, SILU)
         gradient = (dz * scale[None, :] - dz_mean[None, :] - n * dzn_mean[None, :]) * rstd[None, :]
@@ -59,6 +61,7 @@ def _input_gradient(
 def group_norm_grad_whole(
     x, dy, dx, weight, bias, stats, totals, S, C, G, vectors,
     ALIGN: tl.constexpr, SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    STAGES: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
     sample, D = program // G, vectors * ALIGN
@@ -70,12 +73,12 @@ def group_norm_grad_whole(
     scale, shift = per_channel(weight, c, c_mask, 1.0), per_channel(bias, c, c_mask, 0.0)
     dz_sums, dzn_sums = _channel_sums(
         x, dy, totals + sample.to(tl.int64) * 2 * C, mean, rstd, scale, shift, sample, 0, S, c, c_mask, S, C,
-        SILU, BLOCK_S, BLOCK_C, CHANNELS_LAST,
+        SILU, BLOCK_S, BLOCK_C, CHANNELS_LAST, STAGES, UNROLL,
     )  # fmt: skip
     dz_mean, dzn_mean = each + tl.sum(dz_sums * scale) / S / D, each + tl.sum(dzn_sums * scale) / S / D
     _input_gradient(
         x, dy, dx, mean, rstd, scale, shift, dz_mean, dzn_mean, sample, 0, S, c, c_mask, S, C,
-        SILU, BLOCK_S, CHANNELS_LAST,
+        SILU, BLOCK_S, CHANNELS_LAST, STAGES, UNROLL,
     )  # fmt: skip
 
 
@@ -83,13 +86,14 @@ def group_norm_grad_whole(
 def group_norm_grad_sums(
     x, dy, weight, bias, stats, partials, S, C, G, D, rows_per_split,
     SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    STAGES: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     sample, start, stop, c, partial = split_of(tl.program_id(0), S, C, rows_per_split, BLOCK_C)
     mean, rstd = per_group(stats, sample, c, c < C, G, D)
     scale, shift = per_channel(weight, c, c < C, 1.0), per_channel(bias, c, c < C, 0.0)
     _channel_sums(
         x, dy, partials + partial * 2 * C, mean, rstd, scale, shift, sample, start, stop, c, c < C, S, C,
-        SILU, BLOCK_S, BLOCK_C, CHANNELS_LAST,
+        SILU, BLOCK_S, BLOCK_C, CHANNELS_LAST, STAGES, UNROLL,
     )  # fmt: skip
 
 
@@ -122,6 +126,7 @@ def group_norm_grad_merge(
 def group_norm_grad_apply(
     x, dy, dx, weight, bias, stats, means, S, C, G, D, rows_per_split,
     SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    STAGES: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     sample, start, stop, c, _ = split_of(tl.num_programs(0) - 1 - tl.program_id(0), S, C, rows_per_split, BLOCK_C)
     mean, rstd = per_group(stats, sample, c, c < C, G, D)
@@ -129,7 +134,7 @@ def group_norm_grad_apply(
     scale, shift = per_channel(weight, c, c < C, 1.0), per_channel(bias, c, c < C, 0.0)
     _input_gradient(
         x, dy, dx, mean, rstd, scale, shift, dz_mean, dzn_mean, sample, start, stop, c, c < C, S, C,
-        SILU, BLOCK_S, CHANNELS_LAST,
+        SILU, BLOCK_S, CHANNELS_LAST, STAGES, UNROLL,
     )  # fmt: skip
 
 
@@ -139,7 +144,7 @@ def run(x, dy, dx, weight, bias, stats, totals, silu: bool, channels_last: bool,
     rows, channels = x.shape[1:] if channels_last else reversed(x.shape[1:])
     size, per_split = channels // groups, launch.rows_per_split
     shape = (rows, channels, groups)
-    tiles = (silu, launch.block_rows, launch.block_channels, channels_last)
+    tiles = (silu, launch.block_rows, launch.block_channels, channels_last, launch.stages, launch.unroll)
     if launch.whole_groups:
         align = alignment(size)
         group_norm_grad_whole[(samples * groups,)](

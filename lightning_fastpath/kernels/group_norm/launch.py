@@ -14,6 +14,8 @@ class Launch:
     block_channels: int
     warps: int
     rows_per_split: int
+    stages: int = 1  # of the software pipeline over rows
+    unroll: int = 1
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -31,7 +33,7 @@ def alignment(group_size: int) -> int:
 
 def merge_blocks(splits: int, group_size: int) -> tuple[int, int]:
     block_channels = min(power_of_two(group_size), 128)
-    return (32 if splits <= 32 else 2048 // block_channels), block_channels
+    return min(max(power_of_two(splits), 32), 4096 // block_channels), block_channels
 
 
 def choose(samples: int, rows: int, channels: int, groups: int, channels_last: bool, backward: bool) -> Launch:
@@ -44,11 +46,9 @@ def choose(samples: int, rows: int, channels: int, groups: int, channels_last: b
         block_channels = power_of_two(group_size)
         return Launch(True, min(tile // block_channels, power_of_two(rows)), block_channels, warps, rows)
 
-    elements = samples * rows * channels
-    if elements < 1 << 25:
-        tile, waves = 4096, 2 if elements <= 1 << 21 else 4 if elements <= 1 << 24 else 8
-    else:
-        tile, waves = (4096 if backward else 2048), 8
+    # Long loops want a pipeline; short ones cannot fill it, and want both of their loads in flight at once.
+    is_long = samples * rows * channels > 1 << 23
+    tile, waves = 4096, 4 if is_long or backward else 2
     if channels_last:
         block_channels = 128 if channels % 128 == 0 else min(power_of_two(channels), 64)
         block_rows = tile // block_channels
@@ -56,4 +56,5 @@ def choose(samples: int, rows: int, channels: int, groups: int, channels_last: b
         block_rows = min(power_of_two(rows), 512)
         block_channels = tile // block_rows
     splits = max(waves * _MULTIPROCESSORS // (samples * ceil_div(channels, block_channels)), 1)
-    return Launch(False, block_rows, block_channels, 4, ceil_div(ceil_div(rows, splits), block_rows) * block_rows)
+    rows_per_split = ceil_div(ceil_div(rows, splits), block_rows) * block_rows
+    return Launch(False, block_rows, block_channels, 4, rows_per_split, *((3, 1) if is_long else (1, 2)))

@@ -1,0 +1,72 @@
+"""Small trained linear layers that read the same input, such as query, key and value, become one product."""
+
+import math
+import operator
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn import functional as F
+
+from lightning_fastpath.config import RegionOptions
+from lightning_fastpath.rewrites.nodes import example, has_static_shape
+from lightning_fastpath.rewrites.protocol import Edit, Site
+
+_MAX_MULTIPLICATIONS = 1 << 30  # a larger product fills the device alone
+_RESHAPES = ("view", "reshape", "unflatten")
+_HARMLESS = (F.linear, "transpose", "permute", "size", *_RESHAPES)
+
+
+class SiblingLinears:
+    name = "sibling_linears"
+
+    def check(self, options: RegionOptions, device_type: str) -> None:
+        """No option demands it."""
+
+    def prepare(self, site: Site) -> Edit | None:
+        return Edit(graph_pass=join_linears) if site.ambient.device_type == "cuda" else None
+
+
+def join_linears(module: fx.GraphModule) -> Counter[str]:
+    families: dict[tuple[Any, ...], list[fx.Node]] = defaultdict(list)
+    stretch = 0  # of code in which nothing can be written to, and no mode can change
+    for node in module.graph.nodes:
+        stretch += node.target not in _HARMLESS
+        if node.target is F.linear and _can_join(node):
+            dtypes = [None if (value := example(each)) is None else value.dtype for each in node.args]
+            families[stretch, node.args[0], tuple(dtypes)].append(node)
+    joined = [family for family in families.values() if len(family) > 1]
+    for family in joined:
+        _join(module.graph, family)
+    module.recompile()
+    return Counter({SiblingLinears.name: sum(map(len, joined))})
+
+
+def _can_join(node: Any) -> bool:
+    if len(node.args) != 3 or any(each is not None and each.op != "placeholder" for each in node.args[1:]):
+        return False
+    output, weight = node.meta["example_value"], node.args[1].meta["example_value"]
+    if not (has_static_shape(output) and weight.requires_grad and output.requires_grad and weight.dim() == 2):
+        return False
+    # Its result becomes a slice, of which a view can still be taken that only divides the last dimension.
+    divided = all(
+        user.target in _RESHAPES and user.meta["example_value"].shape[: output.dim() - 1] == output.shape[:-1]
+        for user in node.users
+    )
+    return divided and math.prod(output.shape) * weight.shape[1] <= _MAX_MULTIPLICATIONS
+
+
+def _join(graph: fx.Graph, family: list[Any]) -> None:
+    weights, biases = ([node.args[place] for node in family] for place in (1, 2))
+    with graph.inserting_before(family[0]):
+        weight = graph.call_function(torch.cat, (weights,))
+        bias = None if biases[0] is None else graph.call_function(torch.cat, (biases,))
+        product = graph.call_function(F.linear, (family[0].args[0], weight, bias))
+        widths = [node.meta["example_value"].shape[-1] for node in family]
+        parts = graph.call_method("split", (product, widths, -1))
+        results = [graph.call_function(operator.getitem, (parts, index)) for index in range(len(family))]
+    for node, result in zip(family, results, strict=True):
+        result.meta.update(node.meta)
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
