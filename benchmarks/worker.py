@@ -20,7 +20,7 @@ from benchmarks.workloads import WORKLOADS
 WARM_UP_STEPS = 10
 SETTLING_STEPS = 3
 WINDOWS = 5
-WINDOW_STEPS = {"sd": 4, "gpt2": 6, "tiny": 3}  # 20 for the others
+WINDOW_STEPS = {"sd": 6, "gpt2": 10, "tiny": 3}  # 30 for the others
 PROFILED_STEPS = 2
 
 
@@ -102,7 +102,7 @@ def measure(workload_name: str, peer: str, ready: Path, profile: bool) -> dict[s
         module, extra = PEERS[peer](workload)
     except Unavailable as reason:
         return {"error": str(reason)}
-    stopwatch = Stopwatch(WINDOW_STEPS.get(workload_name, 20), ready, profile)
+    stopwatch = Stopwatch(WINDOW_STEPS.get(workload_name, 30), ready, profile)
     with tempfile.TemporaryDirectory() as logs:
         trainer = L.Trainer(
             precision="bf16-mixed",

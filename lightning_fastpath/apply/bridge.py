@@ -30,7 +30,7 @@ class Crossing:
 
     def result(self, inputs: Sequence[Tensor]) -> Any:
         if any(self.flight.differentiable):
-            outputs = _Bridge.apply(self, len(inputs), *inputs, *self.program.trainable)
+            outputs = _cross(self, len(inputs), *inputs, *self.program.trainable)
         else:
             outputs = self.flight.take_outputs()
         return unflatten(outputs, self.flight.spec)
@@ -102,3 +102,7 @@ class _Bridge(torch.autograd.Function):
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
         return (None, None, *ctx.crossing.backward(gradients, lambda: ctx.saved_tensors))
+
+
+# Past Function.apply, which only looks each argument over for function transforms. No region runs inside one.
+_cross = super(torch.autograd.Function, _Bridge).apply  # type: ignore[misc]

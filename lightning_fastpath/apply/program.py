@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from lightning_fastpath.apply.blocks import BlockCompiler, has_own_method
 from lightning_fastpath.observe.intercept import Swap, swapped
@@ -76,6 +77,8 @@ class Program:
     ) -> None:
         self.method, self.ambient, self.output_orders = method, ambient, output_orders
         self.trainable = [parameter for parameter in parameters if parameter.requires_grad and ambient.grad_enabled]
+        # Held so that autograd does not build them anew in every step.
+        self._accumulators = [get_gradient_edge(parameter) for parameter in self.trainable]
         self.counts: Counter[str] = Counter()  # of what really ran in the last forward pass
         self._edits, self._compiler = edits, compiler
         self._stand_ins: list[Swap] = [
@@ -170,6 +173,8 @@ class DirectFlight:
 
 def copy_in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """A copy in eager's layout, so that a ``view`` of it works as before."""
+    if tensor.is_contiguous() and order == tuple(range(len(order))):
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
 
 

@@ -1,15 +1,18 @@
 """FastPath for the length of one ``fit``."""
 
 import warnings
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from lightning_fastpath.apply.engine import Engine
 from lightning_fastpath.config import Options
 from lightning_fastpath.errors import ConfigError, FallbackError, FastPathWarning
 from lightning_fastpath.integrations import internals
-from lightning_fastpath.observe.intercept import ABSENT, Interceptor
+from lightning_fastpath.observe.intercept import Interceptor, swapped
 from lightning_fastpath.records import Decision, RewriteRecord
 from lightning_fastpath.report import Report
 from lightning_fastpath.rewrites.fused_optimizer import FusedOptimizer, why_not_fusable
@@ -20,6 +23,7 @@ class Run:
         self._trainer, self._options = trainer, options
         self._optimizers: dict[Any, FusedOptimizer | str] = {}  # or why it is not fused
         self._engine: Engine | None = None
+        self._cleanup = ExitStack()
         self._unsupported = internals.unsupported_engine(trainer)
         if self._unsupported:
             message = f"FastPath leaves the model and optimizer untouched: {self._unsupported}"
@@ -30,8 +34,13 @@ class Run:
         self.adopt_optimizers()
         self._engine = Engine(trainer.lightning_module, options, trainer.strategy.root_device)
         # Around the strategy's step rather than between hooks, so that other callbacks see the plain model.
-        self._interceptor = Interceptor(trainer.strategy, "training_step", partial(self._step, self._engine))
-        vars(trainer.strategy)["training_step"] = self._interceptor
+        strategy = trainer.strategy
+        self._step_method, self._backward_method = strategy.training_step, strategy.backward
+        interceptors = (
+            Interceptor(strategy, "training_step", partial(self._step, self._engine)),
+            Interceptor(strategy, "backward", self._backward),
+        )
+        self._cleanup.enter_context(swapped([interceptor.placed() for interceptor in interceptors]))
 
     @property
     def warmed_up(self) -> bool:
@@ -54,11 +63,7 @@ class Run:
     def close(self) -> None:
         if self._engine:
             self._engine.close()
-            attributes = vars(self._trainer.strategy)
-            if attributes.get("training_step") is self._interceptor:
-                del attributes["training_step"]
-                if self._interceptor.covered is not ABSENT:
-                    attributes["training_step"] = self._interceptor.covered
+        self._cleanup.close()
         for fused in self._optimizers.values():
             if isinstance(fused, FusedOptimizer):
                 fused.remove()
@@ -81,4 +86,9 @@ class Run:
 
     def _step(self, engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
         with engine.step():
-            return self._interceptor.__wrapped__(*args, **kwargs)
+            return self._step_method(*args, **kwargs)
+
+    def _backward(self, /, *args: Any, **kwargs: Any) -> Any:
+        # With one device for each process, handing the pass to autograd's device thread only costs time.
+        with torch.autograd.set_multithreading_enabled(False):
+            return self._backward_method(*args, **kwargs)

@@ -29,6 +29,8 @@ _MEMBERS = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_MEMBERS}
 _ATOMS = (type(None), int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.Size)
 _LIBRARIES = frozenset({"torch", "numpy", "triton", "lightning_fastpath", *sys.stdlib_module_names})
+_LISTINGS = frozenset({"children", "named_children", "modules", "named_modules", "get_submodule", "_modules"})
+_ANY_MEMBER = object()
 _MAX_ENTRIES = 10_000
 _MAX_ARRAY_BYTES = 1 << 16
 
@@ -61,8 +63,8 @@ class Reach:
         self.obstacle: str | None = None
         self.graph_obstacle: str | None = None
         self.loose_parameters: dict[int, str] = {}  # those that are also held outside `_parameters`
-        self._names = {"forward"}
-        self._waiting: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
+        self._names: set[Any] = {"forward"}
+        self._waiting: dict[Any, list[Callable[[], None]]] = collections.defaultdict(list)
         self._seen: dict[int, Any] = {}
         self._queue: list[tuple[Any, str]] = []
 
@@ -74,15 +76,26 @@ class Reach:
         self._note_code(code, namespace)
         self._drain()
 
+    def add_member(self, member: nn.Module | Tensor) -> None:
+        """A module or tensor that the call has used. If no name led to it, names are no guide to the members."""
+        if id(member) not in self._seen:
+            self._note_name(_ANY_MEMBER)
+            self._drain()
+
+    def _note_name(self, name: Any) -> None:
+        self._names.add(name)
+        for follow in self._waiting.pop(name, ()):
+            follow()
+
     def _note_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         if id(code) in self._seen:
             return
         self._seen[id(code)] = code
         strings = (constant for constant in code.co_consts if isinstance(constant, str))  # for getattr
         for name in (code.co_name, *code.co_names, *strings):
-            self._names.add(name)
-            for follow in self._waiting.pop(name, ()):
-                follow()
+            self._note_name(name)
+        if not _LISTINGS.isdisjoint(code.co_names):
+            self._note_name(_ANY_MEMBER)
         for name in code.co_names:
             if name in namespace:
                 self._follow(namespace, name, namespace.get("__name__", ""))
@@ -131,8 +144,11 @@ class Reach:
         if is_library(cls.__module__):
             return
         for name in list(vars(cls)):
-            read = functools.partial(vars(cls).get, name)
-            self._when_named(name, functools.partial(self._read, read, f"{cls.__name__}.{name}"))
+            label = f"{cls.__name__}.{name}"
+            if name.startswith("__") and name.endswith("__"):  # nobody sets these while training
+                self._when_named(name, functools.partial(self._queue.append, (vars(cls)[name], label)))
+            else:
+                self._when_named(name, functools.partial(self._read, functools.partial(vars(cls).get, name), label))
         backward = getattr(vars(cls).get("backward"), "__func__", None)
         if issubclass(cls, torch.autograd.Function) and isinstance(backward, types.FunctionType):
             self._note_code(backward.__code__, backward.__globals__)  # it runs after the call, but is replayed too
@@ -219,7 +235,7 @@ class Reach:
             if is_module and name in HOOKS:
                 self.guard.add_length(attribute, f"{label}.{name}")
             elif is_module and name in _MEMBERS:
-                self._visit_members(attribute, label)
+                self._visit_members(attribute, label, by_name=name == "_modules" and not is_library(cls.__module__))
             elif not (is_module and name in _BOOKKEEPING):
                 # Every attribute is guarded, since getattr can compute a name. Only named ones are followed.
                 self.guard.add_entry(attributes, name, label)
@@ -229,12 +245,17 @@ class Reach:
                 elif not isinstance(attribute, _ATOMS):
                     self._when_named(name, follow)
 
-    def _visit_members(self, members: dict[str, Any], label: str) -> None:
+    def _visit_members(self, members: dict[str, Any], label: str, by_name: bool) -> None:
         self._seen[id(members)] = members
         self.guard.add_length(members, label)
         for name, member in members.items():
             self.guard.add_entry(members, name, label)
-            self._visit(member, join_path(label, name))
+            if by_name:  # a part that the call never names, such as a decoder, is not worth guarding
+                follow = functools.partial(self._queue.append, (member, join_path(label, name)))
+                for cue in (name, _ANY_MEMBER):
+                    self._when_named(cue, follow)
+            else:
+                self._visit(member, join_path(label, name))
 
 
 def _contents(cell: Any) -> Any:

@@ -18,7 +18,7 @@ from torch.nn.modules import module as torch_module
 from lightning_fastpath.observe.guard import Guard
 from lightning_fastpath.observe.ops import DtypeReadProbe, Footprint, OpProbe, storage_id
 from lightning_fastpath.observe.reach import HOOKS, Reach, is_library
-from lightning_fastpath.observe.tree import OpaqueValue, Spec, constants, flatten
+from lightning_fastpath.observe.tree import OpaqueValue, Spec, constants, flatten, is_ordinary
 from lightning_fastpath.precision import Ambient
 
 _MODULE_CALL = nn.Module._call_impl.__code__
@@ -93,7 +93,9 @@ class _CodeListener:
     def __call__(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "call":
             code = frame.f_code
-            if code is _TENSOR_HOOK:
+            if code is _MODULE_CALL:
+                self._reach.add_member(frame.f_locals["self"])
+            elif code is _TENSOR_HOOK:
                 self._findings.obstacle, self._findings.may_settle = "it registers a hook on a tensor", False
             elif not is_library(frame.f_globals.get("__name__")):
                 self._reach.add_code(code, frame.f_globals)
@@ -147,9 +149,12 @@ def _sort_tensors(findings: Findings, module: nn.Module, arguments: Arguments, r
     """Sort the outside tensors into inputs, parameters, state and the rest. Returns an obstacle."""
     footprint = findings.footprint
     inputs = set(map(storage_id, arguments.tensors))
-    own = {id(parameter): parameter for parameter in module.parameters() if parameter.layout == torch.strided}
+    own = {id(parameter): parameter for parameter in module.parameters() if is_ordinary(parameter)}
     findings.parameters = [parameter for parameter in own.values() if storage_id(parameter) in footprint.outside]
     parameters = set(map(storage_id, findings.parameters))
+    for tensor in filter(is_ordinary, (*findings.parameters, *module.buffers())):
+        if storage_id(tensor) in footprint.outside:
+            reach.add_member(tensor)
     if inputs & footprint.written.keys():
         return "it writes to one of its arguments"
     if parameters & footprint.written.keys():

@@ -53,6 +53,20 @@ def test_a_change_of_python_state_is_seen(target, kind):
     assert fast.region()["fast_calls"] == 5  # all but the observed step, and one watched call of each state
 
 
+def test_a_member_that_is_reached_by_a_computed_name_is_guarded(target):
+    def make():
+        class Replacing(Task):
+            def on_train_batch_start(self, batch, batch_idx):
+                if batch_idx == 4:
+                    self.net.spare.bias.data = self.net.spare.bias + 1
+
+        net = scaled(lambda net: getattr(net, "".join(["spa", "re"])).bias)
+        net.spare = nn.Linear(2, 2)
+        return Replacing(net)
+
+    compare(make, target).assert_fast(target)
+
+
 def test_a_change_in_a_closure_is_seen(target):
     def make():
         scale = 1.0

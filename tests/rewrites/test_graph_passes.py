@@ -66,7 +66,11 @@ def test_attention_changes_form_only_for_awkward_shapes(device, queries, width, 
     operands = [torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=trained) for shape in shapes]
 
     def attend(*operands):
-        return F.scaled_dot_product_attention(*[each.transpose(1, 2) for each in operands], **options)
+        return (
+            F.scaled_dot_product_attention(*[each.transpose(1, 2) for each in operands], **options)
+            .transpose(1, 2)
+            .flatten(2)
+        )
 
     counts, _ = rewritten(reshape_attention, attend, *operands, tolerance=1e-2)
     assert counts == ({form: 1} if form else {})

@@ -5,15 +5,14 @@ and checkpoints all see the optimizer as the user made it.
 """
 
 from collections.abc import Callable
-from itertools import chain
-from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-_Survey = tuple[list[Any], list[Any]]  # objects, compared by identity, and their layouts
+from lightning_fastpath.rewrites.fused_optimizer.approval import Approval
+
 _DTYPES = {
     "cuda": (torch.float32, torch.bfloat16, torch.float16, torch.float64),
     "cpu": (torch.float32, torch.float64),  # the CPU's 16-bit SGD skips elements
@@ -36,11 +35,12 @@ class FusedOptimizer:
         self.optimizer = optimizer
         self.fused_steps = 0
         self.last_obstacle: str | None = None
-        self._approved: dict[int, _Survey | None] = {}  # by group
+        self._approved: dict[int, Approval] = {}  # by group
         self._changed: list[tuple[dict[str, Any], bool | None]] = []
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(lambda *_: self._restore_flags()),
+            optimizer.register_load_state_dict_post_hook(lambda _: self._approved.clear()),
             optimizer.register_state_dict_post_hook(self._as_if_unfused),
         ]
 
@@ -69,31 +69,35 @@ class FusedOptimizer:
         self._restore_flags()
         for group in self.optimizer.param_groups:
             if group["fused"] is not None:
+                self._approved.pop(id(group), None)
                 continue
             obstacle = None
-            approved = self._approved.get(id(group))
-            if approved is None or not _is_same(approved, self._survey(group)):
+            if id(group) not in self._approved or not self._approved[id(group)].holds():
+                self._approved.pop(id(group), None)
                 obstacle = self._obstacle(group)
                 self._place_counters(group, fused=obstacle is None)
-                self._approved[id(group)] = None if obstacle else self._survey(group)
+                if obstacle is None:
+                    self._approved[id(group)] = Approval(self.optimizer, group)
             if obstacle is None:
                 self._changed.append((group, group["foreach"]))
                 group.update(fused=True, foreach=False)
             else:
                 self.last_obstacle = obstacle
         self.fused_steps += bool(self._changed)
+        if not isinstance(self.optimizer, SGD):
+            vars(self.optimizer)["_init_group"] = self._gather_or_update
 
     def _restore_flags(self) -> None:
+        vars(self.optimizer).pop("_init_group", None)
         while self._changed:
             group, foreach = self._changed.pop()
             group.update(fused=None, foreach=foreach)
 
-    def _survey(self, group: dict[str, Any]) -> _Survey:
-        """All that the verdict on a group depends on, read at a tenth of the cost of judging it."""
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        state = list(chain.from_iterable(map(dict.values, self.optimizer.state.values())))
-        tensors = chain(parameters, map(attrgetter("grad"), parameters))
-        return parameters + state, [type(group["lr"]), *map(Tensor.stride, tensors)]
+    def _gather_or_update(self, group: dict[str, Any], *lists: Any) -> Any:
+        """In place of Adam's own gathering, after which torch finds nothing left to update."""
+        if (approval := self._approved.get(id(group))) and approval.update_adam():
+            return False
+        return type(self.optimizer)._init_group(self.optimizer, group, *lists)  # type: ignore[attr-defined]
 
     def _obstacle(self, group: dict[str, Any]) -> str | None:
         if isinstance(group["lr"], Tensor) or group["differentiable"]:
@@ -132,10 +136,6 @@ class FusedOptimizer:
                 for index in saved_group["params"]:
                     if isinstance((state := saved["state"].get(index, {})).get("step"), Tensor):
                         saved["state"][index] = {**state, "step": state["step"].cpu()}
-
-
-def _is_same(then: _Survey, now: _Survey) -> bool:
-    return len(then[0]) == len(now[0]) and all(map(is_, then[0], now[0])) and then[1] == now[1]
 
 
 def _same_memory_order(tensor: Any, parameter: Tensor) -> bool:
