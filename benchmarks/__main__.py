@@ -15,7 +15,7 @@ from benchmarks.scheduler import Job, run_jobs
 from benchmarks.workloads import WORKLOADS
 
 # The slowest to warm up go first.
-DEFAULT_WORKLOADS = ["sd", "sd-small", "gpt2", "deepvit"]
+DEFAULT_WORKLOADS = ["sd", "gpt2", "sd-small", "deepvit"]
 DEFAULT_PEERS = ["expert", "compile-graphs", "compile", "fastpath", "eager", "apex"]
 
 
@@ -52,7 +52,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else 16
-    jobs = dict.fromkeys(Job(workload, peer) for peer in arguments.peers for workload in arguments.workloads)
+    jobs = dict.fromkeys(Job(workload, peer) for workload in arguments.workloads for peer in arguments.peers)
     record: dict[str, Any] = {"date": str(datetime.date.today()), "parallel": arguments.parallel, "results": []}
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-MEMORY_GIB = {"sd": 31, "gpt2": 22}  # roughly, for one worker; 5 for the other workloads
+MEMORY_GIB = {"sd": 28, "gpt2": 18}  # roughly, for one worker; 4 for the other workloads
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Job:
 
     @property
     def gib(self) -> int:
-        return MEMORY_GIB.get(self.workload, 5)
+        return MEMORY_GIB.get(self.workload, 4)
 
 
 class Worker:
@@ -62,7 +62,6 @@ class Worker:
         result = self.folder / "result.json"
         while self.process.poll() is None and not result.exists():
             time.sleep(0.05)
-        time.sleep(0.05)
         self.signal(signal.SIGKILL)
         self.process.wait()
         if result.exists():

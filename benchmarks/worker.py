@@ -2,10 +2,11 @@
 
 import itertools
 import json
+import math
 import statistics
 import sys
-import tempfile
 import time
+from collections.abc import Callable, Generator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,56 +19,55 @@ from benchmarks.peers import PEERS, Unavailable
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS = 10
-SETTLING_STEPS = 3
+SETTLING_STEPS = 4
 WINDOWS = 5
-WINDOW_STEPS = {"sd": 6, "gpt2": 10, "tiny": 3}  # 30 for the others
+WINDOW_SECONDS = 0.5
 PROFILED_STEPS = 2
 
 
 class Stopwatch(L.Callback):
-    def __init__(self, window: int, ready: Path, profile: bool) -> None:
-        self.window, self.ready, self.profile = window, ready, profile
-        self.first_timed = WARM_UP_STEPS + SETTLING_STEPS
-        self.last_timed = self.first_timed + WINDOWS * window
-        self.total_steps = self.last_timed + PROFILED_STEPS * profile
-        self.steps = 0
-        self.marks: list[float] = []
-        self.losses: list[torch.Tensor] = []
-        self.result: dict[str, Any] = {}
+    """Resumes its script after every step."""
+
+    def __init__(self, ready: Path, profile: bool, on_result: Callable[[dict[str, Any]], None]) -> None:
+        self._script = self._run(ready, profile, on_result)
 
     def on_train_start(self, *_: Any) -> None:
-        self.started = _now()
+        next(self._script)
 
     def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, outputs: Any, *_: Any) -> None:
-        self.steps += 1
-        if self.steps <= WARM_UP_STEPS:
-            self.losses.append(outputs["loss"].clone())
-        if self.steps == WARM_UP_STEPS:
-            self.result["warm_up_s"] = _now() - self.started
-            self.result["warm_up_losses"] = [loss.item() for loss in self.losses]
-            self.result["warm_up_reserved_gib"] = _peak_reserved_gib()
-            self.ready.touch()
-            sys.stdin.readline()
-        if self.first_timed <= self.steps <= self.last_timed and (self.steps - self.first_timed) % self.window == 0:
-            self.marks.append(_now())
-        if self.steps == self.last_timed:
-            windows = [(end - start) * 1e3 / self.window for start, end in itertools.pairwise(self.marks)]
-            self.result.update(
-                step_ms=statistics.median(windows), windows_ms=windows, reserved_gib=_peak_reserved_gib()
-            )
-            if self.profile:
-                self.profiler = torch.profiler.profile()
-                self.profiler.start()
-        elif self.steps == self.total_steps:
-            _now()
-            self.profiler.stop()
-            kernels = [
-                event
-                for event in self.profiler.key_averages()
-                if event.device_type.name == "CUDA" and not event.is_user_annotation
-            ]
+        try:
+            self._script.send(outputs["loss"])
+        except StopIteration:
+            trainer.should_stop = True
+
+    def _run(self, ready: Path, profile: bool, on_result: Callable[[dict[str, Any]], None]) -> Generator:
+        started, losses = _now(), []
+        for _ in range(WARM_UP_STEPS):
+            losses.append((yield).item())
+        result = {"warm_up_s": _now() - started, "warm_up_losses": losses, "warm_up_reserved_gib": _peak_reserved_gib()}
+        ready.touch()
+        sys.stdin.readline()
+
+        steps = math.ceil(WINDOW_SECONDS * 1e3 / (yield from _milliseconds_a_step(SETTLING_STEPS)))
+        windows = []
+        for _ in range(WINDOWS):
+            windows.append((yield from _milliseconds_a_step(steps)))
+        result.update(step_ms=statistics.median(windows), windows_ms=windows, window_steps=steps)
+        result["reserved_gib"] = _peak_reserved_gib()
+        if profile:
+            with torch.profiler.profile() as profiler:
+                yield from _milliseconds_a_step(PROFILED_STEPS)
+            kernels = [e for e in profiler.key_averages() if e.device_type.name == "CUDA" and not e.is_user_annotation]
             rows = [(e.device_time_total / 1e3 / PROFILED_STEPS, e.count / PROFILED_STEPS, e.key) for e in kernels]
-            self.result["kernels"] = [{"ms": ms, "calls": n, "name": key} for ms, n, key in sorted(rows, reverse=True)]
+            result["kernels"] = [{"ms": ms, "calls": n, "name": key} for ms, n, key in sorted(rows, reverse=True)]
+        on_result(result)
+
+
+def _milliseconds_a_step(steps: int) -> Generator[None, Any, float]:
+    started = _now()
+    for _ in range(steps):
+        yield
+    return (_now() - started) * 1e3 / steps
 
 
 def _now() -> float:
@@ -93,7 +93,16 @@ def environment() -> dict[str, Any]:
     return found
 
 
-def measure(workload_name: str, peer: str, ready: Path, profile: bool) -> dict[str, Any]:
+def measure(workload_name: str, peer: str, folder: Path, profile: bool) -> None:
+    def save(result: dict[str, Any]) -> None:
+        (folder / "partial.json").write_text(json.dumps(result))
+        (folder / "partial.json").rename(folder / "result.json")
+
+    def finish(result: dict[str, Any]) -> None:
+        for plugin in extra.get("plugins", ()):
+            result["report"] = plugin.report().to_dict()
+        save({**result, "environment": environment()})
+
     L.seed_everything(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         workload = WORKLOADS[workload_name]()
@@ -101,27 +110,22 @@ def measure(workload_name: str, peer: str, ready: Path, profile: bool) -> dict[s
     try:
         module, extra = PEERS[peer](workload)
     except Unavailable as reason:
-        return {"error": str(reason)}
-    stopwatch = Stopwatch(WINDOW_STEPS.get(workload_name, 30), ready, profile)
-    with tempfile.TemporaryDirectory() as logs:
-        trainer = L.Trainer(
-            precision="bf16-mixed",
-            devices=1,
-            max_epochs=1,
-            logger=TensorBoardLogger(logs),
-            callbacks=[stopwatch, *extra.pop("callbacks", [])],
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            **extra,
-        )
-        trainer.fit(module, itertools.islice(itertools.cycle(batches), stopwatch.total_steps))
-    for plugin in extra.get("plugins", ()):
-        stopwatch.result["report"] = plugin.report().to_dict()
-    return {**stopwatch.result, "environment": environment()}
+        save({"error": str(reason)})
+        return
+    trainer = L.Trainer(
+        precision="bf16-mixed",
+        devices=1,
+        max_epochs=1,
+        logger=TensorBoardLogger(folder),
+        callbacks=[Stopwatch(folder / "ready", profile, finish), *extra.pop("callbacks", [])],
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **extra,
+    )
+    trainer.fit(module, itertools.cycle(batches))
 
 
 if __name__ == "__main__":
     name, peer, folder, *flags = sys.argv[1:]
-    result = measure(name, peer, Path(folder, "ready"), "--profile" in flags)
-    Path(folder, "result.json").write_text(json.dumps(result))
+    measure(name, peer, Path(folder), "--profile" in flags)

@@ -79,6 +79,8 @@ def make_plan(
         for target in resolve(root, rule.pattern, "regions"):
             calls = list(_matching(observed, target)) or _entry_points(root, target)
             wanted += [PlannedRegion(call, rule.options) for call in calls]
+            if not calls:
+                skipped.append(Decision(target.path, "everything", "it has no parameters"))
 
     regions: dict[Call, PlannedRegion] = {}
     for region in wanted:
@@ -193,8 +195,10 @@ def _around(root: nn.Module, call: Call, untouched: set[str], skipped: list[Deci
 
 
 def _may_enter(root: nn.Module, call: Call, path: str) -> bool:
-    if call.method == "forward" and call.module_path and _within(path, call.module_path):
-        return True
-    if not call.children:
-        return path != call.module_path and _within(path, call.module_path) and call.method == "forward"
+    if _within(path, call.module_path) and path != call.module_path:
+        # A method's observed calls tell which members it uses, but members without parameters are not observed.
+        module = dict(root.named_modules()).get(path)
+        unobserved = module is not None and next(module.parameters(), None) is None
+        if unobserved or not call.children or (call.method == "forward" and call.module_path):
+            return True
     return any(_within(child.path, path) or _may_enter(root, child, path) for child in call.children)

@@ -45,6 +45,23 @@ def test_paths_and_globs_override_the_search(options, paths):
     assert active(compare(TwoStage, options=options)) == paths
 
 
+def test_an_excluded_module_without_parameters_stays_out_of_a_method_region():
+    class Activated(ConvNet):
+        def __init__(self):
+            super().__init__()
+            self.act = nn.Tanh()
+
+        def features(self, x):
+            return self.blocks[0](self.act(self.stem(x)))
+
+    class Features(Task):
+        def loss(self, x, y):
+            return self.net.features(x).square().mean()
+
+    fast = compare(lambda: Features(Activated()), options={"exclude": ["net.act"]})
+    assert active(fast) == {"net.stem", "net.blocks.0"}
+
+
 def test_a_region_can_have_options_of_its_own():
     fast = compare(TwoStage, options={"regions": ["net", {"path": "first.features", "backend": "aot_eager"}]})
     assert [region["backend"] for region in fast.report["regions"]] == ["eager", "aot_eager"]

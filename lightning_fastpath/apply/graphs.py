@@ -63,18 +63,23 @@ class GraphMemory:
     def clear_for_trial(self) -> None:
         """A trial needs as much memory as an eager step, so the graphs of other regions give way."""
         if self._pools():
-            self.release()
+            self._displace()
             cuda_capture.make_space(self.device)
             self._displaced = True
 
     def step_begins(self) -> None:
         """After trials, capture everything anew in the step's own order, in which the pools pack as eager does."""
         if self._displaced:
-            self.release()
+            self._displace()
             self._displaced = False
 
     def release(self) -> None:
         for replayer in self.replayers:
+            replayer.release()
+
+    def _displace(self) -> None:
+        for replayer in self.replayers:
+            replayer.captures -= len(replayer.slots)  # trials have a limit of their own
             replayer.release()
 
     def _pools(self) -> set[_Pool]:
@@ -156,7 +161,7 @@ class Replayer:
         self.program, self.memory = program, memory
         self.used_outputs, self.announce_capture = used_outputs, announce_capture
         self.slots: list[_Slot] = []
-        self._captures = self._calls = 0
+        self.captures = self._calls = 0
         memory.replayers.add(self)
 
     def start(self, tensors: Sequence[Tensor], spec: Spec) -> GraphFlight | None:
@@ -165,9 +170,9 @@ class Replayer:
         slot = next((slot for slot in self.slots if not slot.pool.busy), None)
         if slot is None:
             allowed = _FIRST_CAPTURES + self._calls // _CALLS_PER_EXTRA_CAPTURE
-            if len(self.slots) >= MAX_IN_FLIGHT or self._captures >= allowed:
+            if len(self.slots) >= MAX_IN_FLIGHT or self.captures >= allowed:
                 return None
-            self._captures += 1
+            self.captures += 1
             slot = _Slot(self, tensors, spec)
             self.slots.append(slot)
         return GraphFlight(slot, tensors, self.program.output_orders)

@@ -121,6 +121,8 @@ class Region:
                 rows += [("some calls", fault) for fault in variant.outcome.faults if variant is not main]
             elif main is not None:
                 rows.append(("some calls", "their sizes or settings are too rare to be worth preparing"))
+            if variant.ran_out_of_graphs:
+                rows.append(("some calls", "no graph was free, and no more could be captured"))
             if variant.detour_cause and variant.outcome and variant.outcome.program:
                 rows.append(("some backward passes", variant.detour_cause))
         return [Decision(self.path, what, why) for what, why in dict.fromkeys(rows)]
@@ -129,7 +131,7 @@ class Region:
         return getattr(self.method.module, self.method.name)
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._main_variant() is not None and self.record().cuda_graph:
+        if any(variant.graph_replays for variant in self._all_variants()):
             self._workshop.memory.make_room()
         return self._original()(*args, **kwargs)
 

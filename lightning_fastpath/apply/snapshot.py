@@ -8,8 +8,13 @@ from torch import Tensor
 
 class Snapshot:
     def __init__(self, state: Sequence[Tensor], device: torch.device, random: bool = True) -> None:
-        self._state, self._device = state, device
-        self._values = [tensor.clone() for tensor in state]
+        self._device = device
+        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        for tensor in state:
+            by_dtype.setdefault(tensor.dtype, []).append(tensor)
+        self._state = [tensor for tensors in by_dtype.values() for tensor in tensors]
+        # One launch for each dtype. Multiplying by True changes neither a value nor a dtype.
+        self._values = [value for tensors in by_dtype.values() for value in torch._foreach_mul(tensors, True)]
         self._random = random_state(device) if random else None
 
     def again(self) -> "Snapshot":

@@ -25,6 +25,7 @@ class Variant:
         self.first_step = self.last_step = step
         self.fast_calls = self.graph_replays = self.detours = 0
         self.detour_cause: str | None = None
+        self.ran_out_of_graphs = False
         self._workshop, self._on_fault = workshop, on_fault
         self._steps = 1
         self._learning_steps = 0
@@ -81,6 +82,7 @@ class Variant:
             cause = summarize(error)
         else:
             if flight is None:
+                self.ran_out_of_graphs = True
                 return eager()
             self.fast_calls += self.outcome is not None
             self.graph_replays += replayer is not None

@@ -20,6 +20,7 @@ class ThroughputLogger(Callback):
     def __init__(self) -> None:
         self._clock: StepClock | None = None
         self._cleanup = ExitStack()
+        self._updates = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_clock": None, "_cleanup": ExitStack()}
@@ -27,7 +28,7 @@ class ThroughputLogger(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._stop()
         if trainer.loggers and trainer.is_global_zero:
-            self._clock = StepClock(trainer.strategy.root_device)
+            self._clock, self._updates = StepClock(trainer.strategy.root_device), trainer.global_step
             self._cleanup.enter_context(internals.calling_before_fetch(trainer, self._fetch_begins))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
@@ -37,7 +38,10 @@ class ThroughputLogger(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._clock and batch is not None:
             self._clock.batch_ends(batch_size(batch))
-            if internals.step_is_complete(trainer):
+            # Under manual optimization only the count of updates shows a step, unless the module keeps none.
+            updated, self._updates = trainer.global_step != self._updates, trainer.global_step
+            manual = not pl_module.automatic_optimization and trainer.global_step > 0
+            if updated if manual else internals.step_is_complete(trainer):
                 self._clock.step_ends(internals.logging_step(trainer))
             self._log(trainer)
 

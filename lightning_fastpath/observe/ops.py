@@ -1,6 +1,7 @@
 """What a call does on the level of tensor operations."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from lightning_fastpath.errors import summarize
 from lightning_fastpath.observe.tree import is_ordinary
 
 aten = torch.ops.aten
@@ -37,6 +39,14 @@ class Footprint:
     reads_values: bool = False  # into Python, where they may steer the code
     obstacle: str | None = None  # why the call cannot be repeated or replaced
     graph_obstacle: str | None = None
+
+    @contextmanager
+    def inspecting(self) -> Iterator[None]:
+        """Probes run inside the user's call, so a probe's own failure must not be raised there."""
+        try:
+            yield
+        except Exception as error:
+            self.obstacle = f"it could not be inspected ({summarize(error)})"
 
 
 class _Passive(TorchDispatchMode):
@@ -83,7 +93,7 @@ class OpProbe(_Passive):
             footprint.obstacle = "it runs a backward pass of its own"
         else:
             arguments = dict(zip(_argument_names(op), args, strict=False), **kwargs)
-            with torch._C.DisableTorchFunction():
+            with torch._C.DisableTorchFunction(), footprint.inspecting():
                 self._note_memory(op, arguments, inputs, outputs)
                 self._note_effects(op, arguments, inputs, outputs)
         return result
@@ -136,7 +146,9 @@ class DtypeReadProbe(TorchFunctionMode):
         self._footprint = footprint
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(getattr(func, "__self__", None) if func.__name__ == "__get__" else func, "__name__", "")
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
         if name in ("dtype", "type", "to", "type_as", "element_size", "new", "new_tensor", "result_type", "float"):
             for tensor in filter(is_ordinary, _tensors(args)):
                 if isinstance(tensor, torch.nn.Parameter):

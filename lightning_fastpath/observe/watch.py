@@ -56,10 +56,11 @@ def watch(
 ) -> tuple[Any, Findings]:
     """Call ``method`` once with ``call``, its (args, kwargs)."""
     reach = Reach()
-    for root in (module, method, *constants(arguments.spec)):
-        reach.add_root(root, label)
-    reach.generators.add_reader(_global_random_state, "Python's or NumPy's random state")
     findings = Findings(reach.guard)
+    with findings.footprint.inspecting():
+        for root in (module, method, *constants(arguments.spec)):
+            reach.add_root(root, label)
+        reach.generators.add_reader(_global_random_state, "Python's or NumPy's random state")
     with ExitStack() as probes:
         probes.enter_context(arguments.ambient.restored())  # without autocast's cache, which would hide weights
         if arguments.ambient.autocast:
@@ -68,16 +69,18 @@ def watch(
         probes.enter_context(_profiled(_CodeListener(reach, findings)))
         result = method(*call[0], **call[1])
 
-    findings.obstacle = (
-        _hooks(findings, module, label)
-        or findings.footprint.obstacle
-        or reach.obstacle
-        or _sort_tensors(findings, module, arguments, reach)
-        or _inspect_result(findings, result, call, arguments)
-        or findings.obstacle
-    )
-    if findings.obstacle is None and (changed := reach.guard.changed() or reach.generators.changed()):
-        findings.obstacle, findings.may_settle = f"it changes {changed}", True
+    with findings.footprint.inspecting():
+        findings.obstacle = (
+            _hooks(findings, module, label)
+            or findings.footprint.obstacle
+            or reach.obstacle
+            or _sort_tensors(findings, module, arguments, reach)
+            or _inspect_result(findings, result, call, arguments)
+            or findings.obstacle
+        )
+        if findings.obstacle is None and (changed := reach.guard.changed() or reach.generators.changed()):
+            findings.obstacle, findings.may_settle = f"it changes {changed}", True
+    findings.obstacle = findings.obstacle or findings.footprint.obstacle
     findings.graph_obstacle = findings.graph_obstacle or findings.footprint.graph_obstacle or reach.graph_obstacle
     findings.footprint.outside.clear()  # they include the batch
     findings.footprint.trainable.clear()
@@ -94,11 +97,13 @@ class _CodeListener:
         if event == "call":
             code = frame.f_code
             if code is _MODULE_CALL:
-                self._reach.add_member(frame.f_locals["self"])
+                with self._findings.footprint.inspecting():
+                    self._reach.add_member(frame.f_locals["self"])
             elif code is _TENSOR_HOOK:
                 self._findings.obstacle, self._findings.may_settle = "it registers a hook on a tensor", False
             elif not is_library(frame.f_globals.get("__name__")):
-                self._reach.add_code(code, frame.f_globals)
+                with self._findings.footprint.inspecting():
+                    self._reach.add_code(code, frame.f_globals)
         elif event == "return" and frame.f_code is _MODULE_CALL:
             self._findings.called[id(frame.f_locals["self"])] = value.numel() if type(value) is Tensor else 0
         elif event == "c_call" and self._findings.obstacle is None:
@@ -111,7 +116,9 @@ class _CodeListener:
 
 def _touches_outside_world(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
-    home = function.__module__ or getattr(owner if isinstance(owner, type) else type(owner), "__module__", None)
+    home = getattr(function, "__module__", None) or getattr(
+        owner if isinstance(owner, type) else type(owner), "__module__", None
+    )
     return function is print or home in _OUTSIDE_WORLD
 
 

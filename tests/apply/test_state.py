@@ -200,6 +200,19 @@ def test_a_recurrent_layer_with_flattened_weights_trains_as_in_eager(device):
     assert fast.region("net.head")["status"] == "active"
 
 
+def test_state_that_resists_inspection_costs_the_region_and_not_the_step(target):
+    class Unsized(list):
+        def __len__(self):
+            raise NotImplementedError
+
+    def make():
+        net = scaled(lambda net: net.odd[0])
+        net.odd = Unsized([0.5])
+        return Task(net)
+
+    assert "could not be inspected" in compare(make, target, warns=1).region()["reason"]
+
+
 def test_a_write_to_an_argument_reaches_the_caller(target):
     class Writing(ConvNet):
         def forward(self, x):

@@ -54,6 +54,22 @@ def test_a_step_covers_all_its_batches_and_neither_validation_nor_checkpoints(cl
         assert logger.series(f"fastpath/{name}") == [(step, pytest.approx(value)) for step in range(8)]
 
 
+def test_a_manual_step_ends_with_its_update(clock):
+    class Manual(Task):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            clock.now += 0.010
+            self.manual_backward(self.loss(*batch))
+            if batch_idx % 2 == 0:
+                self.optimizers().step()
+
+    logger = Scalars()
+    fit(Manual, logger=logger, callbacks=lambda: [ThroughputLogger()])
+    times = logger.series("fastpath/step_time_ms")
+    assert times == [(0, pytest.approx(10)), *((step, pytest.approx(20)) for step in (2, 4, 6))]
+
+
 def test_every_step_reaches_tensorboard_and_a_second_logger(device):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
