@@ -11,6 +11,7 @@ import statistics
 import sys
 import warnings
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 
 import lightning as L
@@ -72,13 +73,14 @@ def reject_unknown_keys(given: DictConfig, known: DictConfig, prefix: str = "") 
 
 def train(config: DictConfig, pairs: list, fastpath: FastPath | None, **changes: object) -> RememberingLogger:
     L.seed_everything(config.seed, verbose=False)
-    model, tokenize = build(config.model)
     logger = RememberingLogger(config.log_dir, "fastpath" if fastpath else "eager")
     settings = {"log_every_n_steps": 1, "enable_model_summary": False, **config.trainer, **changes}
     bar = [TQDMProgressBar()] if settings.get("enable_progress_bar", True) else []
     trainer = L.Trainer(
         plugins=[fastpath] if fastpath else None, callbacks=[ThroughputLogger(), *bar], logger=logger, **settings
     )
+    with nullcontext() if config.model.pretrained else trainer.init_module():  # random weights are quicker on a GPU
+        model, tokenize = build(config.model)
     batches = trainer.max_steps * trainer.accumulate_grad_batches * trainer.world_size
     samples = batches * config.data.batch_size if trainer.max_steps > 0 else len(pairs)
     loader = torch.utils.data.DataLoader(

@@ -5,13 +5,14 @@ Inputs are copied in, and outputs and gradients are copied out, so nothing that 
 
 import weakref
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain, compress
 
 import torch
 from torch import Tensor
 
 from lightning_fastpath import kernels
 from lightning_fastpath.apply import cuda_capture
+from lightning_fastpath.apply.gradients import GradientOutlet
 from lightning_fastpath.apply.program import Gradients, Program, copy_in_order
 from lightning_fastpath.kernels.convert import Converter
 from lightning_fastpath.observe.tree import Spec
@@ -56,6 +57,8 @@ class GraphMemory:
 
     def make_room(self) -> None:
         """Before eager work, which cannot use the pools: give them up if the device could not hold both."""
+        for slot in (slot for replayer in self.replayers for slot in replayer.slots if slot.backward_graph):
+            slot.outlet.forget()
         held = sum(pool.reserved_bytes for pool in self._pools())
         if held and cuda_capture.spare_bytes(self.device) < held:
             self.release()
@@ -106,17 +109,23 @@ class _Slot:
                 with cuda_capture.recording(device, self.pool.handle) as self.backward_graph:
                     gradients = flight.raw_backward(self.output_gradients)
                 self._present = [gradient is not None for gradient in gradients]
-                owners = compress([*self.inputs, *program.trainable], self._present)
-                self._copy_out = Converter(
-                    [gradient for gradient in gradients if gradient is not None],
-                    [torch.empty_like(owner, device="meta") for owner in owners],
-                    use_kernel=kernels.on_gpu(device.type),
+                count = len(self.inputs)
+                self._copy_input_gradients = _converter(gradients[:count], self.inputs, device)
+                self.outlet = GradientOutlet(
+                    list(compress(program.trainable, self._present[count:])),
+                    _converter(gradients[count:], program.trainable, device),
                 )
         self.pool.reserved_bytes += cuda_capture.make_space(device) - reserved
 
     def copy_gradients(self) -> list[Tensor | None]:
-        copies = iter(self._copy_out())
+        copies = chain(self._copy_input_gradients(), self.outlet.deliver())
         return [next(copies) if present else None for present in self._present]
+
+
+def _converter(gradients: Gradients, owners: Sequence[Tensor], device: torch.device) -> Converter:
+    pairs = [(gradient, owner) for gradient, owner in zip(gradients, owners, strict=True) if gradient is not None]
+    targets = [torch.empty_like(owner, device="meta") for _, owner in pairs]
+    return Converter([gradient for gradient, _ in pairs], targets, use_kernel=kernels.on_gpu(device.type))
 
 
 class GraphFlight:

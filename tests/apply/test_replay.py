@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import types
 
 import pytest
 import torch
@@ -51,20 +52,75 @@ def test_a_region_can_be_fed_its_own_output(target):
     )
 
 
-def test_outputs_and_gradients_that_the_user_keeps_are_not_overwritten(target):
+KEEPING = {
+    "itself": lambda tensor: tensor,
+    "a view": lambda tensor: tensor[0],
+    "its data": lambda tensor: tensor.data,
+    "saved by autograd": lambda tensor: torch.ones_like(tensor, requires_grad=True) * tensor,
+}
+
+
+@pytest.mark.parametrize("kind", KEEPING)
+def test_outputs_and_gradients_that_the_user_keeps_are_not_overwritten(target, kind):
+    def values(kept):
+        return kept.grad_fn._saved_other if kept.grad_fn else kept
+
     class Hoarding(Task):
+        def on_train_start(self):
+            self.kept = []
+
+        def keep(self, tensor):
+            kept = KEEPING[kind](tensor)
+            self.kept.append((kept, values(kept).clone()))
+
         def loss(self, x, y):
-            output = self.net(x)
-            self.kept = [*getattr(self, "kept", []), (output.detach(), output.detach().clone())]
-            return F.mse_loss(output.mul_(2), y)
+            output = self.net(x).mul_(2)
+            self.keep(output.detach())
+            return F.mse_loss(output, y)
 
         def on_after_backward(self):
-            self.kept[-1] = self.kept[-1][0], self.kept[-1][1] * 2
-            self.kept.append((self.net.head.weight.grad, self.net.head.weight.grad.clone()))
+            self.keep(self.net.head.weight.grad)
 
-    fast = compare(Hoarding, target, {"optimizer": False})
+    fast = compare(Hoarding, target)
     fast.assert_fast(target)
-    assert all(torch.equal(kept.cpu(), copied.cpu()) for kept, copied in fast.model.kept)
+    assert all(torch.equal(values(kept).cpu(), copied.cpu()) for kept, copied in fast.model.kept)
+
+
+def test_gradients_that_nobody_keeps_are_reused_unless_their_memory_was_replaced(target, kernel_device, monkeypatch):
+    if target.accelerator == kernel_device:  # through the kernel, whose copies are views of one buffer
+        monkeypatch.setattr(graphs, "kernels", types.SimpleNamespace(on_gpu=lambda device_type: True))
+
+    class Replacing(Task):
+        def on_after_backward(self):
+            gradient = self.net.head.weight.grad
+            self.reused = [*getattr(self, "reused", []), hasattr(gradient, "seen")]
+            gradient.seen = True
+            if self.global_step == 5:
+                gradient.data = gradient * 2
+
+    fast = compare(Replacing, target)
+    assert fast.model.reused == [False] * 3 + [target.graphs] * 3 + [False, target.graphs]
+
+
+def test_a_weight_that_the_loss_also_reads_gets_both_gradients(target):
+    class Decaying(Task):
+        def loss(self, x, y):
+            return self.net.head.weight.square().sum() + super().loss(x, y) + self.net.stem.weight.square().sum()
+
+    compare(Decaying, target).assert_fast(target)
+
+
+@pytest.mark.parametrize("asking", ["grad", "inputs"])
+def test_a_backward_pass_for_some_weights_leaves_the_others_without_gradient(target, asking):
+    class Partial(Task):
+        def backward(self, loss):
+            weight = self.net.head.weight
+            if asking == "grad":
+                (weight.grad,) = torch.autograd.grad(loss, weight)
+            else:
+                loss.backward(inputs=[weight])
+
+    compare(Partial, target).assert_fast(target)
 
 
 @dataclasses.dataclass

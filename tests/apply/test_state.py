@@ -226,11 +226,12 @@ def test_a_write_to_an_argument_reaches_the_caller(target):
     assert "arguments" in compare(lambda: Reading(Writing()), target, warns=1).region()["reason"]
 
 
-def test_parameter_hooks_fire_once_a_step(target):
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_parameter_hooks_fire_once_a_step(target, register):
     class Hooked(Task):
         def on_train_start(self):
             self.fired = []
-            self.net.head.weight.register_hook(lambda gradient: self.fired.append(1) or gradient * 2)
+            getattr(self.net.head.weight, register)(lambda tensor: self.fired.append(tensor.sum()))
 
     fast = compare(Hooked, target)
     fast.assert_fast(target)

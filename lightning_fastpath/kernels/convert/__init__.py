@@ -58,20 +58,33 @@ class Converter:
         self._launches = [(batch, *_tables(batch)) for batch in batches]
 
     def __call__(self) -> list[Tensor]:
-        results = list(self._sources)
-        for batch, table, owners in self._launches:
+        buffers = self.allocate()
+        self.refill(buffers)
+        return self.results(buffers)
+
+    def allocate(self) -> list[Tensor]:
+        """One buffer for each launch, then one for each tensor that is copied alone."""
+        shared = [table.new_empty(batch.size, dtype=batch.dtype) for batch, table, _ in self._launches]
+        return shared + [torch.empty_like(self._targets[i], device=self._sources[i].device) for i in self._one_by_one]
+
+    def refill(self, buffers: Sequence[Tensor]) -> None:
+        for (batch, table, owners), buffer in zip(self._launches, buffers, strict=False):
             from lightning_fastpath.kernels.convert import kernel
 
-            buffer = table.new_empty(batch.size, dtype=batch.dtype)
             with torch.cuda.device_of(buffer):
                 kernel.convert_many[(len(owners),)](
                     table, owners, batch.like_source, buffer, batch.to_channels_last, ROWS, TAPS, VECTOR
                 )
+        for index, buffer in zip(self._one_by_one, buffers[len(self._launches) :], strict=True):
+            buffer.copy_(self._sources[index])
+
+    def results(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        results = list(self._sources)
+        for (batch, _, _), buffer in zip(self._launches, buffers, strict=False):
             for index, shape, strides, offset in batch.places:
                 results[index] = buffer.as_strided(shape, strides, offset)
-        for index in self._one_by_one:
-            source = self._sources[index]
-            results[index] = torch.empty_like(self._targets[index], device=source.device).copy_(source)
+        for index, buffer in zip(self._one_by_one, buffers[len(self._launches) :], strict=True):
+            results[index] = buffer.detach()
         return results
 
 
