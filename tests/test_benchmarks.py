@@ -1,0 +1,25 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.training import ROOT
+
+pytest.importorskip("diffusers")
+
+
+def test_a_run_saves_its_windows_and_the_report(tmp_path):
+    arguments = ["--workloads", "tiny", "--peers", "fastpath-no-compiler", "--output", tmp_path / "results.json"]
+    subprocess.run([sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT, check=True)
+    record = json.loads((tmp_path / "results.json").read_text())
+    (row,) = record["results"]
+    assert len(row["windows_ms"]) == 5 and record["environment"]["torch"]
+    assert [region["status"] for region in row["report"]["regions"]] == ["active"] * 3
+
+
+def test_the_manual_shows_the_recorded_figures():
+    from benchmarks.__main__ import table
+
+    record = json.loads((ROOT / "benchmarks/results/h200.json").read_text())
+    assert table(record["results"]) in (ROOT / "docs/benchmarks.md").read_text()
