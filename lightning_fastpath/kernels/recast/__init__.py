@@ -24,7 +24,7 @@ class Mirror:
 
 
 def can_mirror(source: Tensor) -> bool:
-    return source.dtype == torch.float32 and source.is_contiguous() and source.storage_offset() % 4 == 0
+    return source.dtype == torch.float32 and source.is_contiguous() and int(source.storage_offset()) % 4 == 0
 
 
 class Recaster:
