@@ -51,7 +51,7 @@ def captioned_images(folder: Path) -> list[tuple[Path, str]]:
             Image.open(image).close()
         except UnidentifiedImageError:
             raise ValueError(f"{image} is not a readable image. Remove or replace it.") from None
-        pairs.append((image, caption.strip()))
+        pairs.append((image, " ".join(caption.split())))
     return pairs
 
 

@@ -44,7 +44,7 @@ def test_what_cannot_exist_on_the_device_is_refused_before_the_first_step(option
     "text",
     [
         b"regions: [net]\ncuda_graphs: false\n",
-        b"\xef\xbb\xbfregions: net\r\ncuda_graphs: 'False'\r\n",
+        b"\xef\xbb\xbfregions: net\r\nbackend: Auto\r\ncuda_graphs: 'False'\r\n",
         b"model:\n  width: 3\n  fastpath:\n    regions:\n      - path: net\n    cuda_graphs: off\n",
         "fastpath: {regions: net, cuda_graphs: no}".encode("utf-16"),
     ],

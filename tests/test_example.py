@@ -67,7 +67,7 @@ def test_it_trains_pretrained_weights_from_a_folder_on_a_folder_of_photographs(r
     ("name", "content"),
     [
         ("metadata.csv", b'file_name,text\na.png,"one, two"\nb.JPG,three\n'),
-        ("metadata.csv", b"\xef\xbb\xbfFile_Name; Text\r\na.png;one, two\r\n;\r\nb.JPG;three\r\n"),
+        ("metadata.csv", b"\xef\xbb\xbfFile_Name; Text\r\na.png;one,\xc2\xa0two\r\n;\r\nb.JPG;three\r\n"),
         (
             "metadata.jsonl",
             "\n\n".join(

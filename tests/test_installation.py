@@ -61,8 +61,9 @@ def test_from_a_wheel_and_unnoticed_by_a_trainer_that_did_not_ask(tmp_path):
     python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", "wheels", "./source")
     python("-m", "pip", "install", "--no-deps", "--target", "site", *(tmp_path / "wheels").glob("*.whl"))
     assert_trains(tmp_path / "site")
-    bystander = "import sys, lightning; lightning.Trainer(); print(*sorted(m for m in sys.modules if m.startswith('lightning_f')))"
-    assert python("-c", bystander, path=tmp_path / "site").split() == [
+    bystander = "import sys, lightning; lightning.Trainer(); print(*sorted(sys.modules))"
+    imported = python("-c", bystander, path=tmp_path / "site").split()
+    assert [name for name in imported if name.startswith("lightning_fastpath")] == [
         "lightning_fastpath",
         "lightning_fastpath.integrations",
         "lightning_fastpath.integrations.entry_point",
