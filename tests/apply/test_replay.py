@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import itertools
 import types
 
 import pytest
@@ -11,7 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_fastpath.apply import graphs
+from lightning_fastpath.apply import cuda_capture, graphs
+from tests import simulated_graphs
 from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare
 
 both_backends = pytest.mark.parametrize("options", [{"backend": "eager"}, {"backend": "aot_eager"}], ids=str)
@@ -219,6 +221,17 @@ def test_a_short_last_batch_runs_in_eager(target):
     fast = compare(Task, target, data=batches([4] * 6 + [3]))
     fast.assert_fast(target)
     assert fast.region()["fast_calls"] == 4 and "too rare" in fast.skipped("some calls")
+
+
+@pytest.mark.parametrize(("spare", "captures"), [(1 << 40, 1), (0, 2)])
+def test_graphs_give_way_to_an_eager_batch_only_when_memory_is_short(monkeypatch, spare, captures):
+    simulated_graphs.install(monkeypatch)
+    pools, reserved = [], itertools.count()
+    monkeypatch.setattr(cuda_capture, "new_pool", lambda: pools.append(1))
+    monkeypatch.setattr(cuda_capture, "make_space", lambda device: next(reserved))
+    monkeypatch.setattr(cuda_capture, "spare_bytes", lambda device: spare)
+    fast = compare(Task, data=batches([4, 4, 4, 4, 3, 4, 4]))
+    assert (len(pools), fast.region()["graph_replays"]) == (captures, 4)
 
 
 def test_ever_changing_sizes_are_compiled_once_and_not_captured(device):
