@@ -8,10 +8,9 @@ import torch
 from torch import fx
 from torch.nn import functional as F
 
-from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.kernels import attention as _registers_the_ops  # noqa: F401
 from lightning_fastpath.rewrites.nodes import example, fuse, has_static_shape
-from lightning_fastpath.rewrites.protocol import Edit, Site
+from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
 _KEYS_PER_PROGRAM = 64
 _ENOUGH_PROGRAMS = 256
@@ -20,11 +19,8 @@ _MAX_FUSED_WIDTH = 256
 _MAX_SCORES = 1 << 28
 
 
-class AttentionShapes:
+class AttentionShapes(Rewrite):
     name = "attention"
-
-    def check(self, options: RegionOptions, device_type: str) -> None:
-        """No option demands it."""
 
     def prepare(self, site: Site) -> Edit | None:
         return Edit(graph_pass=reshape_attention) if site.ambient.device_type == "cuda" else None

@@ -6,16 +6,12 @@ Their gradients stay in 16 bits until they are copied out of the graph, which is
 import torch
 
 from lightning_fastpath import kernels
-from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.kernels.convert import Converter
-from lightning_fastpath.rewrites.protocol import Edit, Site
+from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
 
-class BatchedCasts:
+class BatchedCasts(Rewrite):
     name = "batched_casts"
-
-    def check(self, options: RegionOptions, device_type: str) -> None:
-        """No option demands it."""
 
     def prepare(self, site: Site) -> Edit | None:
         # A weight that is cast twice has its two gradients added in fp32, which one copy could not do.

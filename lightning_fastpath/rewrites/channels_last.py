@@ -8,17 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath import kernels
-from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.kernels.transpose import transpose_cast
 from lightning_fastpath.precision import autocast_dtype
-from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
+from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
 
 
-class ChannelsLast:
+class ChannelsLast(Rewrite):
     name = "channels_last"
-
-    def check(self, options: RegionOptions, device_type: str) -> None:
-        """The layout exists on every device."""
 
     def prepare(self, site: Site) -> Edit | Declined | None:
         convolutions = [module for module in site.modules if isinstance(module, nn.Conv2d | nn.Conv3d)]

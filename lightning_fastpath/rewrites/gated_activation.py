@@ -9,19 +9,15 @@ from torch import fx
 from torch.nn import functional as F
 
 from lightning_fastpath import kernels
-from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.kernels import gate as _registers_the_op  # noqa: F401
 from lightning_fastpath.rewrites.nodes import example, fuse, only_user
-from lightning_fastpath.rewrites.protocol import Edit, Site
+from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
 _ACTIVATIONS = {F.gelu: "gelu", F.silu: "silu"}
 
 
-class GatedActivation:
+class GatedActivation(Rewrite):
     name = "gated_activation"
-
-    def check(self, options: RegionOptions, device_type: str) -> None:
-        """No option demands it."""
 
     def prepare(self, site: Site) -> Edit | None:
         return Edit(graph_pass=fuse_gates) if kernels.on_gpu(site.ambient.device_type) else None

@@ -59,7 +59,8 @@ class Rewrite(Protocol):
     name: str
 
     def check(self, options: RegionOptions, device_type: str) -> None:
-        """Raise ConfigError if the options demand this rewrite where it cannot exist."""
+        """Raise ConfigError if the options demand this rewrite where it cannot exist. Most have no such option."""
+        return
 
     def prepare(self, site: Site) -> Edit | Declined | None:
         """None if the rewrite is switched off, or the region has nothing for it."""

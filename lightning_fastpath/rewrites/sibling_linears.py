@@ -9,20 +9,16 @@ import torch
 from torch import fx
 from torch.nn import functional as F
 
-from lightning_fastpath.config import RegionOptions
-from lightning_fastpath.rewrites.nodes import example, has_static_shape
-from lightning_fastpath.rewrites.protocol import Edit, Site
+from lightning_fastpath.rewrites.nodes import dtype_of, has_static_shape
+from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
 _MAX_MULTIPLICATIONS = 1 << 30  # a larger product fills the device alone
 _RESHAPES = ("view", "reshape", "unflatten")
 _HARMLESS = (F.linear, "transpose", "permute", "size", *_RESHAPES)
 
 
-class SiblingLinears:
+class SiblingLinears(Rewrite):
     name = "sibling_linears"
-
-    def check(self, options: RegionOptions, device_type: str) -> None:
-        """No option demands it."""
 
     def prepare(self, site: Site) -> Edit | None:
         return Edit(graph_pass=join_linears) if site.ambient.device_type == "cuda" else None
@@ -34,8 +30,7 @@ def join_linears(module: fx.GraphModule) -> Counter[str]:
     for node in module.graph.nodes:
         stretch += node.target not in _HARMLESS
         if node.target is F.linear and _can_join(node):
-            dtypes = [None if (value := example(each)) is None else value.dtype for each in node.args]
-            families[stretch, node.args[0], tuple(dtypes)].append(node)
+            families[stretch, node.args[0], tuple(map(dtype_of, node.args))].append(node)
     joined = [family for family in families.values() if len(family) > 1]
     for family in joined:
         _join(module.graph, family)

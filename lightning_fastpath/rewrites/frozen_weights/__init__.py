@@ -11,20 +11,16 @@ import torch
 from torch import nn
 
 from lightning_fastpath import kernels
-from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.kernels.recast import Mirror, Recaster, can_mirror
 from lightning_fastpath.rewrites.frozen_weights import marks
-from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
+from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
 
 
-class FrozenWeights:
+class FrozenWeights(Rewrite):
     name = "frozen_weights"
 
     def __init__(self) -> None:
         self._mirrors: weakref.WeakValueDictionary[tuple[object, ...], Mirror] = weakref.WeakValueDictionary()
-
-    def check(self, options: RegionOptions, device_type: str) -> None:
-        """No option demands it."""
 
     def prepare(self, site: Site) -> Edit | Declined | None:
         dtype, on_gpu = site.ambient.autocast, site.ambient.device_type == "cuda"

@@ -12,10 +12,10 @@ from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.rewrites.group_norm.deferred import DeferringGroupNorm
 from lightning_fastpath.rewrites.group_norm.graph import fuse_group_norms
-from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
+from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
 
 
-class FusedGroupNorm:
+class FusedGroupNorm(Rewrite):
     name = "group_norm"
 
     def check(self, options: RegionOptions, device_type: str) -> None:
