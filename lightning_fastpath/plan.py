@@ -10,10 +10,12 @@ from torch import nn
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.errors import ConfigError, nearest
 from lightning_fastpath.records import Call, Decision, join_path
+from lightning_fastpath.sharding import holds_units, modules_by_path, named_children, submodule
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _LARGE_MAP = 1 << 20
 _LOOSE_LAYERS = 3  # a root `forward` that calls so many bare layers is better kept in one piece
+_MAX_LAYER_REGIONS = 8  # regions of one layer cost more than they save once there are many
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Plan:
 
 def resolve(root: nn.Module, pattern: str, option: str) -> list[Call]:
     """The outermost modules, or else the methods, that a path or glob names."""
-    modules = dict(root.named_modules(remove_duplicate=False))
+    modules = modules_by_path(root)
     first_path: dict[int, str] = {}
     for path, module in modules.items():
         first_path.setdefault(id(module), path)
@@ -93,8 +95,18 @@ def inner_calls(root: nn.Module, call: Call) -> list[Call]:
     """The calls that stand in for ``call`` when it cannot be a region as a whole."""
     if call.children:
         return list(call.children)
-    children = root.get_submodule(call.module_path).named_children()
+    children = named_children(submodule(root, call.module_path))
     return [inner for name, _ in children for inner in _entry_points(root, Call(join_path(call.module_path, name)))]
+
+
+def worthwhile_parts(root: nn.Module, call: Call, skipped: list[Decision]) -> list[Call]:
+    """The inner calls, less the single layers if those are many."""
+    calls = inner_calls(root, call)
+    layers = [inner for inner in calls if not submodule(root, inner.module_path)._modules]
+    if len(layers) <= _MAX_LAYER_REGIONS:
+        return calls
+    skipped += [Decision(layer.path, "everything", "one layer is not worth a region") for layer in layers]
+    return [inner for inner in calls if inner not in layers]
 
 
 def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.Module]:
@@ -155,7 +167,7 @@ def _beneath_root(call: Call) -> Sequence[Call]:
 
 def _entry_points(root: nn.Module, call: Call) -> list[Call]:
     """``call`` itself, or the members of a container that has no ``forward``."""
-    module = root.get_submodule(call.module_path)
+    module = submodule(root, call.module_path)
     if next(module.parameters(), None) is None:
         return []
     return [call] if call.method != "forward" or has_forward(module) else inner_calls(root, call)
@@ -169,7 +181,7 @@ def _uncalled(root: nn.Module, path: str, called: Sequence[Call]) -> Iterator[Ca
     if path and not inside:
         yield from _entry_points(root, Call(path))
         return
-    for name, _ in root.get_submodule(path).named_children():
+    for name, _ in named_children(submodule(root, path)):
         yield from _uncalled(root, join_path(path, name), inside)
 
 
@@ -182,22 +194,26 @@ def _matching(calls: Iterable[Call], target: Call) -> Iterator[Call]:
 
 
 def _around(root: nn.Module, call: Call, untouched: set[str], skipped: list[Decision]) -> Iterator[Call]:
-    """``call``, or the calls inside it that leave the untouched paths out."""
+    """``call``, or the calls inside it that leave out the untouched paths and FSDP's communication."""
     if untouched & {call.path, *_parents(call.path)}:
         return
     inside = next((path for path in sorted(untouched) if _may_enter(root, call, path)), None)
-    if inside is None:
+    if inside is not None:
+        reason, parts = f"{inside} is left untouched, so the other parts run one by one", inner_calls(root, call)
+    elif holds_units(submodule(root, call.module_path)):
+        reason, parts = "FSDP gathers its parts one by one", worthwhile_parts(root, call, skipped)
+    else:
         yield call
         return
-    skipped.append(Decision(call.path, "one region", f"{inside} is left untouched, so the other parts run one by one"))
-    for inner in inner_calls(root, call):
+    skipped.append(Decision(call.path, "one region", reason))
+    for inner in parts:
         yield from _around(root, inner, untouched, skipped)
 
 
 def _may_enter(root: nn.Module, call: Call, path: str) -> bool:
     if _within(path, call.module_path) and path != call.module_path:
         # A method's observed calls tell which members it uses, but members without parameters are not observed.
-        module = dict(root.named_modules()).get(path)
+        module = modules_by_path(root).get(path)
         unobserved = module is not None and next(module.parameters(), None) is None
         if unobserved or not call.children or (call.method == "forward" and call.module_path):
             return True

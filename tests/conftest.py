@@ -38,9 +38,6 @@ def device(request):
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def target(request, monkeypatch):
     """Where to train: without graphs, with simulated ones, or with CUDA's."""
-    from tests import simulated_graphs
-    from tests.training import Target
+    from tests.training import prepare_target
 
-    if request.param == "simulated":
-        simulated_graphs.install(monkeypatch)
-    return Target("cuda" if request.param == "cuda" else "cpu", graphs=request.param != "cpu")
+    return prepare_target(request.param, monkeypatch)

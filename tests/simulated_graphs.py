@@ -14,10 +14,22 @@ def pinned(tree):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.data, tree)
 
 
+class Graph(list):
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for op, args, kwargs, recorded in self:
+                for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
+                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+
 class Tape(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.steps, self.overwritten = [], []
+        self.graphs, self.overwritten = [Graph()], []
+
+    def cut(self):
+        self.graphs.append(Graph())
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -32,15 +44,8 @@ class Tape(TorchDispatchMode):
         before = pinned((args, kwargs))
         result = op(*args, **kwargs)
         if not op.is_view and torch.Tag.inplace_view not in op.tags and op is not torch.ops.aten._unsafe_view.default:
-            self.steps.append((op, *before, pinned(result)))
+            self.graphs[-1].append((op, *before, pinned(result)))
         return result
-
-    def replay(self):
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for op, args, kwargs, recorded in self.steps:
-                for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
-                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
-                        old.copy_(new)
 
 
 @contextmanager

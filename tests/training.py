@@ -12,7 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_fastpath import FastPath
+from lightning_fastpath.apply import graphs, stages
 from lightning_fastpath.errors import FastPathWarning
+from tests import simulated_graphs
 
 ROOT = Path(__file__).resolve().parents[1]
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False, "logger": False}
@@ -25,6 +27,15 @@ class Target:
 
 
 CPU = Target()
+
+
+def prepare_target(name, monkeypatch):
+    if name.startswith("simulated"):
+        simulated_graphs.install(monkeypatch)
+    if name.endswith("staged"):  # the backward graph is cut after every gradient, as if under DDP
+        monkeypatch.setattr(stages, "MIN_STAGE_BYTES", 1)
+        monkeypatch.setattr(graphs, "is_distributed", lambda: True)
+    return Target("cuda" if name.startswith("cuda") else "cpu", graphs=name != "cpu")
 
 
 class Block(nn.Module):

@@ -1,23 +1,29 @@
 """Compiles blocks one by one. Blocks of one class and shape share their compiled code."""
 
+import itertools
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import torch._functorch.config
 from torch import fx, nn
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_map_only
 
 from lightning_fastpath import __version__
 from lightning_fastpath.backends import GraphCompiler
+from lightning_fastpath.errors import summarize
 from lightning_fastpath.precision import autocast, autocast_dtype
 from lightning_fastpath.rewrites.protocol import Deferred, GraphPass, count, resolve
 
 COMPILED_BLOCKS = "compiled_blocks"
 MAX_COMPILES = {False: 64, True: 16}  # for each class of block, by whether shapes are dynamic
+_serial_numbers = itertools.count()
 
 
 def _in_precision(
@@ -36,16 +42,31 @@ def has_own_method(module: nn.Module, name: str) -> bool:
     return patched is None or patched == types.MethodType(getattr(type(module), name), module)
 
 
+@dataclass
+class Ledger:
+    """The compiled graphs of one program. Outside a trial, one that no trial has covered runs as it was traced."""
+
+    on_trial: bool = True
+    tried: set[int] = field(default_factory=set)
+    met_untried: bool = False
+
+
 class BlockCompiler:
     def __init__(self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool) -> None:
         self._compiler, self._passes, self._dynamic = compiler, passes, dynamic
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
         self._graph_runs = 0
+        self._ledger = Ledger()
 
     @contextmanager
-    def settings(self) -> Iterator[None]:
+    def settings(self, ledger: Ledger) -> Iterator[None]:
+        self._ledger = ledger
         with (
-            torch._dynamo.config.patch(recompile_limit=MAX_COMPILES[self._dynamic], optimize_ddp=False),
+            torch._dynamo.config.patch(
+                recompile_limit=MAX_COMPILES[self._dynamic],
+                optimize_ddp=False,
+                skip_fsdp_guards=False,  # blocks share code, so it has to be told apart by their weights
+            ),
             torch._functorch.config.patch(
                 backward_pass_autocast="off",
                 force_non_lazy_backward_lowering=True,
@@ -80,12 +101,29 @@ class BlockCompiler:
         return self._compiled[cls, name]
 
     def _backend(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        counts = sum((graph_pass(graph) for graph_pass in self._passes), Counter[str]())
-        compiled = self._compiler(graph, example_inputs)
+        _LazyGraphModule.force_recompile(graph)
+        as_traced, serial_number = graph.forward, next(_serial_numbers)
+        try:
+            counts = sum((graph_pass(graph) for graph_pass in self._passes), Counter[str]())
+            compiled = self._compiler(graph, example_inputs)
+        except Exception as error:
+            if self._ledger.on_trial:
+                raise
+            compiled = partial(_fail, summarize(error))  # in the trial that will follow
 
         def run(*args: Any) -> Any:
+            if self._ledger.on_trial:
+                self._ledger.tried.add(serial_number)
+            elif serial_number not in self._ledger.tried:
+                self._ledger.met_untried = True
+                return as_traced(*args)
             self._graph_runs += 1
+            result = compiled(*args)
             count(counts)
-            return compiled(*args)
+            return result
 
         return run
+
+
+def _fail(cause: str, *_: Any) -> Any:
+    raise RuntimeError(cause)

@@ -12,21 +12,43 @@ import torch
 from lightning_fastpath.observe.intercept import swapped
 
 
-@contextmanager
-def recording(device: torch.device, pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.stream(_stream(device)), _no_collection():
+class Recording:
+    def __init__(self, device: torch.device, pool: Any) -> None:
+        self._device, self._pool = device, pool
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self._open = False
+
+    def cut(self) -> None:
+        """What follows goes into a new graph."""
+        self.finish()
+        self.graphs.append(torch.cuda.CUDAGraph())
+        self._open = True
         # thread_local: the data loader's pinning thread and NCCL's watchdog keep calling CUDA meanwhile.
-        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        self.graphs[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+    def finish(self) -> None:
+        if self._open:
+            self._open = False
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                _end(self.graphs[-1], self._device, self._pool)
+
+
+@contextmanager
+def recording(device: torch.device, pool: Any) -> Iterator[Recording]:
+    recorder = Recording(device, pool)
+    with torch.cuda.device(device), torch.cuda.stream(_stream(device)), _no_collection():
         try:
-            with _no_waiting():
-                yield graph
+            recorder.cut()
+            # A capture must end on the thread that began it, also when it is cut inside a backward pass.
+            with _no_waiting(), torch.autograd.set_multithreading_enabled(False):
+                yield recorder
         except BaseException:
-            with suppress(RuntimeError), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that the graph is empty
-                _end(graph, device, pool)
+            with suppress(RuntimeError):
+                recorder.finish()
+            recorder.graphs.clear()  # a traceback that is kept must not keep their memory
             raise
-        _end(graph, device, pool)
+        recorder.finish()
 
 
 def make_space(device: torch.device) -> int:

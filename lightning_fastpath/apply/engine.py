@@ -16,12 +16,13 @@ from lightning_fastpath.config import Options
 from lightning_fastpath.observe.calls import CallObserver, is_precompiled
 from lightning_fastpath.observe.intercept import Interceptor, swapped
 from lightning_fastpath.observe.watch import has_global_hooks
-from lightning_fastpath.plan import PlannedRegion, check_paths, inner_calls, make_plan
+from lightning_fastpath.plan import PlannedRegion, check_paths, make_plan, worthwhile_parts
 from lightning_fastpath.records import Call, Decision, RewriteRecord
 from lightning_fastpath.report import Report
+from lightning_fastpath.sharding import find_submodule, modules_by_path, submodule
 
 _MAX_WARM_UP_STEPS = 16
-_MAX_LOOSE_LAYERS = 8  # regions of one layer cost more than they save once there are many
+MAX_REPLACEMENTS = 8
 
 
 def check_model(root: nn.Module, options: Options, device: torch.device) -> None:
@@ -43,6 +44,7 @@ class Engine:
         self._running: dict[Region, list[Region]] = {}  # each with the regions inside its module, itself included
         self._interceptors: dict[Region, Interceptor] = {}
         self._skipped: list[Decision] = []
+        self._replacements: Counter[Call] = Counter()
         self._steps = self._planned_at = 0
         self._busy = False
 
@@ -58,6 +60,7 @@ class Engine:
                 self._plan(observer.calls)
             return
         self._workshop.memory.step_begins()
+        self._follow_replaced_modules()
         self._interceptors = {
             region: Interceptor(region.method.module, region.method.name, partial(self._call, region))
             for region in self._running
@@ -76,7 +79,7 @@ class Engine:
         self._workshop.memory.make_room()
 
     def close(self) -> None:
-        self._workshop.memory.release()
+        self._workshop.memory.destroy()
 
     def report(self) -> Report:
         regions = [region for region in self._regions.values() if region.calls or region.planned.expected]
@@ -94,7 +97,7 @@ class Engine:
     def _plan(self, observed: Sequence[Call]) -> None:
         precompiled = [
             Decision(path, "everything", "the user has compiled it")
-            for path, module in self._root.named_modules()
+            for path, module in modules_by_path(self._root).items()
             if is_precompiled(module)
         ]
         plan = make_plan(self._root, observed, self._options, precompiled, keep_root=bool(self._entry_points))
@@ -103,7 +106,7 @@ class Engine:
 
     def _add(self, planned: Sequence[PlannedRegion], told: str | None = None) -> None:
         for each in planned:
-            method = Method(self._root.get_submodule(each.call.module_path), each.call.method)
+            method = Method(submodule(self._root, each.call.module_path), each.call.method)
             self._regions.setdefault(each.call, Region(self._workshop, each, method, told))
         by_module: dict[int, list[Region]] = {}
         running = [region for region in self._regions.values() if region.obstacle is None]
@@ -115,15 +118,26 @@ class Engine:
         }
         self._planned_at = self._steps
 
+    def _follow_replaced_modules(self) -> None:
+        """A step may put another module at a region's path, such as a fresh copy of a teacher."""
+        for region in list(self._running):
+            call = region.planned.call
+            module = find_submodule(self._root, call.module_path)
+            if module is region.method.module:
+                continue
+            del self._regions[call]
+            self._replacements[call] += 1
+            usable = module is not None and hasattr(module, call.method) and not is_precompiled(module)
+            follow = usable and self._replacements[call] <= MAX_REPLACEMENTS
+            self._add([region.planned] if follow else [])
+            if not follow:
+                self._skipped.append(Decision(call.path, "everything", "it was removed, or replaced too often"))
+
     def _awaits_parts(self) -> bool:
         return self._steps - self._planned_at < 2
 
     def _split(self, region: Region) -> None:
-        calls = inner_calls(self._root, region.planned.call)
-        layers = [call for call in calls if not any(self._root.get_submodule(call.module_path).named_children())]
-        if len(layers) > _MAX_LOOSE_LAYERS:
-            self._skipped += [Decision(call.path, "everything", "one layer is not worth a region") for call in layers]
-            calls = [call for call in calls if call not in layers]
+        calls = worthwhile_parts(self._root, region.planned.call, self._skipped)
         self._add([PlannedRegion(call, region.planned.options, expected=False) for call in calls], region.obstacle)
 
     def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:

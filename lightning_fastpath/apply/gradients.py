@@ -7,12 +7,21 @@ from operator import attrgetter, is_
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from lightning_fastpath import kernels
 from lightning_fastpath.kernels.convert import Converter
+from lightning_fastpath.observe.ops import is_distributed
 
 _gradient = attrgetter("grad")
 _hooks = (attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks"))
+
+
+def converter(pairs: Sequence[tuple[Tensor, Tensor]]) -> Converter:
+    """From each gradient in a graph's memory to a new one in the dtype and layout of its owner."""
+    targets = [torch.empty_like(owner, device="meta") for _, owner in pairs]
+    use_kernel = all(kernels.on_gpu(owner.device.type) for _, owner in pairs[:1])
+    return Converter([gradient for gradient, _ in pairs], targets, use_kernel)
 
 
 class GradientOutlet:
@@ -21,8 +30,8 @@ class GradientOutlet:
     For a small model, making hundreds of tensors and passing each through autograd is a quarter of the host's work.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], convert: Converter) -> None:
-        self._parameters, self._convert = parameters, convert
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self._parameters, self._convert = [parameter for _, parameter in pairs], converter(pairs)
         self._buffers: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._idle: list[Any] = []  # their holders when only we held them
@@ -50,7 +59,7 @@ class GradientOutlet:
         return (
             torch._C._current_graph_task_id() != -1
             and torch.autograd._is_checkpoint_valid()  # a plain backward(), not grad() or backward(inputs=...)
-            and not (torch.distributed.is_available() and torch.distributed.is_initialized())
+            and not is_distributed()
             and all(map(is_, map(_gradient, self._parameters), repeat(None)))
             and not any(any(map(hooks, self._parameters)) for hooks in _hooks)
         )

@@ -4,17 +4,18 @@ Inputs are copied in, and outputs and gradients are copied out, so nothing that 
 """
 
 import weakref
-from collections.abc import Sequence
-from itertools import chain, compress
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_fastpath import kernels
 from lightning_fastpath.apply import cuda_capture
-from lightning_fastpath.apply.gradients import GradientOutlet
-from lightning_fastpath.apply.program import Gradients, Program, copy_in_order
-from lightning_fastpath.kernels.convert import Converter
+from lightning_fastpath.apply.gradients import GradientOutlet, converter
+from lightning_fastpath.apply.program import DirectFlight, Gradients, Program, copy_in_order
+from lightning_fastpath.apply.stages import cutting
+from lightning_fastpath.observe.ops import is_distributed
 from lightning_fastpath.observe.tree import Spec
 
 MAX_IN_FLIGHT = 4  # calls of one region that wait for their backward pass
@@ -49,6 +50,7 @@ class GraphMemory:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
+        self.slots: weakref.WeakSet[_Slot] = weakref.WeakSet()  # also those that only a call in flight holds
         self._displaced = False
 
     def idle_pool(self) -> _Pool:
@@ -57,8 +59,8 @@ class GraphMemory:
 
     def make_room(self) -> None:
         """Before eager work, which cannot use the pools: give them up if the device could not hold both."""
-        for slot in (slot for replayer in self.replayers for slot in replayer.slots if slot.backward_graph):
-            slot.outlet.forget()
+        for stage in (stage for slot in self.slots for stage in slot.stages):
+            stage.outlet.forget()
         held = sum(pool.reserved_bytes for pool in self._pools())
         if held and cuda_capture.spare_bytes(self.device) < held:
             self.release()
@@ -80,6 +82,12 @@ class GraphMemory:
         for replayer in self.replayers:
             replayer.release()
 
+    def destroy(self) -> None:
+        """Free the graphs even where a kept loss or traceback still refers to a call. Its backward pass is eager."""
+        self.release()
+        for slot in self.slots:
+            slot.empty()
+
     def _displace(self) -> None:
         for replayer in self.replayers:
             replayer.captures -= len(replayer.slots)  # trials have a limit of their own
@@ -89,43 +97,64 @@ class GraphMemory:
         return {slot.pool for replayer in self.replayers for slot in replayer.slots}
 
 
-class _Slot:
-    """One forward graph, its backward graph, and their buffers."""
+class _Stage:
+    """A backward graph, and the way out for the gradients that it completes."""
 
-    def __init__(self, replayer: "Replayer", tensors: Sequence[Tensor], spec: Spec) -> None:
-        program, device = replayer.program, replayer.memory.device
-        self.inputs = static_copies(tensors)
-        self.backward_graph = None
-        self.pool = replayer.memory.idle_pool()
-        reserved = cuda_capture.make_space(device)
-        with cuda_capture.capture_announced(replayer.announce_capture):
-            with cuda_capture.recording(device, self.pool.handle) as self.forward_graph:
-                flight = program.start(self.inputs, spec, capturing=True)
-            self.outputs = [output.detach() for output in flight.outputs]
-            self.spec, self.differentiable = flight.spec, flight.differentiable
-            if any(replayer.used_outputs):
-                used = zip(self.outputs, replayer.used_outputs, strict=True)
-                self.output_gradients = [torch.empty_like(output) if flag else None for output, flag in used]
-                with cuda_capture.recording(device, self.pool.handle) as self.backward_graph:
-                    gradients = flight.raw_backward(self.output_gradients)
-                self._present = [gradient is not None for gradient in gradients]
-                count = len(self.inputs)
-                self._copy_input_gradients = _converter(gradients[:count], self.inputs, device)
-                self.outlet = GradientOutlet(
-                    list(compress(program.trainable, self._present[count:])),
-                    _converter(gradients[count:], program.trainable, device),
-                )
-        self.pool.reserved_bytes += cuda_capture.make_space(device) - reserved
+    def __init__(self, graph: Any, indices: list[int], gradients: Gradients, owners: list[Tensor], inputs: int) -> None:
+        self._graph, self.indices = graph, indices
+        self._present = [gradients[index] is not None for index in indices]
+        pairs = [(index, gradient) for index in indices if (gradient := gradients[index]) is not None]
+        self._copy_for_inputs = converter([(gradient, owners[index]) for index, gradient in pairs if index < inputs])
+        self.outlet = GradientOutlet([(gradient, owners[index]) for index, gradient in pairs if index >= inputs])
 
-    def copy_gradients(self) -> list[Tensor | None]:
-        copies = chain(self._copy_input_gradients(), self.outlet.deliver())
+    def run(self) -> Gradients:
+        self._graph.replay()
+        copies = chain(self._copy_for_inputs(), self.outlet.deliver())
         return [next(copies) if present else None for present in self._present]
 
 
-def _converter(gradients: Gradients, owners: Sequence[Tensor], device: torch.device) -> Converter:
-    pairs = [(gradient, owner) for gradient, owner in zip(gradients, owners, strict=True) if gradient is not None]
-    targets = [torch.empty_like(owner, device="meta") for _, owner in pairs]
-    return Converter([gradient for gradient, _ in pairs], targets, use_kernel=kernels.on_gpu(device.type))
+class _Slot:
+    """One forward graph, its backward graphs, and their buffers."""
+
+    forward_graph: Any
+    stages: list[_Stage]
+    output_gradients: list[Tensor | None]
+
+    def __init__(self, replayer: "Replayer", tensors: Sequence[Tensor], spec: Spec) -> None:
+        program, memory = replayer.program, replayer.memory
+        self.empty()
+        memory.slots.add(self)
+        self.inputs = static_copies(tensors)
+        self.pool = memory.idle_pool()
+        reserved = cuda_capture.make_space(memory.device)
+        with cuda_capture.capture_announced(replayer.announce_capture):
+            with cuda_capture.recording(memory.device, self.pool.handle) as recorder:
+                flight = program.start(self.inputs, spec, capturing=True)
+            self.forward_graph = recorder.graphs.pop()
+            self.outputs = [output.detach() for output in flight.outputs]
+            self.spec, self.differentiable = flight.spec, flight.differentiable
+            if any(replayer.used_outputs):
+                self._record_backward(replayer, flight)
+        self.pool.reserved_bytes += cuda_capture.make_space(memory.device) - reserved
+
+    def empty(self) -> None:
+        self.forward_graph, self.stages, self.inputs, self.outputs, self.output_gradients = None, [], [], [], []
+
+    def _record_backward(self, replayer: "Replayer", flight: DirectFlight) -> None:
+        used = zip(self.outputs, replayer.used_outputs, strict=True)
+        self.output_gradients = [torch.empty_like(output) if flag else None for output, flag in used]
+        trainable, inputs = replayer.program.trainable, len(self.inputs)
+        sizes = [parameter.nbytes for parameter in trainable]
+        with (
+            cuda_capture.recording(replayer.memory.device, self.pool.handle) as recorder,
+            cutting(flight.aliases if is_distributed() else [], sizes, recorder.cut) as stage_of,
+        ):
+            gradients = flight.raw_backward(self.output_gradients)
+        indices: list[list[int]] = [[] for _ in recorder.graphs]
+        for index in range(len(gradients)):
+            indices[stage_of.get(index - inputs, -1)].append(index)
+        owners = [*self.inputs, *trainable]
+        self.stages = [_Stage(*pair, gradients, owners, inputs) for pair in zip(recorder.graphs, indices, strict=True)]
 
 
 class GraphFlight:
@@ -136,8 +165,9 @@ class GraphFlight:
         slot.forward_graph.replay()
         self._outputs = list(map(copy_in_order, slot.outputs, orders))
         self.spec, self.differentiable = slot.spec, slot.differentiable
-        self._slot = slot if slot.backward_graph else None
-        slot.pool.flight = weakref.ref(self) if slot.backward_graph else None
+        self.stages: Sequence[Sequence[int]] = [stage.indices for stage in slot.stages] if len(slot.stages) > 1 else ()
+        self._slot = slot if slot.stages else None
+        slot.pool.flight = weakref.ref(self) if slot.stages else None
 
     def take_outputs(self) -> list[Tensor]:
         outputs, self._outputs = self._outputs, []
@@ -145,20 +175,24 @@ class GraphFlight:
 
     def can_differentiate(self, output_gradients: Gradients) -> bool:
         # A missing gradient is not a zero: it leaves some parameters out of the optimizer's step.
-        return self._slot is not None and all(
-            (given is None) == (static is None)
-            for given, static in zip(output_gradients, self._slot.output_gradients, strict=True)
-        )
+        expected = self._slot.output_gradients if self._slot else []
+        return [given is None for given in output_gradients] == [static is None for static in expected]
 
     def backward(self, output_gradients: Gradients) -> list[Tensor | None]:
+        gradients = list(chain.from_iterable(self.staged_backward(output_gradients)))
+        by_index = dict(zip(chain.from_iterable(self.stages), gradients, strict=False))
+        return [by_index.get(index, gradient) for index, gradient in enumerate(gradients)]
+
+    def staged_backward(self, output_gradients: Gradients) -> Iterator[Gradients]:
         slot, self._slot = self._slot, None
-        assert slot is not None and slot.backward_graph is not None
-        slot.pool.flight = None
+        assert slot is not None
         for static, given in zip(slot.output_gradients, output_gradients, strict=True):
             if static is not None and given is not None:
                 static.copy_(given)
-        slot.backward_graph.replay()
-        return slot.copy_gradients()
+        for stage in slot.stages[:-1]:
+            yield stage.run()
+        slot.pool.flight = None
+        yield slot.stages[-1].run()
 
 
 class Replayer:

@@ -15,23 +15,33 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_fastpath.apply.blocks import BlockCompiler, has_own_method
+from lightning_fastpath.apply.blocks import BlockCompiler, Ledger, has_own_method
 from lightning_fastpath.observe.intercept import Swap, swapped
 from lightning_fastpath.observe.tree import Spec, flatten, unflatten
 from lightning_fastpath.precision import Ambient
 from lightning_fastpath.rewrites.protocol import Edit, resolve, tallied
+from lightning_fastpath.sharding import Slot
 
 Gradients = Sequence[Tensor | None]
 
 
 @dataclass(frozen=True)
 class Method:
+    """Its calls are flattened from (args, kwargs, lent weights)."""
+
     module: nn.Module
     name: str
+    lent: tuple[Slot, ...] = ()  # FSDP's weights come and go with each call, so they are treated as inputs
 
     def __call__(self, tensors: Sequence[Tensor], spec: Spec) -> Any:
-        args, kwargs = unflatten(tensors, spec)
+        args, kwargs, _ = unflatten(tensors, spec)
         return getattr(self.module, self.name)(*args, **kwargs)
+
+    def lent_weights(self, tensors: Sequence[Tensor], spec: Spec) -> list[Tensor]:
+        return unflatten(tensors, spec)[2] if self.lent else []
+
+    def lending_swaps(self, tensors: Sequence[Tensor], spec: Spec) -> list[Swap]:
+        return [(*slot, weight) for slot, weight in zip(self.lent, self.lent_weights(tensors, spec), strict=True)]
 
     def parameter_swaps(self, substitutes: Mapping[int, Tensor]) -> list[Swap]:
         """Puts each substitute wherever the parameter with that id is registered."""
@@ -48,6 +58,7 @@ class Flight(Protocol):
 
     spec: Spec
     differentiable: tuple[bool, ...]
+    stages: Sequence[Sequence[int]]  # if the backward pass can pause: which of its gradients each stage completes
 
     def take_outputs(self) -> list[Tensor]:
         """Detached, and the caller's to keep."""
@@ -56,6 +67,9 @@ class Flight(Protocol):
 
     def backward(self, output_gradients: Gradients) -> list[Tensor | None]:
         """The gradients of the inputs, then of the trainable parameters."""
+
+    def staged_backward(self, output_gradients: Gradients) -> Iterator[Gradients]:
+        """The gradients of each stage, computed when they are asked for. Without stages, all at once."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +94,10 @@ class Program:
         # Held so that autograd does not build them anew in every step.
         self._accumulators = [get_gradient_edge(parameter) for parameter in self.trainable]
         self.counts: Counter[str] = Counter()  # of what really ran in the last forward pass
+        self.ledger = Ledger()
+        # Compiled code gives zeros where eager gives no gradient, so it is tied to the outputs that its trial used.
+        self.tied_to: tuple[bool, ...] | None = None
+        self.unreached: set[int] = set()  # the gradients that those outputs do not give
         self._edits, self._compiler = edits, compiler
         self._stand_ins: list[Swap] = [
             (vars(block.module), block.name, compiler.stand_in(block.module, block.name, ambient.device_type))
@@ -92,10 +110,11 @@ class Program:
         originals: dict[nn.Module, type] = {module: type(module) for module in mixins}
         self._classes = [(module, cls, _mixed(cls, mixins[module])) for module, cls in originals.items()]
         # Where nothing stands in for a weight, one set of aliases serves all calls.
-        self._plain = self._bind() if all(edit.weights is tuple for edit in edits) else None
+        self._plain = self._bind() if not any(edit.weights for edit in edits) else None
 
     def _bind(self) -> _Binding:
-        substitutes = {id(parameter): weight for edit in self._edits for parameter, weight in edit.weights()}
+        pairs = (pair for edit in self._edits if edit.weights for pair in edit.weights())
+        substitutes = {id(parameter): weight for parameter, weight in pairs}
         aliases = []
         for parameter in self.trainable:
             alias = substitutes[id(parameter)] = nn.Parameter(substitutes.get(id(parameter), parameter).detach())
@@ -113,6 +132,10 @@ class Program:
         inputs = [tensor.detach().requires_grad_(tensor.requires_grad and tracked) for tensor in tensors]
         # Autograd ties a leaf to the stream on which it was first used, so a capture needs new ones.
         binding = self._bind() if capturing or self._plain is None else self._plain
+        if lent := set(map(id, self.method.lent_weights(inputs, spec))):
+            # As parameters, whose sizes the compiler takes to be fixed.
+            inputs = [nn.Parameter(each, each.requires_grad) if id(each) in lent else each for each in inputs]
+            binding = replace(binding, swaps=binding.swaps + self.method.lending_swaps(inputs, spec))
         with self.in_force(self.ambient, binding.swaps), tallied() as counts:
             outputs, output_spec = flatten(self.method(inputs, spec), resolve)
         if [output.dim() for output in outputs] != list(map(len, self.output_orders)):
@@ -122,7 +145,8 @@ class Program:
 
     @contextmanager
     def in_force(self, ambient: Ambient, swaps: list[Swap]) -> Iterator[None]:
-        with ambient.restored(), swapped(swaps), self._compiler.settings() if self._compiler else nullcontext():
+        compiling = self._compiler.settings(self.ledger) if self._compiler else nullcontext()
+        with ambient.restored(), swapped(swaps), compiling:
             try:
                 for module, _, mixed in self._classes:
                     object.__setattr__(module, "__class__", mixed)
@@ -134,6 +158,8 @@ class Program:
 
 class DirectFlight:
     """A pass that launches its kernels itself."""
+
+    stages: Sequence[Sequence[int]] = ()
 
     def __init__(
         self, program: Program, binding: _Binding, inputs: list[Tensor], outputs: list[Tensor], spec: Spec
@@ -150,11 +176,19 @@ class DirectFlight:
         ]
 
     def can_differentiate(self, output_gradients: Gradients) -> bool:
-        return bool(self.outputs)
+        used = tuple(gradient is not None for gradient in output_gradients)
+        return bool(self.outputs) and self._program.tied_to in (None, used)
 
     def backward(self, output_gradients: Gradients) -> list[Tensor | None]:
         owners = [*self._inputs, *self._program.trainable]
         return list(map(_conformed, self.raw_backward(output_gradients), owners))
+
+    def staged_backward(self, output_gradients: Gradients) -> Iterator[Gradients]:
+        yield self.backward(output_gradients)
+
+    @property
+    def aliases(self) -> list[nn.Parameter]:
+        return self._binding.aliases
 
     def raw_backward(self, output_gradients: Gradients) -> list[Tensor | None]:
         """Gradients in the dtype and layout of whatever stood in for each parameter."""
@@ -165,7 +199,7 @@ class DirectFlight:
             # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
             with self._program.in_force(replace(self._program.ambient, autocast=None), swaps):
                 torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
-            return [leaf.grad for leaf in leaves]
+            return [None if index in self._program.unreached else leaf.grad for index, leaf in enumerate(leaves)]
         finally:
             for leaf in leaves:
                 leaf.grad = None

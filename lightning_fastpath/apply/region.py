@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,10 +20,12 @@ from lightning_fastpath.observe.watch import Arguments, watch
 from lightning_fastpath.plan import PlannedRegion
 from lightning_fastpath.precision import Ambient, dtype_name
 from lightning_fastpath.records import Decision, RegionRecord
+from lightning_fastpath.sharding import is_sharded, weight_slots
 
 MAX_WATCHED_CALLS = 64
 MAX_EXACT_VARIANTS = 8  # of one family: calls that differ only in sizes, numbers and module state
 MAX_RECENT_VARIANTS = 3  # more new ones within RARE steps mean that the family never settles
+_PATIENCE = 3  # steps that a region which has run fast may be obstructed for, before it is split
 
 
 class Region:
@@ -34,6 +37,7 @@ class Region:
         self.obstacle: str | None = None  # why it cannot be a region as a whole
         self.notes: dict[str, None] = {}  # why some calls ran in eager
         self._workshop = workshop
+        self._sharded = is_sharded(method.module)
         self._variants: dict[Hashable, list[Variant]] = defaultdict(list)  # by signature, or by family if dynamic
         self._births: dict[Hashable, list[int]] = defaultdict(list)  # by family
         self._watched = self._unsettled = 0
@@ -45,13 +49,15 @@ class Region:
             if step - variant.last_step > 2 * RARE:
                 variant.release_graphs()
         eager = partial(self._eager, args, kwargs)
+        lent = weight_slots(self.method.module) if self._sharded else ()
+        call = (args, kwargs, [holder[name] for holder, name in lent])
         try:
-            tensors, spec = flatten((args, kwargs))
+            tensors, spec = flatten(call)
         except OpaqueValue as opaque:
-            self._refuse(f"it takes {opaque}")
+            self._refuse(f"it takes {opaque}", step)
             return eager()
         ambient = Ambient.current(self._workshop.device.type)
-        arguments = Arguments(tensors, spec, ambient)
+        arguments = Arguments(tensors, spec, ambient, call)
         signature = (spec, ambient, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors])
         if found := self._find(signature):
             return found.call(arguments, step, eager)
@@ -65,18 +71,18 @@ class Region:
         self._watched += 1
         self._workshop.memory.make_room()
         label = self.planned.call.module_path
-        result, findings = watch(self.method.module, self._original(), label, (args, kwargs), arguments)
+        result, findings = watch(self.method.module, self.method.name, label, arguments, lent)
         self._eager_dtypes |= findings.footprint.product_dtypes
         if findings.obstacle:
             self._unsettled += 1
             if not findings.may_settle or self._unsettled > 1:
-                self._refuse(findings.obstacle)
+                self._refuse(findings.obstacle, step)
             return result
         self._unsettled = 0
         births = self._births[family]
         dynamic = len(births) >= MAX_EXACT_VARIANTS or sum(step - b <= RARE for b in births) >= MAX_RECENT_VARIANTS
         births.append(step)
-        subject = Subject(self.method, self.planned.options, ambient, findings, dynamic)
+        subject = Subject(replace(self.method, lent=lent), label, self.planned.options, ambient, findings, dynamic)
         self._variants[family if dynamic else signature].append(Variant(self._workshop, subject, step, self._fall_back))
         return result
 
@@ -127,13 +133,10 @@ class Region:
                 rows.append(("some backward passes", variant.detour_cause))
         return [Decision(self.path, what, why) for what, why in dict.fromkeys(rows)]
 
-    def _original(self) -> Any:
-        return getattr(self.method.module, self.method.name)
-
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(variant.graph_replays for variant in self._all_variants()):
             self._workshop.memory.make_room()
-        return self._original()(*args, **kwargs)
+        return getattr(self.method.module, self.method.name)(*args, **kwargs)
 
     def _find(self, key: Hashable) -> Variant | None:
         candidates = self._variants.get(key, ())
@@ -154,12 +157,13 @@ class Region:
         decided = [variant for variant in variants if variant.outcome is not None]
         return max(decided, key=lambda each: (latest - each.last_step <= 1, each.fast_calls), default=None)
 
-    def _refuse(self, obstacle: str) -> None:
-        if any(variant.fast_calls for variant in self._all_variants()):
+    def _refuse(self, obstacle: str, step: int) -> None:
+        if any(variant.fast_calls and step - variant.last_step <= _PATIENCE for variant in self._all_variants()):
             self.notes[obstacle] = None
             self._fall_back(f"some calls run in eager: {obstacle}")
         else:
             self.obstacle = obstacle
+            self._variants.clear()
             if obstacle != self._told:
                 self._fall_back(f"it cannot run as one region: {obstacle}")
 

@@ -1,6 +1,9 @@
 """What a region changes by running, kept so that a run can be undone."""
 
+import random as python_random
+import sys
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,14 +19,24 @@ class Snapshot:
         # One launch for each dtype. Multiplying by True changes neither a value nor a dtype.
         self._values = [value for tensors in by_dtype.values() for value in torch._foreach_mul(tensors, True)]
         self._random = random_state(device) if random else None
+        generators = [(python_random.getstate, python_random.setstate)]
+        if numpy := sys.modules.get("numpy.random"):
+            generators.append((partial(numpy.get_state, legacy=False), numpy.set_state))
+        self._host_random = [partial(put, get()) for get, put in generators] if random else []
 
     def again(self) -> "Snapshot":
         """The same things as they are now."""
         return Snapshot(self._state, self._device, self._random is not None)
 
+    def covers(self, state: Sequence[Tensor]) -> bool:
+        kept = {(tensor.data_ptr(), tensor.shape) for tensor in self._state}
+        return all((tensor.data_ptr(), tensor.shape) in kept for tensor in state)
+
     def restore(self) -> None:
         for tensor, value in zip(self._state, self._values, strict=True):
             tensor.copy_(value)
+        for put_back in self._host_random:
+            put_back()
         if self._random is not None:
             torch.set_rng_state(self._random[0])
             if self._device.type == "cuda":

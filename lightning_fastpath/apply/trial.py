@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 
 import torch
 
@@ -39,12 +40,17 @@ class _GraphFault(Exception):
 
 
 def run_trial(
-    workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...], no_graph: str | None = None
+    workshop: Workshop,
+    subject: Subject,
+    arguments: Arguments,
+    used: tuple[bool, ...],
+    no_graph: str | None,
+    failures: dict[Recipe, str],
 ) -> Outcome:
-    """``used`` says which outputs get a gradient. ``no_graph`` is a reason, known from earlier, not to capture."""
+    """``used`` says which outputs get a gradient. ``no_graph`` and ``failures`` are known from earlier calls."""
     python_random = random.getstate()
     try:
-        return _Trial(workshop, subject, arguments, used).run(no_graph)
+        return _Trial(workshop, subject, arguments, used).run(no_graph, failures)
     finally:
         random.setstate(python_random)
 
@@ -53,8 +59,9 @@ class _Trial:
     def __init__(self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]) -> None:
         self._workshop, self._subject, self._arguments, self._used = workshop, subject, arguments, used
         self._outcome = Outcome()
+        self._build = lru_cache(maxsize=1)(partial(workshop.build, subject))
 
-    def run(self, no_graph: str | None) -> Outcome:
+    def run(self, no_graph: str | None, failures: dict[Recipe, str]) -> Outcome:
         outcome, options = self._outcome, self._subject.options
         graph = self._may_capture(no_graph)
         try:
@@ -65,16 +72,16 @@ class _Trial:
 
         backend = backend_name(options.backend)
         first = Recipe(compiler=backend != NO_COMPILER, graph=graph)
-        best = self._workshop.build(self._subject, first)
-        failures: dict[Recipe, str] = {}
-        for recipe in _ladder(first, best.rewrites):
+        for recipe in _ladder(first, self._build(first).rewrites):
+            if recipe in failures:
+                continue
             try:
                 try:
                     build = self._attempt(replace(recipe, graph=graph), verifier)
                 except _GraphFault as fault:
                     graph = self._may_capture(str(fault), expected=str(fault).startswith("it waits"))
                 if not graph and outcome.program is None:
-                    build = self._attempt(replace(recipe, graph=False), verifier)
+                    build = self._attempt(recipe, verifier)
             except Exception as error:
                 failures[recipe] = _explain(error)
                 continue
@@ -110,10 +117,13 @@ class _Trial:
         return obstacle is None
 
     def _attempt(self, recipe: Recipe, verifier: Verifier) -> Build:
-        build = self._workshop.build(self._subject, recipe)
+        build = self._build(recipe)
         program, spec, probe = build.program, self._arguments.spec, ProductProbe()
         # Compiled code is tied to strides, so a graph's rehearsal takes inputs like the graph's own.
         tensors = graphs.static_copies(self._arguments.tensors) if recipe.graph else self._arguments.tensors
+        if recipe.compiler:
+            program.tied_to = self._used
+            program.unreached = verifier.unreached(program) if recipe.graph or not self._subject.may_branch else set()
         announce = self._subject.findings.footprint.reads_values
 
         def rehearse() -> DirectFlight:
@@ -132,6 +142,7 @@ class _Trial:
                 reason = "it waits for the device, as .item() does" if waits else f"capture failed: {_explain(error)}"
                 raise _GraphFault(reason) from None
             self._outcome.replayer = replayer
+        program.ledger.on_trial = False
         self._outcome.program, self._outcome.dtypes = program, probe.dtypes
         return build
 
@@ -140,7 +151,7 @@ def _ladder(first: Recipe, rewrites: frozenset[str]) -> Iterator[Recipe]:
     """Recipes from the best to the plainest. The layout goes first, because a ``view`` in the model can forbid it."""
     for compiler in dict.fromkeys([first.compiler, False]):
         for without in dict.fromkeys([frozenset(), rewrites & _LAYOUT, rewrites]):
-            yield Recipe(compiler, first.graph, without)
+            yield Recipe(compiler, False, without)
 
 
 def _explain(error: Exception) -> str:

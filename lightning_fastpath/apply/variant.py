@@ -1,26 +1,32 @@
 """One kind of call of a region, from its first sight to running fast."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from lightning_fastpath.apply.bridge import Crossing
+from lightning_fastpath.apply.graphs import Replayer
 from lightning_fastpath.apply.program import Flight, Program
 from lightning_fastpath.apply.snapshot import Snapshot
 from lightning_fastpath.apply.trial import Outcome, run_trial
-from lightning_fastpath.apply.workshop import Subject, Workshop
+from lightning_fastpath.apply.workshop import Recipe, Subject, Workshop
 from lightning_fastpath.errors import summarize
+from lightning_fastpath.observe.ops import collectives_so_far
 from lightning_fastpath.observe.reach import structure_guard
-from lightning_fastpath.observe.watch import Arguments
+from lightning_fastpath.observe.watch import Arguments, Findings, watch
 
 RARE = 20  # a call seen in fewer than one of so many steps, such as a short last batch, stays eager
 _LEARNING_STEPS = 3
 _TOLERATED_DETOURS = 2
+_VERIFIED_SIZES = 3  # of a variant that takes any size
+_MAX_TRIALS = 16
 
 
 class Variant:
     def __init__(self, workshop: Workshop, subject: Subject, step: int, on_fault: Callable[[str], None]) -> None:
         self.subject = subject
-        self.guard = structure_guard(subject.method.module) if subject.dynamic else subject.findings.guard
+        method = subject.method
+        self.guard = structure_guard(method.module, bool(method.lent)) if subject.dynamic else subject.findings.guard
         self.outcome: Outcome | None = None
         self.first_step = self.last_step = step
         self.fast_calls = self.graph_replays = self.detours = 0
@@ -30,6 +36,9 @@ class Variant:
         self._steps = 1
         self._learning_steps = 0
         self._no_graph: str | None = None
+        self._failures: dict[Recipe, str] = {}
+        self._verified_sizes: set[tuple[Any, ...]] = set()
+        self._trials = self._unsettled = 0
         # Which outputs get a gradient. With several candidates, only a real backward pass can tell.
         differentiable = subject.findings.differentiable_outputs
         self._used = differentiable if sum(differentiable) <= 1 else None
@@ -42,10 +51,10 @@ class Variant:
             self._learning_steps += new_step
             if self._used is None and self._learning_steps <= _LEARNING_STEPS:
                 return self._run(self._workshop.eager(self.subject), arguments, eager)
-            self._try_out(arguments)
-        if self.outcome is None or self.outcome.program is None:
-            return eager()
-        return self._run(self.outcome.program, arguments, eager)
+            return self._try_out(arguments, eager)
+        if self._is_due_another_trial(arguments):
+            return self._try_out(arguments, eager)
+        return self._run_best(arguments, eager)
 
     def release_graphs(self) -> None:
         if self.outcome and self.outcome.replayer:
@@ -59,54 +68,105 @@ class Variant:
         if cause := self.subject.findings.obstacle or (self.detour_cause if too_many else None):
             self._give_up(cause)
 
-    def _try_out(self, arguments: Arguments) -> None:
-        self.subject.findings.guard.refresh()  # a dynamic variant's attributes may have moved since it was watched
+    def _is_due_another_trial(self, arguments: Arguments) -> bool:
+        if self.outcome is None or self.outcome.program is None or self._trials >= _MAX_TRIALS:
+            return False
+        few_sizes = self.subject.dynamic and self.subject.options.verify and len(self._verified_sizes) < _VERIFIED_SIZES
+        return self.outcome.program.ledger.met_untried or (few_sizes and _sizes(arguments) not in self._verified_sizes)
+
+    def _try_out(self, arguments: Arguments, eager: Callable[[], Any]) -> Any:
+        self._trials += 1
         self._workshop.memory.clear_for_trial()
+        if self.subject.may_branch:  # a trial repeats the call, so this very call must be shown to be repeatable
+            before, method = Snapshot(self.subject.state, self._workshop.device), self.subject.method
+            result, findings = watch(method.module, method.name, self.subject.label, arguments, method.lent)
+            if not self._adopt(findings) or not before.covers(findings.state):
+                return result
+            del result
+            before.restore()
+        earlier = self.outcome.program if self.outcome else None
         used = self._used or self.subject.findings.differentiable_outputs
-        self.outcome = run_trial(self._workshop, self.subject, arguments, used, self._no_graph)
+        self.outcome = run_trial(self._workshop, self.subject, arguments, used, self._no_graph, self._failures)
+        self._verified_sizes.add(_sizes(arguments))
+        if earlier and self.outcome.program:
+            self.outcome.program.ledger.tried |= earlier.ledger.tried
         if self.outcome.faults:
             self._on_fault("; ".join(self.outcome.faults))
+        return self._run_best(arguments, eager)
 
-    def _run(self, program: Program, arguments: Arguments, eager: Callable[[], Any]) -> Any:
+    def _adopt(self, findings: Findings) -> bool:
+        if findings.obstacle:
+            self._unsettled += 1
+            if not findings.may_settle or self._unsettled > 1:
+                self._give_up(findings.obstacle)
+            return False
+        self._unsettled = 0
+        findings.footprint.reads_values |= self.subject.findings.footprint.reads_values
+        self.subject = replace(self.subject, findings=findings)
+        if not self.subject.dynamic:
+            self.guard = findings.guard
+        return True
+
+    def _run_best(self, arguments: Arguments, eager: Callable[[], Any]) -> Any:
+        if self.outcome is None or self.outcome.program is None:
+            return eager()
+        if self.outcome.replayer is None:
+            return self._run(self.outcome.program, arguments, eager)
+        return self._replay(self.outcome.replayer, arguments, eager)
+
+    def _replay(self, replayer: Replayer, arguments: Arguments, eager: Callable[[], Any]) -> Any:
         findings = self.subject.findings
-        replayer = self.outcome.replayer if self.outcome else None
-        before = Snapshot(findings.state, self._workshop.device, findings.footprint.draws_random or replayer is None)
-        flight: Flight | None
+        before = Snapshot(findings.state, self._workshop.device, findings.footprint.draws_random)
         try:
-            program.before_call()
-            if replayer is not None:
-                flight = replayer.start(arguments.tensors, arguments.spec)
-            else:
-                flight = self._start_directly(program, arguments)
+            replayer.program.before_call()
+            flight = replayer.start(arguments.tensors, arguments.spec)
         except Exception as error:
             cause = summarize(error)
         else:
             if flight is None:
                 self.ran_out_of_graphs = True
                 return eager()
-            self.fast_calls += self.outcome is not None
-            self.graph_replays += replayer is not None
-            crossing = Crossing(program, flight, arguments.spec, before, self.guard, self._on_backward)
-            return crossing.result(arguments.tensors)
+            self.graph_replays += 1
+            return self._cross(replayer.program, flight, arguments, before)
+        before.restore()
+        replayer.release()
+        self.outcome, self._no_graph = None, f"a later capture failed ({cause})"
+        return eager()
+
+    def _run(self, program: Program, arguments: Arguments, eager: Callable[[], Any]) -> Any:
+        """Without a graph the code may take a path that was never watched. A call with side effects is taken back."""
+        findings = self.subject.findings
+        guards = [findings.guard, findings.unnamed] if self.subject.may_branch else [findings.guard]
+        for guard in guards if self.subject.may_branch else ():
+            guard.refresh()
+        before, collectives = Snapshot(self.subject.state, self._workshop.device), collectives_so_far()
+        try:
+            program.before_call()
+            flight = program.start(arguments.tensors, arguments.spec)
+        except Exception as error:
+            if collectives_so_far() != collectives:
+                raise  # a second attempt would wait for the other ranks for ever
+            cause = f"a call failed ({summarize(error)})"
+        else:
+            if collectives_so_far() != collectives:
+                self._give_up("it communicates with other ranks")
+                return self._cross(program, flight, arguments, before)
+            if not (changed := next((guard.changed() for guard in guards if not guard.holds()), None)):
+                return self._cross(program, flight, arguments, before)
+            cause = f"it changes {changed}"
+            del flight
 
         before.restore()
-        self.release_graphs()
+        for guard in guards:
+            guard.roll_back()
         result = eager()  # if the exception was the user's own, this raises it as it would have been raised
-        if replayer is None:
-            self._give_up(f"a call failed ({cause})")
-        else:
-            self.outcome, self._no_graph = None, f"a later capture failed ({cause})"
+        self._give_up(cause)
         return result
 
-    def _start_directly(self, program: Program, arguments: Arguments) -> Flight:
-        """Without a graph the code may take a path that was never watched, so it is checked for side effects."""
-        guard = self.subject.findings.guard
-        if self.subject.dynamic:
-            guard.refresh()
-        flight = program.start(arguments.tensors, arguments.spec)
-        if not guard.holds():
-            raise RuntimeError(f"it changed {guard.changed()}")
-        return flight
+    def _cross(self, program: Program, flight: Flight, arguments: Arguments, before: Snapshot) -> Any:
+        self.fast_calls += self.outcome is not None
+        crossing = Crossing(program, flight, arguments.spec, before, self.guard, self._on_backward)
+        return crossing.result(arguments.tensors)
 
     def _on_backward(self, used: tuple[bool, ...], detour_cause: str | None) -> None:
         if detour_cause:
@@ -118,3 +178,7 @@ class Variant:
         self.release_graphs()
         self.outcome = Outcome(faults=[f"it is left untouched: {cause}"])
         self._on_fault(self.outcome.faults[0])
+
+
+def _sizes(arguments: Arguments) -> tuple[Any, ...]:
+    return tuple(tensor.shape for tensor in arguments.tensors)

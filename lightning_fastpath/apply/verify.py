@@ -1,6 +1,6 @@
 """Runs a candidate on the user's batch and compares it with eager."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +24,7 @@ class _Results:
     spec: Spec
     forward: numerics.Sketches
     backward: numerics.Sketches
+    differentiated: set[str]
     random_state: list[Tensor]
 
 
@@ -32,15 +33,26 @@ class Verifier:
 
     def __init__(self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]) -> None:
         self._subject, self._arguments, self._used, self._device = subject, arguments, used, workshop.device
-        self._before = Snapshot(subject.findings.state, workshop.device)
+        self._before = Snapshot(subject.state, workshop.device)
         self._names = {id(parameter): name for name, parameter in subject.method.module.named_parameters()}
+        findings, tensors = subject.findings, arguments.tensors
+        self._has_spare_outputs = used != findings.differentiable_outputs
+        if subject.options.verify or self._has_spare_outputs:
+            self._reference = self._run_eager(workshop.eager(subject), tensors)
         if subject.options.verify:
-            findings = subject.findings
-            dtypes = findings.footprint.product_dtypes | {parameter.dtype for parameter in findings.parameters}
+            lent = subject.method.lent_weights(tensors, arguments.spec)
+            weights = [*findings.parameters, *{id(weight): weight for weight in lent}.values()]
+            dtypes = findings.footprint.product_dtypes | {weight.dtype for weight in weights}
             self._step = numerics.rounding_step(dtypes, workshop.device.type == "cuda" and any(subject.ambient.tf32))
-            nudge = Edit(weights=numerics.nudged(findings.parameters, self._step).copy)
-            self._reference = self._run_eager(workshop.eager(subject))
-            self._rerun = self._run_eager(workshop.eager(subject, nudge))
+            nudged = numerics.nudged(weights, self._step)
+            moved = {id(weight): copy.requires_grad_(weight.requires_grad) for weight, copy in nudged if lent}
+            program = workshop.eager(subject, Edit(weights=None if lent else nudged.copy))
+            self._rerun = self._run_eager(program, [moved.get(id(tensor), tensor) for tensor in tensors])
+
+    def unreached(self, program: Program) -> set[int]:
+        """Which of the program's gradients only the unused outputs would give."""
+        names = self._gradient_names(program) if self._has_spare_outputs else []
+        return {index for index, name in enumerate(names) if name not in self._reference.differentiated}
 
     def check(self, program: Program, start: Callable[[], Flight | None], first_run: bool) -> None:
         """Raise what the candidate raises, or Mismatch. With ``verify=False`` the values are not compared."""
@@ -64,8 +76,14 @@ class Verifier:
         if not all(map(torch.equal, results.random_state, reference.random_state)):
             raise Mismatch("it draws other random numbers than eager")
 
-    def _run_eager(self, program: Program) -> _Results:
-        return self._run(program, lambda: program.start(self._arguments.tensors, self._arguments.spec))
+    def _gradient_names(self, program: Program | None) -> list[str]:
+        """Those of one program, or all that any could give."""
+        inputs = [self._names.get(id(each), f"input {index}") for index, each in enumerate(self._arguments.tensors)]
+        weights = [self._names[id(each)] for each in program.trainable] if program else self._names.values()
+        return [f"the gradient of {name}" for name in (*inputs, *weights)]
+
+    def _run_eager(self, program: Program, tensors: Sequence[Tensor]) -> _Results:
+        return self._run(program, lambda: program.start(tensors, self._arguments.spec))
 
     def _run(self, program: Program, start: Callable[[], Flight | None]) -> _Results:
         sketch = numerics.sketch if self._subject.options.verify else lambda _: None
@@ -75,17 +93,16 @@ class Verifier:
             assert flight is not None
             outputs = flight.take_outputs()
             forward = {f"output {index}": sketch(output) for index, output in enumerate(outputs)}
-            forward |= {f"buffer {index}": sketch(state) for index, state in enumerate(self._subject.findings.state)}
+            forward |= {f"buffer {index}": sketch(state) for index, state in enumerate(self._subject.state)}
             used = [wanted and possible for wanted, possible in zip(self._used, flight.differentiable, strict=True)]
-            names = [f"input {index}" for index in range(len(self._arguments.tensors))]
-            backward = {f"the gradient of {name}": None for name in (*names, *self._names.values())}
+            gradients = {}
             if any(used):
                 directions = [_direction(output, seed) if used[seed] else None for seed, output in enumerate(outputs)]
                 del outputs
-                names += [self._names[id(parameter)] for parameter in program.trainable]
-                for name, gradient in zip(names, flight.backward(directions), strict=True):
-                    backward[f"the gradient of {name}"] = sketch(gradient)  # type: ignore[assignment]
-            return _Results(outline(flight.spec), forward, backward, random_state(self._device))
+                pairs = zip(self._gradient_names(program), flight.backward(directions), strict=True)
+                gradients = {name: sketch(gradient) for name, gradient in pairs if gradient is not None}
+            backward = {name: gradients.get(name) for name in self._gradient_names(None)}
+            return _Results(outline(flight.spec), forward, backward, set(gradients), random_state(self._device))
         finally:
             self._before.restore()
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
+from torch import Tensor, nn
 
 from lightning_fastpath.apply import graphs
 from lightning_fastpath.apply.blocks import BlockCompiler
@@ -12,6 +14,7 @@ from lightning_fastpath.backends import create_compiler
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.observe.ops import storage_id
+from lightning_fastpath.observe.tree import is_ordinary
 from lightning_fastpath.observe.watch import Findings
 from lightning_fastpath.plan import find_blocks
 from lightning_fastpath.precision import Ambient
@@ -24,10 +27,26 @@ class Subject:
     """One kind of call of one region."""
 
     method: Method
+    label: str
     options: RegionOptions
     ambient: Ambient
     findings: Findings
     dynamic: bool  # it stands for calls of any size, and with any values in the module's attributes
+
+    @property
+    def may_branch(self) -> bool:
+        """Whether a call can take another path than the watched one took."""
+        return self.dynamic or self.findings.footprint.reads_values
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [] if self.method.lent else list(self.method.module.parameters())
+
+    @cached_property
+    def state(self) -> list[Tensor]:
+        """The tensors that a call may update."""
+        buffers = self.method.module.buffers() if self.may_branch else ()
+        return [*self.findings.state, *(each.data for each in buffers if is_ordinary(each) and each.is_contiguous())]
 
 
 @dataclass(frozen=True)
@@ -63,13 +82,11 @@ class Workshop:
         self._compilers: dict[tuple[object, ...], BlockCompiler | None] = {}
 
     def eager(self, subject: Subject, *edits: Edit) -> Program:
-        parameters = list(subject.method.module.parameters())
-        return Program(subject.method, subject.ambient, parameters, subject.findings.output_orders, edits)
+        return Program(subject.method, subject.ambient, subject.parameters, subject.findings.output_orders, edits)
 
     def build(self, subject: Subject, recipe: Recipe) -> Build:
         findings, method = subject.findings, subject.method
-        # Whether every call takes the path that the watched call took.
-        one_path = recipe.graph or not (subject.dynamic or findings.footprint.reads_values)
+        one_path = recipe.graph or not subject.may_branch
         ran = [member for member in method.module.modules() if member is method.module or id(member) in findings.called]
         uses = [(parameter, findings.footprint.uses[storage_id(parameter)]) for parameter in findings.parameters]
         site = Site(
@@ -95,7 +112,7 @@ class Workshop:
         program = Program(
             method,
             subject.ambient,
-            findings.parameters if one_path else list(method.module.parameters()),
+            findings.parameters if one_path else subject.parameters,
             findings.output_orders,
             list(edits.values()),
             self._compiler(subject, edits) if recipe.compiler else None,

@@ -94,16 +94,18 @@ def _add_callback(connector: Any, callback: Any) -> None:
 
 
 def unsupported_engine(trainer: Any) -> str | None:
-    """Why the model's parameters cannot be handled as plain tensors, if they cannot."""
+    """Why the model's parameters cannot be handled, if they cannot."""
     strategy = trainer.strategy
     if getattr(trainer.lightning_module, "_compiler_ctx", None):
         return "the user has compiled the whole LightningModule"
-    for namespace in NAMESPACES:
-        kinds = namespace.strategies
-        plain = isinstance(strategy, kinds.SingleDeviceStrategy | kinds.DDPStrategy)
-        if plain and not isinstance(strategy, kinds.DeepSpeedStrategy):
+    for kinds in (namespace.strategies for namespace in NAMESPACES):
+        if isinstance(strategy, kinds.FSDPStrategy):
+            flattened = any(vars(each).get("_fsdp_use_orig_params") is False for each in strategy.model.modules())
+            return "FSDP has replaced the parameters, because use_orig_params is False" if flattened else None
+        known = isinstance(strategy, kinds.SingleDeviceStrategy | kinds.DDPStrategy | kinds.ModelParallelStrategy)
+        if known and not isinstance(strategy, kinds.DeepSpeedStrategy):
             return None
-    return f"{type(strategy).__name__} manages the parameters itself, and only one device and DDP are supported"
+    return f"{type(strategy).__name__} is not one of the supported engines: one device, DDP, FSDP and FSDP2"
 
 
 def logging_step(trainer: Any) -> int:

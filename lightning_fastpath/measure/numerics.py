@@ -8,9 +8,12 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+Weight = TypeVar("Weight", bound=Tensor)
 
 _SAMPLE = 1 << 14
 _NUDGED_BYTES = 64 << 20
@@ -55,7 +58,7 @@ def rounding_step(dtypes: set[torch.dtype], tf32: bool) -> float:
     return max(steps, default=_MIN_STEP[torch.float32])
 
 
-def nudged(parameters: Sequence[nn.Parameter], step: float) -> list[tuple[nn.Parameter, Tensor]]:
+def nudged(parameters: Sequence[Weight], step: float) -> list[tuple[Weight, Tensor]]:
     """Copies of the smallest weights, each element moved by up to half a step. Later roundings all fall anew."""
     copies, budget = [], _NUDGED_BYTES
     for index, parameter in enumerate(sorted(parameters, key=Tensor.numel)):

@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_fastpath.observe.intercept import Interceptor, swapped
 from lightning_fastpath.records import Call, join_path
+from lightning_fastpath.sharding import named_children
 
 
 def is_precompiled(module: nn.Module) -> bool:
@@ -80,7 +81,7 @@ def _candidates(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[
         return
     seen.add(id(module))
     yield path, module
-    for name, child in module.named_children():
+    for name, child in named_children(module):
         yield from _candidates(child, join_path(path, name), seen)
 
 

@@ -1,5 +1,6 @@
 """A record of Python state that can be checked on every call."""
 
+from collections import deque
 from collections.abc import Callable
 from itertools import compress, count, repeat
 from operator import attrgetter, is_, is_not
@@ -98,6 +99,18 @@ class Guard:
         self._lengths = list(map(len, self._containers))
         self._tensor_facts = self._current_tensor_facts()
         self._readings = self._current_readings()
+
+    def roll_back(self) -> None:
+        """Undo what a call has assigned or appended, so that it can be run again."""
+        for index in list(compress(count(), map(is_not, self._current_values(), self._values))):
+            holder, key, value = self._dicts[index], self._keys[index], self._values[index]
+            if value is _GONE:
+                del holder[key]
+            else:
+                holder[key] = value
+        for container, length in (*zip(self._containers, self._lengths, strict=True), *zip(self._empty, repeat(0))):
+            while len(container) > length and isinstance(container, dict | list | deque):
+                container.popitem() if isinstance(container, dict) else container.pop()
 
     def _current_values(self) -> Any:
         return map(dict.get, self._dicts, self._keys, repeat(_GONE))

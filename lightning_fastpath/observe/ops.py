@@ -1,19 +1,22 @@
 """What a call does on the level of tensor operations."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_fastpath.errors import summarize
 from lightning_fastpath.observe.tree import is_ordinary
+
+Copies = list[tuple[Tensor, Tensor]]
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.convolution, aten._convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
@@ -68,6 +71,39 @@ class ProductProbe(_Passive):
         if getattr(op, "overloadpacket", None) in _PRODUCTS:
             self.dtypes.add(args[1].dtype)
         return op(*args, **(kwargs or {}))
+
+
+def note_hidden_work(footprint: Footprint, outputs: list[Tensor], inputs: list[Tensor], buffers: Copies) -> None:
+    """Triton kernels and C extensions go past the probe. Autograd still knows their weights, and copies their writes."""
+    edges = (get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad)
+    waiting, seen = [output.grad_fn for output in outputs], {None, *edges}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+            if (leaf := getattr(node, "variable", None)) is not None:
+                footprint.trainable[id(leaf)] = leaf
+                footprint.outside.setdefault(storage_id(leaf), leaf)
+                footprint.uses.setdefault(storage_id(leaf), [None])
+    for buffer, before in buffers:
+        if storage_id(buffer) not in footprint.written and not _same_bits(buffer, before):
+            footprint.written[storage_id(buffer)] = [buffer]
+
+
+def _same_bits(now: Tensor, before: Tensor) -> bool:
+    return torch.equal(now.reshape(-1).contiguous().view(torch.uint8), before.reshape(-1).view(torch.uint8))
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def collectives_so_far() -> int:
+    total = 0
+    for group in torch.distributed.distributed_c10d._world.pg_map if is_distributed() else ():
+        with suppress(RuntimeError):  # only gloo, NCCL and their like keep count
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return total
 
 
 class OpProbe(_Passive):

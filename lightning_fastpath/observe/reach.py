@@ -9,20 +9,23 @@ import collections
 import contextvars
 import enum
 import functools
+import os
 import pickle
 import random
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_fastpath.observe.guard import Guard
+from lightning_fastpath.observe.ops import storage_id
 from lightning_fastpath.observe.tree import is_ordinary
 from lightning_fastpath.records import join_path
+from lightning_fastpath.sharding import Slot
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -40,29 +43,35 @@ def is_library(module_name: Any) -> bool:
     return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
 
 
-def structure_guard(module: nn.Module) -> Guard:
+def structure_guard(module: nn.Module, sharded: bool) -> Guard:
     """Guards a module's members, modes and hooks, and none of its other attributes."""
     guard = Guard()
     for path, member in module.named_modules():
         attributes = vars(member)
         guard.add_entry(attributes, "training", path)
-        for name in (*HOOKS, *_MEMBERS):
+        members = ("_buffers", "_modules") if sharded else _MEMBERS
+        for name in (*HOOKS, *members):
             guard.add_length(attributes[name], f"{path}.{name}")
-        for name in _MEMBERS:
+        for name in members:
             for key in attributes[name]:
                 guard.add_entry(attributes[name], key, path)
-    for path, parameter in module.named_parameters():
+    for path, parameter in () if sharded else module.named_parameters():
         guard.add_tensor(parameter, path)
     return guard
 
 
 class Reach:
-    def __init__(self) -> None:
+    def __init__(self, lent: Sequence[Slot]) -> None:
         self.guard = Guard()
         self.generators = Guard()  # a call must not advance them, but they may move between calls
+        self.unnamed = Guard()
         self.obstacle: str | None = None
         self.graph_obstacle: str | None = None
         self.loose_parameters: dict[int, str] = {}  # those that are also held outside `_parameters`
+        self.derived_tensors: dict[int, str] = {}  # by storage: those with an autograd history
+        self.storages: set[int] = set()  # of all guarded tensors
+        self._lent = {(id(holder), name) for holder, name in lent}  # inputs, not state
+        self._lenders = {id(holder) for holder, _ in lent}
         self._names: set[Any] = {"forward"}
         self._waiting: dict[Any, list[Callable[[], None]]] = collections.defaultdict(list)
         self._seen: dict[int, Any] = {}
@@ -81,6 +90,11 @@ class Reach:
         if id(member) not in self._seen:
             self._note_name(_ANY_MEMBER)
             self._drain()
+
+    def add_environment_variable(self, name: str) -> None:
+        if ("environ", name) not in self._names:
+            self._names.add(("environ", name))
+            self.guard.add_reader(functools.partial(os.environ.get, name), f"the environment variable {name}")
 
     def _note_name(self, name: Any) -> None:
         self._names.add(name)
@@ -128,6 +142,9 @@ class Reach:
         if isinstance(value, Tensor):
             if is_ordinary(value):
                 self.guard.add_tensor(value, label)
+                self.storages.add(storage_id(value))
+                if value.grad_fn is not None:
+                    self.derived_tensors[storage_id(value)] = label
         elif isinstance(value, types.ModuleType):
             if not is_library(value.__name__):
                 for name in list(vars(value)):
@@ -230,13 +247,14 @@ class Reach:
         if not isinstance(attributes, dict) or attributes is value:
             return
         is_module = isinstance(value, nn.Module)
-        self.guard.add_length(attributes, label)
+        if id(attributes) not in self._lenders:
+            self.guard.add_length(attributes, label)
         for name, attribute in list(attributes.items()):
             if is_module and name in HOOKS:
                 self.guard.add_length(attribute, f"{label}.{name}")
             elif is_module and name in _MEMBERS:
                 self._visit_members(attribute, label, by_name=name == "_modules" and not is_library(cls.__module__))
-            elif not (is_module and name in _BOOKKEEPING):
+            elif not (is_module and name in _BOOKKEEPING) and (id(attributes), name) not in self._lent:
                 # Every attribute is guarded, since getattr can compute a name. Only named ones are followed.
                 self.guard.add_entry(attributes, name, label)
                 follow = functools.partial(self._queue.append, (attribute, join_path(label, str(name))))
@@ -244,11 +262,16 @@ class Reach:
                     follow()
                 elif not isinstance(attribute, _ATOMS):
                     self._when_named(name, follow)
+                    if type(attribute) in (list, dict, collections.deque):
+                        self.unnamed.add_length(attribute, join_path(label, str(name)))
 
     def _visit_members(self, members: dict[str, Any], label: str, by_name: bool) -> None:
         self._seen[id(members)] = members
-        self.guard.add_length(members, label)
+        if id(members) not in self._lenders:
+            self.guard.add_length(members, label)
         for name, member in members.items():
+            if (id(members), name) in self._lent:
+                continue
             self.guard.add_entry(members, name, label)
             if by_name:  # a part that the call never names, such as a decoder, is not worth guarding
                 follow = functools.partial(self._queue.append, (member, join_path(label, name)))

@@ -1,11 +1,12 @@
 """Runs one real call in eager, and finds out whether it could be repeated, replaced and replayed."""
 
 import cProfile
+import os
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from operator import is_
 from types import FrameType
@@ -16,13 +17,15 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from lightning_fastpath.observe.guard import Guard
-from lightning_fastpath.observe.ops import DtypeReadProbe, Footprint, OpProbe, storage_id
+from lightning_fastpath.observe.ops import DtypeReadProbe, Footprint, OpProbe, note_hidden_work, storage_id
 from lightning_fastpath.observe.reach import HOOKS, Reach, is_library
 from lightning_fastpath.observe.tree import OpaqueValue, Spec, constants, flatten, is_ordinary
 from lightning_fastpath.precision import Ambient
+from lightning_fastpath.sharding import Slot
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _TENSOR_HOOK = Tensor.register_hook.__code__
+_ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
 _OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "datetime", "_socket"})
 
 
@@ -31,6 +34,7 @@ class Arguments:
     tensors: list[Tensor]
     spec: Spec
     ambient: Ambient
+    given: tuple[Any, Any, Any]  # what the tensors and the spec were taken from: (args, kwargs, lent weights)
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Findings:
     """What one call showed. With no obstacle, the call is a function of its tensors and of what ``guard`` covers."""
 
     guard: Guard
+    unnamed: Guard  # containers that it did not use, but that another path through it might add to
     footprint: Footprint = field(default_factory=Footprint)
     called: dict[int, int] = field(default_factory=dict)  # the ids of the modules that ran, with their outputs' sizes
     parameters: list[nn.Parameter] = field(default_factory=list)  # those that it read
@@ -48,16 +53,17 @@ class Findings:
     obstacle: str | None = None
     may_settle: bool = False  # the obstacle may be only a cache that is filled on first use
     graph_obstacle: str | None = None
-    backward_passes: int = 0
+    handles_generator: bool = False
 
 
-def watch(
-    module: nn.Module, method: Callable[..., Any], label: str, call: tuple[Any, Any], arguments: Arguments
-) -> tuple[Any, Findings]:
-    """Call ``method`` once with ``call``, its (args, kwargs)."""
-    reach = Reach()
-    findings = Findings(reach.guard)
+def watch(module: nn.Module, name: str, label: str, arguments: Arguments, lent: Sequence[Slot]) -> tuple[Any, Findings]:
+    """Call the module's method once."""
+    method, call = getattr(module, name), arguments.given
+    reach = Reach(lent)
+    findings = Findings(reach.guard, reach.unnamed)
+    buffers = []
     with findings.footprint.inspecting():
+        buffers = [(each, each.clone()) for each in module.buffers() if is_ordinary(each) and each.is_contiguous()]
         for root in (module, method, *constants(arguments.spec)):
             reach.add_root(root, label)
         reach.generators.add_reader(_global_random_state, "Python's or NumPy's random state")
@@ -70,17 +76,21 @@ def watch(
         result = method(*call[0], **call[1])
 
     with findings.footprint.inspecting():
+        with suppress(OpaqueValue):
+            note_hidden_work(findings.footprint, flatten(result)[0], arguments.tensors, buffers)
         findings.obstacle = (
             _hooks(findings, module, label)
             or findings.footprint.obstacle
             or reach.obstacle
-            or _sort_tensors(findings, module, arguments, reach)
+            or _sort_tensors(findings, module, arguments, reach, bool(lent))
             or _inspect_result(findings, result, call, arguments)
             or findings.obstacle
         )
         if findings.obstacle is None and (changed := reach.guard.changed() or reach.generators.changed()):
             findings.obstacle, findings.may_settle = f"it changes {changed}", True
     findings.obstacle = findings.obstacle or findings.footprint.obstacle
+    if findings.handles_generator and findings.footprint.draws_random:
+        findings.graph_obstacle = "it seeds or rewinds the random state, as an activation checkpoint with dropout does"
     findings.graph_obstacle = findings.graph_obstacle or findings.footprint.graph_obstacle or reach.graph_obstacle
     findings.footprint.outside.clear()  # they include the batch
     findings.footprint.trainable.clear()
@@ -99,6 +109,10 @@ class _CodeListener:
             if code is _MODULE_CALL:
                 with self._findings.footprint.inspecting():
                     self._reach.add_member(frame.f_locals["self"])
+            elif code is _ENVIRONMENT_READ and isinstance(name := frame.f_locals["key"], str):
+                self._reach.add_environment_variable(name)
+            elif frame.f_globals.get("__name__") in ("torch.random", "torch.cuda.random"):
+                self._findings.handles_generator = True
             elif code is _TENSOR_HOOK:
                 self._findings.obstacle, self._findings.may_settle = "it registers a hook on a tensor", False
             elif not is_library(frame.f_globals.get("__name__")):
@@ -152,11 +166,13 @@ def _hooks(findings: Findings, module: nn.Module, label: str) -> str | None:
     return None
 
 
-def _sort_tensors(findings: Findings, module: nn.Module, arguments: Arguments, reach: Reach) -> str | None:
+def _sort_tensors(
+    findings: Findings, module: nn.Module, arguments: Arguments, reach: Reach, sharded: bool
+) -> str | None:
     """Sort the outside tensors into inputs, parameters, state and the rest. Returns an obstacle."""
     footprint = findings.footprint
     inputs = set(map(storage_id, arguments.tensors))
-    own = {id(parameter): parameter for parameter in module.parameters() if is_ordinary(parameter)}
+    own = {id(parameter): parameter for parameter in module.parameters() if is_ordinary(parameter) and not sharded}
     findings.parameters = [parameter for parameter in own.values() if storage_id(parameter) in footprint.outside]
     parameters = set(map(storage_id, findings.parameters))
     for tensor in filter(is_ordinary, (*findings.parameters, *module.buffers())):
@@ -169,6 +185,9 @@ def _sort_tensors(findings: Findings, module: nn.Module, arguments: Arguments, r
     for parameter in findings.parameters:
         if id(parameter) in reach.loose_parameters:
             return f"it holds a parameter a second time, in {reach.loose_parameters[id(parameter)]}"
+    for storage, label in reach.derived_tensors.items():
+        if storage in footprint.outside and storage in inputs | parameters:
+            return f"it reads {label}, which autograd has derived from a weight or argument outside the call"
     known = {*own, *map(id, arguments.tensors)}
     if footprint.trainable.keys() - known or any(
         tensor.requires_grad for storage, tensor in footprint.outside.items() if storage not in inputs | parameters
@@ -176,12 +195,16 @@ def _sort_tensors(findings: Findings, module: nn.Module, arguments: Arguments, r
         return "it uses a trainable tensor that is neither its parameter nor its argument"
     findings.state = [tensor.data for tensors in footprint.written.values() for tensor in tensors]
     findings.held = [tensor for storage, tensor in footprint.outside.items() if storage not in inputs | parameters]
+    if not reach.storages.issuperset(map(storage_id, findings.held)):
+        findings.graph_obstacle = "it reads a tensor by a route that cannot be guarded"
+    if sharded:
+        findings.graph_obstacle = "it would keep a whole copy of the weights that FSDP has sharded"
     if any(tensor.device.type != arguments.ambient.device_type for tensor in footprint.outside.values()):
         findings.graph_obstacle = "it reads a tensor on another device"
     return None
 
 
-def _inspect_result(findings: Findings, result: Any, call: tuple[Any, Any], arguments: Arguments) -> str | None:
+def _inspect_result(findings: Findings, result: Any, call: Any, arguments: Arguments) -> str | None:
     try:
         outputs, _ = flatten(result)
         tensors, spec = flatten(call)
@@ -208,13 +231,16 @@ def _watch_backward(findings: Findings, output: Tensor, alone: bool) -> None:
     def on_gradient(_: Tensor) -> None:
         nonlocal passes
         passes += 1
-        findings.backward_passes += 1
         if torch.is_grad_enabled():
             findings.obstacle = "the step differentiates it twice, as a gradient penalty does"
         elif passes > 1:
             findings.obstacle = "the step runs several backward passes through it"
-        elif not alone and len(hooks) > 1:
+        elif not alone and sum(not _is_fsdps(hook) for hook in hooks.values()) > 1:
             findings.obstacle = "the step hooks an output that the others may depend on"
 
     output.register_hook(on_gradient)
     hooks: Any = output._backward_hooks
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.fsdp")

@@ -45,7 +45,7 @@ class Edit:
 
     counts: Mapping[str, int] = field(default_factory=dict)  # more can be counted at run time, with `count`
     mixins: Sequence[tuple[nn.Module, type]] = ()
-    weights: Callable[[], Iterable[tuple[nn.Parameter, Tensor]]] = tuple  # stand-ins, asked for before each forward
+    weights: Callable[[], Iterable[tuple[Tensor, Tensor]]] | None = None  # stand-ins, for each forward
     graph_pass: GraphPass | None = None
     before_call: Callable[[], None] | None = None  # runs outside any graph
 

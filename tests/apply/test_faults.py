@@ -1,13 +1,17 @@
 """A fault costs speed, never a step."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
 from lightning_fastpath import FastPath
-from lightning_fastpath.apply import cuda_capture
+from lightning_fastpath.apply import cuda_capture, graphs, program, workshop
 from lightning_fastpath.errors import FallbackError
-from tests.training import CPU, ConvNet, Target, Task, compare, fit
+from tests.training import CPU, ROOT, ConvNet, Target, Task, compare, fit
 
 
 def exact(graph, example_inputs):
@@ -42,6 +46,58 @@ def test_a_faulty_backend_is_dropped_with_one_warning(device, kind, precision, t
     fast = compare(Task, Target(device), {"backend": backend}, tolerance, warns=1, precision=precision)
     assert "region net" in fast.warnings[0] and cause in fast.warnings[0]
     assert (fast.region()["status"], fast.region()["backend"]) == ("fallback", "eager")
+
+
+@pytest.mark.parametrize("kind", ["wrong forward", "wrong backward"])
+def test_dropout_neither_hides_a_wrong_backend_nor_condemns_a_right_one(target, kind):
+    def make():
+        return Task(torch.nn.Sequential(ConvNet(), torch.nn.Linear(2, 32), torch.nn.Dropout(), torch.nn.Linear(32, 2)))
+
+    assert compare(make, target, {"backend": BACKENDS[kind][0]}, warns=1).region()["status"] == "fallback"
+    compare(make, target, {"backend": aot_autograd(fw_compiler=exact)}).assert_fast(target)
+
+
+def test_a_backend_that_draws_other_masks_is_dropped():
+    def reseeding(graph, example_inputs):
+        return lambda *args: (torch.rand(1), graph(*args))[1]
+
+    fast = compare(
+        lambda: Task(torch.nn.Sequential(ConvNet(), torch.nn.Dropout())), CPU, {"backend": reseeding}, warns=1
+    )
+    assert fast.region()["status"] == "fallback"
+
+
+def test_a_graph_that_replays_wrongly_costs_only_the_graph(target, monkeypatch):
+    monkeypatch.setattr(graphs, "copy_in_order", lambda *args: program.copy_in_order(*args) * 1.3)
+    fast = compare(Task, target, {"backend": "aot_eager"}, warns=int(target.graphs))
+    fast.assert_fast(CPU)
+    assert fast.region()["backend"] == "aot_eager"
+    assert not target.graphs or "output 0 differs" in fast.warnings[0]
+
+
+def test_a_region_that_no_recipe_gets_right_is_left_untouched(target, monkeypatch):
+    build = workshop.Workshop.build
+
+    def sabotaged(self, subject, recipe):
+        built = build(self, subject, recipe)
+        built.program.before_call = lambda: 1 / 0
+        return built
+
+    monkeypatch.setattr(workshop.Workshop, "build", sabotaged)
+    fast = compare(Task, target, {"backend": "aot_eager"}, warns=1)
+    assert "left untouched: ZeroDivisionError" in fast.warnings[0] and fast.region()["fast_calls"] == 0
+
+
+def test_without_a_cxx_compiler_the_run_goes_on(tmp_path):
+    script = (
+        "from tests.training import *; fast = compare(Task, options={'backend': 'auto'}, warns=1); "
+        "print(fast.region()['status'], fast.warnings[0])"
+    )
+    paths = os.pathsep.join([str(ROOT), *sys.path])
+    missing = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "PYTHONPATH": paths}
+    run = subprocess.run([sys.executable, "-c", script], env=os.environ | missing, capture_output=True, text=True)
+    assert "fallback FastPath, region net: inductor is not used" in run.stdout, run.stderr
+    assert "C++ compiler" in run.stdout.splitlines()[-1]
 
 
 def test_strict_raises_instead():
@@ -85,6 +141,23 @@ def test_a_capture_that_cuda_invalidates_leaves_the_device_usable():
 
     compare(lambda: Task(Waiting()), Target("cuda"), warns=1).assert_fast(CPU)
     compare(Task, Target("cuda")).assert_fast(Target("cuda", graphs=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_memory_that_really_runs_out_in_a_capture_costs_only_the_graph(direction):
+    def greedy(graph, example_inputs):
+        def run(*args):
+            if torch._C._cuda_isCurrentStreamCapturing():
+                torch.empty(1 << 42, device="cuda")
+            return graph(*args)
+
+        return run
+
+    compilers = {"fw_compiler": exact, "bw_compiler": exact, f"{direction[0]}w_compiler": greedy}
+    fast = compare(Task, Target("cuda"), {"backend": aot_autograd(**compilers)}, warns=1)
+    fast.assert_fast(CPU)
+    assert "OutOfMemoryError" in fast.warnings[0]
 
 
 @pytest.mark.parametrize("at_step", [0, 1, 2, 5])

@@ -12,11 +12,19 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_fastpath.apply import cuda_capture, graphs
+from lightning_fastpath.apply import cuda_capture, gradients, graphs
 from tests import simulated_graphs
-from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare
+from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare, prepare_target
 
 both_backends = pytest.mark.parametrize("options", [{"backend": "eager"}, {"backend": "aot_eager"}], ids=str)
+
+
+ON_A_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-staged")]
+
+
+@pytest.fixture(params=["cpu", "simulated", "simulated-staged", *ON_A_GPU])
+def target(request, monkeypatch):
+    return prepare_target(request.param, monkeypatch)
 
 
 def noisy_net():
@@ -90,7 +98,7 @@ def test_outputs_and_gradients_that_the_user_keeps_are_not_overwritten(target, k
 
 def test_gradients_that_nobody_keeps_are_reused_unless_their_memory_was_replaced(target, kernel_device, monkeypatch):
     if target.accelerator == kernel_device:  # through the kernel, whose copies are views of one buffer
-        monkeypatch.setattr(graphs, "kernels", types.SimpleNamespace(on_gpu=lambda device_type: True))
+        monkeypatch.setattr(gradients, "kernels", types.SimpleNamespace(on_gpu=lambda device_type: True))
 
     class Replacing(Task):
         def on_after_backward(self):
@@ -135,6 +143,7 @@ class TwoHeads(ConvNet):
     def __init__(self):
         super().__init__()
         self.other = nn.Linear(8, 2)
+        del self.blocks[1]  # so that it is compiled whole
 
     def forward(self, x):
         pooled = self.features(x).mean((2, 3))
@@ -142,15 +151,16 @@ class TwoHeads(ConvNet):
         return Heads(main, {"other": self.other(pooled), "class": pooled.argmax(1)})
 
 
-@pytest.mark.parametrize("other_from_step", [100, 6])
-def test_an_unused_output_gives_no_gradient_until_it_is_used(target, other_from_step):
+@pytest.mark.parametrize("options", [{}, {"backend": "aot_eager"}, {"backend": "aot_eager", "verify": False}], ids=str)
+@pytest.mark.parametrize("other_in_steps", [(), (6, 7), range(6)], ids=str)
+def test_an_output_gives_gradients_only_in_the_steps_that_use_it(target, other_in_steps, options):
     class Choosy(Task):
         def loss(self, x, y):
             heads = self.net(x)
             loss = -heads.main.log_prob(y).mean()
-            return loss + heads.extra["other"].square().mean() if self.global_step >= other_from_step else loss
+            return loss + heads.extra["other"].square().mean() if self.global_step in other_in_steps else loss
 
-    compare(lambda: Choosy(TwoHeads()), target).assert_fast(target)  # weight decay would show a zero gradient
+    compare(lambda: Choosy(TwoHeads()), target, options).assert_fast(target)  # weight decay would show a zero gradient
 
 
 class Penalised(Task):
@@ -193,7 +203,7 @@ def test_a_second_backward_pass_that_comes_late_takes_a_detour(target, options):
 
 @both_backends
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpoints_with_dropout_inside_a_region(device, options, reentrant):
+def test_activation_checkpoints_with_dropout_inside_a_region(target, options, reentrant):
     class Dropping(Block):
         def forward(self, x):
             return F.dropout(super().forward(x), 0.2)
@@ -205,8 +215,21 @@ def test_activation_checkpoints_with_dropout_inside_a_region(device, options, re
                 x = checkpoint(block, x, use_reentrant=reentrant)
             return x
 
-    fast = compare(lambda: Task(Checkpointed(Dropping)), Target(device), {**options, "cuda_graphs": False})
-    fast.assert_fast()
+    fast = compare(lambda: Task(Checkpointed(Dropping)), target, {**options, "verify": reentrant})
+    fast.assert_fast(CPU)
+    assert not target.graphs or "rewinds the random state" in fast.skipped("cuda_graphs")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_block_that_is_checkpointed_twice_gets_both_gradients(target, reentrant):
+    class Twice(ConvNet):
+        def features(self, x):
+            x = self.stem(x)
+            for block in (*self.blocks, self.blocks[0]):
+                x = checkpoint(block, x, use_reentrant=reentrant)
+            return x
+
+    compare(lambda: Task(Twice()), target).assert_fast(target)
 
 
 def test_a_region_inside_an_activation_checkpoint_is_left_to_eager():

@@ -1,6 +1,9 @@
 """A graph replays no Python, so everything that the Python read or did must be accounted for."""
 
+import ctypes
+import functools
 import itertools
+import os
 import random
 import types
 
@@ -37,6 +40,7 @@ STATE = {
     "array": (lambda net: float(net.table[0]), lambda net, v: net.table.fill(v)),
     "global": (lambda net: SCALE, lambda net, v: globals().update(SCALE=v)),
     "global object": (lambda net: SETTINGS.scale, lambda net, v: setattr(SETTINGS, "scale", v)),
+    "environment": (lambda net: float(os.getenv("TEST_SCALE")), lambda net, v: os.environ.update(TEST_SCALE=str(v))),
 }
 
 
@@ -65,6 +69,35 @@ def test_a_member_that_is_reached_by_a_computed_name_is_guarded(target):
         return Replacing(net)
 
     compare(make, target).assert_fast(target)
+
+
+def test_a_tensor_that_no_name_leads_to_costs_the_graph(target):
+    def make():
+        @functools.cache
+        def factor():
+            return torch.full((), task.scale, device=target.accelerator)
+
+        class Changing(Task):
+            def on_train_batch_start(self, batch, batch_idx):
+                factor.cache_clear()
+                self.scale = 1 / (1 + batch_idx)
+                factor()
+
+        task = Changing(scaled(lambda net: factor()))
+        return task
+
+    fast = compare(make, target)
+    fast.assert_fast(CPU)
+    assert not target.graphs or "cannot be guarded" in fast.skipped("cuda_graphs")
+
+
+def test_a_view_of_a_weight_that_is_made_outside_the_region_gets_one_gradient(target):
+    def make():
+        net = scaled(lambda net: net.row.sum())
+        net.row = net.to(target.accelerator).head.weight[0]
+        return Task(net)
+
+    assert "net.row" in compare(make, target, warns=1).region()["reason"]
 
 
 def test_a_change_in_a_closure_is_seen(target):
@@ -211,6 +244,33 @@ def test_state_that_resists_inspection_costs_the_region_and_not_the_step(target)
         return Task(net)
 
     assert "could not be inspected" in compare(make, target, warns=1).region()["reason"]
+
+
+def test_a_kernel_that_torch_cannot_see_gets_its_gradient_and_its_writes_once():
+    def number(tensor):
+        return ctypes.c_float.from_address(tensor.data_ptr())
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight, calls):
+            number(calls).value += 1
+            ctx.saved = x, number(weight).value
+            return x * number(weight).value
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved[1], (gradient * ctx.saved[0]).sum(), None
+
+    class Extended(ConvNet):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(()))
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            return Scale.apply(super().forward(x), self.gain, self.calls)
+
+    compare(lambda: Task(Extended()), accumulate_grad_batches=4).assert_fast()
 
 
 def test_a_write_to_an_argument_reaches_the_caller(target):

@@ -1,13 +1,15 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
-import lightning as L
 import pytest
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 
 from lightning_fastpath import FastPath
-from lightning_fastpath.integrations import internals
-from tests.training import QUIET, Target, Task, assert_same_weights, batches, fit
+from lightning_fastpath.errors import FallbackError
+from tests.training import ROOT, Scalars, Target, Task, assert_same_weights, batches, fit
 
 
 class Reporting(Task):
@@ -18,7 +20,7 @@ class Reporting(Task):
 
 
 @pytest.mark.parametrize(("device", "ranks"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
-def test_ddp_trains_to_the_baselines_weights(device, ranks):
+def test_ddp_spawn_trains_to_the_baselines_weights(device, ranks):
     arguments = {"strategy": "ddp_spawn", "devices": ranks, "accumulate_grad_batches": 2, "data": batches([4] * 16)}
     plain = fit(Reporting, None, Target(device), **arguments)
     fast = fit(Reporting, FastPath(backend="aot_eager", channels_last=True), Target(device), **arguments)
@@ -28,13 +30,34 @@ def test_ddp_trains_to_the_baselines_weights(device, ranks):
         assert (region["status"], region["cuda_graph"]) == ("active", device == "cuda")
 
 
-def test_a_sharding_strategy_is_recognised():
-    trainer = L.Trainer(**QUIET, accelerator="cpu", strategy=ModelParallelStrategy(), plugins=[FastPath()])
-    assert "ModelParallelStrategy" in internals.unsupported_engine(trainer)
+@pytest.mark.parametrize(
+    ("engine", "how"),
+    [
+        *((engine, "gloo") for engine in ("ddp", "fsdp", "fsdp2")),
+        *(pytest.param(engine, "nccl", marks=pytest.mark.gpu) for engine in ("ddp", "fsdp", "fsdp2")),
+        pytest.param("ddp", "gloo-on-one-gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_every_rank_trains_to_the_baselines_weights_whatever_it_decides(engine, how):
+    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, "-m", "tests.integrations.ranks", engine, how]
+    run = subprocess.run(command, env={**os.environ, "PYTHONPATH": paths}, capture_output=True, text=True, timeout=900)
+    assert len(list(Path().glob("passed*"))) == (1 if how == "nccl" else 2), run.stderr[-6000:]
 
 
-def test_an_unsupported_engine_gets_a_warning_and_an_untouched_run(monkeypatch):
-    monkeypatch.setattr(internals, "unsupported_engine", lambda trainer: "it shards")
-    fast = fit(Task, FastPath())
-    assert fast.warnings == ["FastPath leaves the model and optimizer untouched: it shards"]
-    assert fast.skipped("everything") == "it shards" and len(fast.model.losses) == 8
+class OwnEngine(Strategy):
+    root_device, is_global_zero = SingleDeviceStrategy().root_device, True
+    global_rank = local_rank = 0
+    world_size = 1
+    reduce = all_gather = broadcast = staticmethod(lambda value, *args, **kwargs: value)
+    barrier = model_to_device = lambda *args, **kwargs: None
+
+
+def test_an_unknown_engine_gets_a_warning_an_untouched_run_and_its_throughput():
+    logger = Scalars()
+    fast = fit(Task, FastPath(), strategy=OwnEngine(), logger=logger)
+    assert_same_weights(fast.model, fit(Task).model, 0)
+    assert len(fast.warnings) == 1 and "OwnEngine" in fast.warnings[0] and "OwnEngine" in fast.skipped("everything")
+    assert not fast.report["regions"] and len(logger.series("fastpath/step_time_ms")) == 8
+    with pytest.raises(FallbackError, match="OwnEngine"):
+        fit(Task, FastPath(strict=True), strategy=OwnEngine())

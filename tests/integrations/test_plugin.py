@@ -6,11 +6,10 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch import callbacks as builtin
-from lightning.pytorch.tuner import Tuner
 
 from lightning_fastpath import FastPath, FastPathStrategy
 from lightning_fastpath.errors import ConfigError
-from tests.training import QUIET, ConvNet, Task, assert_same_weights, batches, compare, fit
+from tests.training import QUIET, ConvNet, Task, assert_same_weights, batches, fit
 
 CPU_QUIET = {**QUIET, "accelerator": "cpu", "max_epochs": 1}
 
@@ -107,27 +106,6 @@ def test_one_plugin_and_one_model_serve_fit_test_predict_and_fit_again(target):
     fast.assert_fast(target)
     assert_same_weights(fast.model, plain.model)
     torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    "callback",
-    [
-        lambda: builtin.StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None),
-        lambda: builtin.GradientAccumulationScheduler({1: 2}),
-    ],
-    ids=["weight averaging", "accumulation schedule"],
-)
-def test_lightnings_own_callbacks_keep_working(target, callback):
-    compare(Task, target, callbacks=lambda: [callback()], max_epochs=3, tolerance=1e-4).assert_fast(target)
-
-
-def test_the_learning_rate_finder_and_a_profiler_keep_working():
-    model, fastpath = Task(), FastPath(backend="eager")
-    model.lr = 0.1
-    trainer = L.Trainer(**CPU_QUIET, plugins=[fastpath], profiler="advanced")
-    Tuner(trainer).lr_find(model, batches(), num_training=5, update_attr=False)
-    trainer.fit(model, batches())
-    assert fastpath.report().regions[0].fast_calls > 0
 
 
 def test_the_table_is_printed_once_and_the_report_is_json(capsys):

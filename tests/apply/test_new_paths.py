@@ -1,0 +1,146 @@
+"""Code without a graph can meet sizes and branches that the first verification never saw."""
+
+import gc
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from lightning_fastpath.apply import cuda_capture, region
+from tests.training import CPU, ConvNet, Target, Task, batches, compare
+
+GROWING = range(4, 20)  # the region goes over to one variant for any size at the sixth batch
+
+
+def wrong_where(condition):
+    def backend(graph, example_inputs):
+        return lambda *args: [out * 1.3 if condition(graph, out) else out for out in graph(*args)]
+
+    return backend
+
+
+def test_code_that_is_right_only_for_the_first_size_is_dropped(device):
+    backend = wrong_where(lambda graph, output: len(output) > 9)
+    fast = compare(Task, Target(device), {"backend": backend}, warns=1, data=batches(GROWING))
+    assert "differs from eager" in fast.region()["reason"] and fast.region()["backend"] == "eager"
+
+
+class Late(ConvNet):
+    """Does ``effect`` from the twelfth batch on."""
+
+    def __init__(self, effect):
+        super().__init__()
+        self.effect, self.norm, self.calls, self.seen, self.penalty = effect, nn.BatchNorm1d(2), 0, [], 0.0
+
+    def forward(self, x):
+        output = self.head(self.stem(x).mean((2, 3)))
+        return self.effect(self, output) if len(x) >= 15 else output
+
+
+@pytest.mark.parametrize("fault", ["differs from eager", "no can do"])
+def test_code_that_is_compiled_late_goes_live_only_after_a_trial(device, fault):
+    def make():
+        net = Late(lambda net, output: output.tanh())
+        del net.blocks
+        return Task(net)
+
+    def refusing(graph, example_inputs):
+        assert "tanh" not in graph.code, "no can do"
+        return graph.forward
+
+    backend = refusing if fault == "no can do" else wrong_where(lambda graph, output: "tanh" in graph.code)
+    fast = compare(make, Target(device), {"backend": backend}, warns=1, data=batches(GROWING))
+    assert fault in fast.region()["reason"]
+
+
+def count(net, output):
+    net.calls += 1
+    return output / net.calls
+
+
+ELSEWHERE = []
+EFFECTS = {
+    "running statistics": (lambda net, output: net.norm(output), 0),
+    "dropout": (lambda net, output: F.dropout(output), 0),
+    "random": (lambda net, output: output * random.random(), None),
+    "counter": (count, 1),
+    "list": (lambda net, output: net.seen.append(1) or output / len(net.seen), 1),
+    "global list": (lambda net, output: ELSEWHERE.append(net) or output / ELSEWHERE.count(net), None),
+    "auxiliary loss": (lambda net, output: setattr(net, "penalty", output.square().mean()) or output, 1),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("kind", EFFECTS)
+def test_an_effect_on_a_new_path_happens_once_a_step(device, kind, backend):
+    effect, warns = EFFECTS[kind]
+    warns = int(backend != "eager") if warns is None else warns  # only the trial of new compiled code notices it
+
+    class Penalised(Task):
+        def loss(self, x, y):
+            return super().loss(x, y) + self.net.penalty
+
+    def make():
+        net = Late(effect)
+        del net.blocks
+        return Penalised(net)
+
+    fast = compare(make, Target(device), {"backend": backend}, 1e-4, warns, data=batches(GROWING))
+    assert fast.region()["status"] == ("fallback" if warns else "active")
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(32, 16), nn.Linear(16, 32)
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(16, 2, 32, 0.1, batch_first=True) for _ in range(2))
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x)
+
+
+def test_200_sequence_lengths_cost_a_bounded_number_of_compiles_captures_and_tensors(target, monkeypatch):
+    compiles, captures, recording = [], [], cuda_capture.recording
+    monkeypatch.setattr(cuda_capture, "recording", lambda *args: captures.append(1) or recording(*args))
+    aot_eager = torch._dynamo.lookup_backend("aot_eager")
+
+    class Language(Task):
+        def loss(self, tokens):
+            return F.cross_entropy(self.net(tokens).mT, tokens)
+
+        def on_train_epoch_end(self):
+            self.losses = [torch.stack(self.losses[-200:])]
+            gc.collect()
+            tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
+            held = tensors, torch.cuda.memory_allocated() if self.on_gpu else 0, len(compiles), len(captures)
+            self.held = [*getattr(self, "held", []), held]
+
+    lengths = [40] * 4 + random.Random(0).sample(range(1, 201), 200)
+    data = torch.utils.data.DataLoader([[torch.arange(2 * n).view(2, n) % 32] for n in lengths], batch_size=None)
+    options = {"backend": lambda *args: compiles.append(1) or aot_eager(*args)}
+    fast = compare(lambda: Language(Reader()), target, options, 2e-3, data=data, max_epochs=2)
+    fast.assert_fast(target)
+    assert fast.region()["fast_calls"] >= 2 * len(lengths) - 12
+    (tensors, memory, compiled, _), last = fast.model.held
+    assert last[0] <= tensors + 2 and last[1] <= memory + 4096 and last[2] == compiled <= 4 and last[3] <= 12
+
+
+def test_a_region_that_meets_ever_new_kinds_of_call_stops_watching_them(monkeypatch):
+    monkeypatch.setattr(region, "MAX_WATCHED_CALLS", 3)
+
+    class Listed(ConvNet):
+        def forward(self, x, notes):
+            return super().forward(x) + len(notes)
+
+    class Noting(Task):
+        def loss(self, x, y):
+            return F.mse_loss(self.net(x, [None] * max(self.global_step - 3, 0)), y)
+
+    fast = compare(lambda: Noting(Listed()))
+    fast.assert_fast(CPU)
+    assert "has met 3 kinds of call" in fast.skipped("some calls")

@@ -1,0 +1,256 @@
+"""Trains each scenario with and without FastPath, on every rank: ``python -m tests.integrations.ranks ENGINE HOW``."""
+
+import datetime
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import strategies
+from torch import distributed, nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from lightning_fastpath import FastPath
+from lightning_fastpath.apply import stages
+from tests import simulated_graphs
+from tests.apply.test_faults import BACKENDS
+from tests.training import Block, ConvNet, Scalars, Target, Task, batches, fit
+
+TIMEOUT = datetime.timedelta(seconds=120)  # a rank that misses a collective fails instead of hanging
+
+
+class CpuFSDP(strategies.FSDPStrategy):
+    def _setup_model(self, model):
+        return fsdp.FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs)
+
+
+class Ranks:
+    def __init__(self, engine, how):
+        self.engine, self.how, self.rank = engine, how, int(os.environ.get("LOCAL_RANK", 0))
+        self.target = Target("cpu" if how == "gloo" else "cuda", graphs=engine == "ddp")
+        self.count = 1 if how == "nccl" else 2
+
+    def strategy(self, **options):
+        if self.engine == "fsdp2":
+            sizes = {"data_parallel_size": self.count, "tensor_parallel_size": 1}
+            return strategies.ModelParallelStrategy(**{**sizes, **options}, timeout=TIMEOUT)
+        if self.engine == "fsdp":
+            kind = CpuFSDP if self.how == "gloo" else strategies.FSDPStrategy
+            return kind(**{"auto_wrap_policy": fsdp.wrap.ModuleWrapPolicy({Block}), **options}, timeout=TIMEOUT)
+        if self.how == "gloo-on-one-gpu":
+            options |= {"parallel_devices": [torch.device("cuda", 0)] * 2, "process_group_backend": "gloo"}
+        return strategies.DDPStrategy(**options, timeout=TIMEOUT)
+
+    def compare(self, make_model, options=None, sizes=(4,) * 8, engine=None, tolerance=2e-5, **arguments):
+        def make():
+            model = make_model()
+            if self.engine == "fsdp2" and "configure_model" not in vars(type(model)):
+                model.__class__ = type("Sharded", (type(model),), {"configure_model": shard})
+            return model
+
+        own = [(x + self.rank, y) for x, y in batches(sizes)]
+        fastpath = FastPath(**{"backend": "aot_eager", "channels_last": True, **(options or {})})
+        plain, fast = [
+            fit(
+                make,
+                plugin,
+                self.target,
+                torch.utils.data.DataLoader(own, batch_size=None),
+                strategy=self.strategy(**(engine or {})),
+                devices=2 if self.how == "gloo" else 1,
+                use_distributed_sampler=False,
+                **arguments,
+            )
+            for plugin in (None, fastpath)
+        ]
+        assert fast.trainer.world_size == self.count
+        for read in (lambda model: model.losses, own_weights):
+            torch.testing.assert_close(read(fast.model), read(plain.model), rtol=tolerance, atol=tolerance)
+        return fast
+
+    @property
+    def region(self):
+        return "net" if self.engine == "ddp" else "net.blocks.1"
+
+
+def shard(task):
+    for unit in (*task.net.blocks, task.net):
+        fsdp.fully_shard(unit, mesh=task.device_mesh["data_parallel"])
+
+
+def own_weights(model):
+    return [(each.to_local() if isinstance(each, DTensor) else each).detach().cpu() for each in model.parameters()]
+
+
+def accumulating(ranks):
+    logger = Scalars()
+    fast = ranks.compare(Task, {"strict": True}, [4] * 12, accumulate_grad_batches=2, logger=logger)
+    fast.assert_fast(ranks.target, ranks.region)
+    assert fast.rewrites["channels_last"] > 0 and fast.region(ranks.region)["compiled_blocks"] > 0
+    times, rates = logger.series("fastpath/step_time_ms"), logger.series("fastpath/samples_per_sec")
+    samples = [round(time * rate / 1e3) for (_, time), (_, rate) in zip(times, rates, strict=True)]
+    assert samples == ([] if ranks.rank else [8 * ranks.count] * 6)
+
+
+def one_rank_falls_back(ranks):
+    faulty = ranks.rank == ranks.count - 1
+    fast = ranks.compare(Task, {"backend": BACKENDS["wrong backward"][0]} if faulty else None)
+    assert (fast.region(ranks.region)["status"], bool(fast.warnings)) == ("fallback" if faulty else "active", faulty)
+
+
+def one_rank_sees_other_shapes(ranks):
+    fast = ranks.compare(Task, sizes=[4] * 12 if ranks.rank else [4, 4, 4, 4, 3, 4, 5, 6, 7, 8, 9, 10])
+    assert fast.region(ranks.region)["fast_calls"] == (10 if ranks.rank else 7)
+
+
+def one_rank_takes_a_detour(ranks):
+    calls = []
+
+    def failing_once(graph, example_inputs):
+        return lambda *args: (calls.append(1), 1 / (ranks.rank or len(calls) != 9), graph(*args))[2]
+
+    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=failing_once)
+    fast = ranks.compare(Task, {"backend": backend, "cuda_graphs": False})
+    assert ("ZeroDivisionError" in fast.skipped("some backward passes")) == (ranks.rank == 0)
+
+
+def mixed_precision(ranks):
+    mixed = (ranks.engine, ranks.how) != ("fsdp", "gloo")  # Lightning's FSDP has autocast only for CUDA
+    fast = ranks.compare(Task, {"strict": True}, tolerance=2e-2, precision="bf16-mixed" if mixed else "bf16-true")
+    assert fast.region(ranks.region)["dtype"] == "bfloat16" and fast.region(ranks.region)["fast_calls"] == 6
+
+
+def blocks_of_two_widths_and_a_path(ranks):
+    def make():
+        net = ConvNet()
+        net.blocks[0].norm, net.blocks[0].conv = nn.GroupNorm(4, 8), nn.Conv2d(8, 8, 1)
+        return Task(net)
+
+    fast = ranks.compare(make, {"regions": ["net.blocks.*"], "exclude": ["net.blocks.0.norm"], "strict": True})
+    assert [region["path"] for region in fast.report["regions"]] == ["net.blocks.0.conv", "net.blocks.1"]
+    fast.assert_fast(ranks.target, "net.blocks.1")
+
+
+def collectives_inside(ranks, from_step):
+    """The late one is on a path that was never watched, and only rank 0 has gone over to code for any size."""
+
+    class Averaging(ConvNet):
+        def forward(self, x):
+            if self.step >= from_step:
+                self.total.copy_(x.sum())
+                distributed.all_reduce(self.total)
+            return super().forward(x) * self.total.cos()
+
+    class Stepping(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net.step = from_step if batch_idx >= from_step else 0
+
+    def make():
+        net = Averaging()
+        net.register_buffer("total", torch.zeros(()))
+        return Stepping(net)
+
+    fast = ranks.compare(make, sizes=[4] * 12 if ranks.rank else range(4, 16))
+    assert len(fast.warnings) == 1 and "other ranks" in fast.warnings[0]
+    assert any(region["fast_calls"] for region in fast.report["regions"]) or not ranks.rank
+
+
+def unused_weights(ranks):
+    class Branching(ConvNet):
+        def features(self, x):
+            return self.blocks[int(x.sum().item() * 100) % 2](self.stem(x))
+
+    fast = ranks.compare(lambda: Task(Branching()), engine={"find_unused_parameters": True})
+    assert fast.region()["fast_calls"] >= 5
+
+
+def buckets_leave_during_the_backward_pass(ranks):
+    class Listening(Task):
+        def on_fit_start(self):
+            self.events = []
+            self.trainer.model.register_comm_hook(None, self.reduce)
+
+        def on_before_backward(self, loss):
+            self.events.clear()
+
+        def reduce(self, _, bucket):
+            self.events.append("bucket")
+            return distributed.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook(None, bucket)
+
+    graph = simulated_graphs.Graph if ranks.how == "gloo" else torch.cuda.CUDAGraph
+    models, replay = [], graph.replay
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graph, "replay", lambda self: (models[-1].events.append("graph"), replay(self)))
+        engine = {"bucket_cap_mb": 1e-3, "gradient_as_bucket_view": True, "static_graph": True}
+        fast = ranks.compare(lambda: models.append(Listening()) or models[-1], engine=engine)
+    fast.assert_fast(ranks.target)
+    assert "graph bucket graph bucket graph" in " ".join(fast.model.events).replace("bucket bucket", "bucket")
+
+
+def tensor_parallel(ranks):
+    class Parallel(Task):
+        def configure_model(self):
+            plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+            parallelize_module(self.net.head, self.device_mesh["tensor_parallel"], plan)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.05, foreach=False)
+
+    def make():
+        net = ConvNet()
+        net.head = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+        return Parallel(net)
+
+    fast = ranks.compare(make, engine={"data_parallel_size": 1, "tensor_parallel_size": ranks.count})
+    assert fast.region("net.features")["fast_calls"] > 0 and fast.region()["status"] == "fallback"
+
+
+def flattened_weights(ranks):
+    class Flat(Task):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.trainer.model.parameters(), lr=0.05)
+
+    fast = ranks.compare(Flat, engine={"use_orig_params": False})
+    assert len(fast.warnings) == 1 and "use_orig_params" in fast.warnings[0]
+
+
+COMMON = [
+    accumulating,
+    one_rank_falls_back,
+    one_rank_sees_other_shapes,
+    one_rank_takes_a_detour,
+    mixed_precision,
+    blocks_of_two_widths_and_a_path,
+]
+SCENARIOS = {
+    "ddp": [
+        *COMMON,
+        partial(collectives_inside, from_step=0),
+        partial(collectives_inside, from_step=9),
+        unused_weights,
+        buckets_leave_during_the_backward_pass,
+    ],
+    "fsdp": [*COMMON, flattened_weights],
+    "fsdp2": [*COMMON, tensor_parallel],
+}
+
+
+def main(engine, how):
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    stages.MIN_STAGE_BYTES = 1
+    if engine == "ddp" and how == "gloo":
+        simulated_graphs.install(pytest.MonkeyPatch())
+    ranks = Ranks(engine, how)
+    for scenario in SCENARIOS[engine]:
+        scenario(ranks)
+    Path(f"passed{ranks.rank}").touch()
+    distributed.barrier()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
