@@ -81,8 +81,6 @@ def parse_choice(name: str, value: Any, choices: Sequence[Any] = ()) -> Any:
     chosen = _as_switch(value)
     if not isinstance(chosen, str | bool) or chosen not in choices:
         raise ConfigError(f"`{name}` cannot be {value!r}. {nearest(value, map(str, choices))}")
-    if chosen == "apex":
-        raise ConfigError(f'This release does not run on APEX. Use `{name}="auto"`.')
     return chosen
 
 

@@ -12,6 +12,8 @@ torch.set_num_threads(1)
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "kernel_device" in item.fixturenames and torch.cuda.is_available():
+            item.add_marker(pytest.mark.gpu)  # so that `-m gpu` selects all that a CPU cannot check
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

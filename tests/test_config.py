@@ -21,7 +21,6 @@ from tests.training import Task, fit
         ({"regions": [{"backend": "eager"}]}, "needs a `path`"),
         ({"regions": [{"path": "net", "bakend": "eager"}]}, "Did you mean 'backend'"),
         ({"regions": [Task()]}, "dotted path"),
-        ({"group_norm": "apex"}, "APEX"),
         ({"tune": True}, "Remove `tune`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "options",

@@ -27,8 +27,7 @@ MAX_REPLACEMENTS = 8
 
 def check_model(root: nn.Module, options: Options, device: torch.device) -> None:
     check_paths(root, options)
-    for region_options in options.region_options:
-        check_options(region_options, device.type)
+    check_options(options, device.type)
 
 
 class Engine:

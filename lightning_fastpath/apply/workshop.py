@@ -7,11 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from lightning_fastpath.apex_build import require_apex
 from lightning_fastpath.apply import graphs
 from lightning_fastpath.apply.blocks import BlockCompiler
 from lightning_fastpath.apply.program import Method, Program
 from lightning_fastpath.backends import create_compiler
-from lightning_fastpath.config import RegionOptions
+from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.observe.ops import storage_id
 from lightning_fastpath.observe.tree import is_ordinary
@@ -63,15 +64,16 @@ class Build:
     declined: Mapping[str, str]
 
 
-def check_options(options: RegionOptions, device_type: str | None) -> None:
+def check_options(options: Options, device_type: str | None) -> None:
     """Raise if the options ask for what cannot exist, on that kind of device if it is known."""
-    create_compiler(options.backend, options.backend_options)
-    if device_type is None:
-        return
-    if options.cuda_graphs is True and (reason := graphs.why_no_graphs(device_type)):
-        raise ConfigError(f'`cuda_graphs=True` cannot be honoured: {reason}. Use `cuda_graphs="auto"`.')
-    for rewrite in REWRITES:
-        rewrite().check(options, device_type)
+    if options.optimizer == "apex":
+        require_apex("optimizer", device_type)
+    for each in options.region_options:
+        create_compiler(each.backend, each.backend_options)
+        if device_type and each.cuda_graphs is True and (reason := graphs.why_no_graphs(device_type)):
+            raise ConfigError(f'`cuda_graphs=True` cannot be honoured: {reason}. Use `cuda_graphs="auto"`.')
+        for rewrite in REWRITES:
+            rewrite().check(each, device_type)
 
 
 class Workshop:
@@ -107,6 +109,7 @@ class Workshop:
                     declined[rewrite.name] = answer.reason
                 elif answer is not None:
                     edits[rewrite.name] = answer
+                    declined.update(answer.declined)
         repeated = find_blocks(method.module, findings.called)
         blocks = [Method(block, "forward") for block in repeated if id(block) in findings.called]
         program = Program(

@@ -10,7 +10,7 @@ from typing import Any
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.integrations.discovery import ensure_entry_point
 from lightning_fastpath.integrations.namespaces import NAMESPACES
-from lightning_fastpath.observe.intercept import swapped
+from lightning_fastpath.observe.intercept import Interceptor, swapped
 
 ensure_entry_point()
 
@@ -106,6 +106,16 @@ def unsupported_engine(trainer: Any) -> str | None:
         if known and not isinstance(strategy, kinds.DeepSpeedStrategy):
             return None
     return f"{type(strategy).__name__} is not one of the supported engines: one device, DDP, FSDP and FSDP2"
+
+
+def has_stock_precision(trainer: Any) -> bool:
+    stock = (kind for each in NAMESPACES for kind in (each.plugins.Precision, each.plugins.MixedPrecision))
+    return type(trainer.precision_plugin) in stock
+
+
+def clipping_interceptor(precision_plugin: Any, handler: Callable[..., None]) -> Interceptor:
+    """For the last thing before every update: (module, optimizer, limit, gradient_clip_algorithm)."""
+    return Interceptor(precision_plugin, "_clip_gradients", handler)
 
 
 def logging_step(trainer: Any) -> int:

@@ -26,8 +26,8 @@ class FastPath(Callback, internals.PluginStandIn):
         backend_options: Handed to the backend.
         cuda_graphs: "auto", True or False.
         channels_last: "auto", True or False.
-        group_norm: "auto", "triton" or False.
-        optimizer: "auto", "torch" or False.
+        group_norm: "auto", "triton", "apex" or False.
+        optimizer: "auto", "torch", "apex" or False.
         verify: Compare each region with eager on a real batch before it goes live.
         strict: Raise where a region would otherwise step down with a warning.
         tune: Reserved. Must be False.
@@ -68,8 +68,7 @@ class FastPath(Callback, internals.PluginStandIn):
             "plan": plan,
         }
         self._options = parse_options({**given, **unknown}, ["throughput"])
-        for options in self._options.region_options:
-            check_options(options, device_type=None)
+        check_options(self._options, device_type=None)
         if not isinstance(throughput, ThroughputLogger):
             throughput = parse_choice("throughput", throughput, (True, False)) and ThroughputLogger()
         self._throughput = throughput or None

@@ -1,6 +1,7 @@
 """FastPath for the length of one ``fit``."""
 
 import warnings
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,16 +13,19 @@ from lightning_fastpath.apply.engine import Engine
 from lightning_fastpath.config import Options
 from lightning_fastpath.errors import ConfigError, FallbackError, FastPathWarning
 from lightning_fastpath.integrations import internals
+from lightning_fastpath.integrations.folding import Folding
 from lightning_fastpath.observe.intercept import Interceptor, swapped
 from lightning_fastpath.records import Decision, RewriteRecord
 from lightning_fastpath.report import Report
-from lightning_fastpath.rewrites.fused_optimizer import FusedOptimizer, why_not_fusable
+from lightning_fastpath.rewrites.fused_optimizer import FusedOptimizer
+from lightning_fastpath.rewrites.fused_optimizer.apex import ApexOptimizer, why_not_on_apex
+from lightning_fastpath.rewrites.fused_optimizer.fitness import FUSED_ALREADY, why_not_fusable
 
 
 class Run:
     def __init__(self, trainer: Any, options: Options) -> None:
         self._trainer, self._options = trainer, options
-        self._optimizers: dict[Any, FusedOptimizer | str] = {}  # or why it is not fused
+        self._optimizers: dict[Any, FusedOptimizer | ApexOptimizer | str] = {}  # or why it is not fused
         self._engine: Engine | None = None
         self._cleanup = ExitStack()
         self._unsupported = internals.unsupported_engine(trainer)
@@ -39,6 +43,7 @@ class Run:
         interceptors = (
             Interceptor(strategy, "training_step", partial(self._step, self._engine)),
             Interceptor(strategy, "backward", self._backward),
+            *Folding(trainer, self._fused_for).interceptors,
         )
         self._cleanup.enter_context(swapped([interceptor.placed() for interceptor in interceptors]))
 
@@ -51,10 +56,7 @@ class Run:
         """Also those that a callback has put in since training began."""
         for optimizer in self._trainer.optimizers if self._options.optimizer and not self._unsupported else ():
             if optimizer not in self._optimizers:
-                reason = why_not_fusable(optimizer)
-                if reason and self._options.optimizer == "torch" and "already" not in reason:
-                    raise ConfigError(f'`optimizer="torch"` cannot be honoured: {reason}. Use `optimizer="auto"`.')
-                self._optimizers[optimizer] = reason or FusedOptimizer(optimizer)
+                self._optimizers[optimizer] = self._fuse(optimizer)
 
     def make_room(self) -> None:
         if self._engine:
@@ -65,24 +67,40 @@ class Run:
             self._engine.close()
         self._cleanup.close()
         for fused in self._optimizers.values():
-            if isinstance(fused, FusedOptimizer):
+            if not isinstance(fused, str):
                 fused.remove()
 
     def report(self) -> Report:
         if self._engine is None:
             return Report(skipped=(Decision("", "everything", self._unsupported or ""),))
         report = self._engine.report()
-        skipped, count = [], 0
+        skipped, counts = [], Counter[str]()
         for optimizer, fused in self._optimizers.items():
             if isinstance(fused, str):
                 skipped.append(Decision(type(optimizer).__name__, "fused_optimizer", fused))
                 continue
-            count += fused.fused_steps > 0
+            counts["fused_optimizer"] += fused.fused_steps > 0
+            if isinstance(fused, ApexOptimizer):
+                counts["fused_optimizer_apex"] += fused.fused_steps > 0
+            else:
+                counts["folded_clipping"] += fused.adjusted_steps > 0
             if fused.last_obstacle:
                 what = "fused_optimizer for some updates" if fused.fused_steps else "fused_optimizer"
                 skipped.append(Decision(type(optimizer).__name__, what, fused.last_obstacle))
-        rewrites = (*report.rewrites, *([RewriteRecord("fused_optimizer", count)] if count else []))
+        rewrites = (*report.rewrites, *(RewriteRecord(*pair) for pair in (+counts).items()))
         return replace(report, rewrites=rewrites, skipped=(*report.skipped, *skipped))
+
+    def _fuse(self, optimizer: Any) -> FusedOptimizer | ApexOptimizer | str:
+        choice, reason = self._options.optimizer, why_not_fusable(optimizer)
+        if choice == "apex":
+            reason = next(filter(None, map(why_not_on_apex, optimizer.param_groups)), reason)
+        if reason and reason != FUSED_ALREADY and choice != "auto":
+            raise ConfigError(f'`optimizer="{choice}"` cannot be honoured: {reason}. Use `optimizer="auto"`.')
+        return reason or (ApexOptimizer(optimizer) if choice == "apex" else FusedOptimizer(optimizer, choice == "auto"))
+
+    def _fused_for(self, optimizer: Any) -> FusedOptimizer | None:
+        fused = self._optimizers.get(optimizer)
+        return fused if isinstance(fused, FusedOptimizer) else None
 
     def _step(self, engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
         with engine.step():

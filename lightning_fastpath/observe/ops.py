@@ -74,7 +74,7 @@ class ProductProbe(_Passive):
 
 
 def note_hidden_work(footprint: Footprint, outputs: list[Tensor], inputs: list[Tensor], buffers: Copies) -> None:
-    """Triton kernels and C extensions go past the probe. Autograd still knows their weights, and copies their writes."""
+    """Triton kernels and C extensions go past the probe. Autograd shows their weights, and copies their writes."""
     edges = (get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad)
     waiting, seen = [output.grad_fn for output in outputs], {None, *edges}
     while waiting:

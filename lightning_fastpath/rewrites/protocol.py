@@ -48,6 +48,7 @@ class Edit:
     weights: Callable[[], Iterable[tuple[Tensor, Tensor]]] | None = None  # stand-ins, for each forward
     graph_pass: GraphPass | None = None
     before_call: Callable[[], None] | None = None  # runs outside any graph
+    declined: Mapping[str, str] = field(default_factory=dict)  # what it leaves out, and why
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Declined:
 class Rewrite(Protocol):
     name: str
 
-    def check(self, options: RegionOptions, device_type: str) -> None:
+    def check(self, options: RegionOptions, device_type: str | None) -> None:
         """Raise ConfigError if the options demand this rewrite where it cannot exist. Most have no such option."""
         return
 

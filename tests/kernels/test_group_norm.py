@@ -1,19 +1,32 @@
+import random
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.nn import functional as F
 
 from lightning_fastpath.kernels.group_norm import group_norm, launch
-from lightning_fastpath.kernels.group_norm.op import forward_op
+from lightning_fastpath.kernels.group_norm.op import backward_op, forward_op
 from lightning_fastpath.kernels.group_norm.reference import group_norm_reference
 
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 8e-3, torch.float16: 1e-3}
 
 
-@pytest.fixture(params=["whole groups", "split"])
+DESIGNS = {
+    "by the rule": None,
+    "on chip": lambda shape: launch.cut(shape, 1, 1 << 13, 4, 1, 1, 1),
+    "bands on chip": lambda shape: launch.cut(shape, launch.band_of(shape, 16), 1 << 13, 4, 1, 1, 1),
+    "one launch": lambda shape: launch.cut(shape, launch.band_of(shape, 16), 2048, 4, 1, 1, 1),
+    "split": lambda shape: launch.cut(shape, launch.band_of(shape, 16), 1024, 4, 3, 3, 1),
+    "merged": lambda shape: (cut := launch.cut(shape, 1, 1024, 4, 3, 1, 2)) and replace(cut, merges=cut.parts > 1),
+}
+
+
+@pytest.fixture(params=DESIGNS)
 def design(request, monkeypatch):
-    """The same small shapes through both kinds of launch."""
-    if request.param == "split":
-        monkeypatch.setattr(launch, "_WHOLE_GROUP_CHANNELS", 0)
-        monkeypatch.setattr(launch, "_MULTIPROCESSORS", 4)
+    """The same small shapes through every kind of launch."""
+    if cut := DESIGNS[request.param]:
+        monkeypatch.setattr(launch, "choose", lambda shape, backward: cut(shape))
 
 
 def sample(shape, device, dtype=torch.float32, channels_last=True):
@@ -32,7 +45,10 @@ def check(x, groups, weight, bias, silu):
     y = group_norm(x, groups, weight, bias, 1e-5, silu, x.dtype)
     expected = group_norm_reference(x, groups, weight, bias, 1e-5, silu)
     leaves, direction = [t for t in (x, weight, bias) if t is not None], torch.randn_like(y)
-    gradients = torch.autograd.grad(y, leaves, direction), torch.autograd.grad(expected, leaves, direction.double())
+    gradients = (
+        torch.autograd.grad(y, leaves, direction, retain_graph=True),
+        torch.autograd.grad(expected, leaves, direction.double()),
+    )
     for actual, wanted in [(y, expected), *zip(*gradients, strict=True)]:
         assert error(actual, wanted) < TOLERANCE[x.dtype]
     return y
@@ -85,14 +101,75 @@ def test_weights_of_the_wrong_length_are_refused(kernel_device):
         group_norm(x, 2, weight[:4], bias, 1e-5, True, x.dtype)
 
 
-def test_the_op_is_registered_correctly(kernel_device):
+def test_the_ops_are_registered_correctly(kernel_device):
     x, weight, bias = sample((2, 8, 8), kernel_device, channels_last=False)
-    results = torch.library.opcheck(forward_op, (x, 2, weight, bias, 1e-5, True, True, torch.float32, None))
-    assert set(results.values()) == {"SUCCESS"}
+    stats = torch.rand(2, 2, 2, device=kernel_device)
+    samples = {
+        forward_op: (x, 2, weight, bias, 1e-5, True, True, torch.float32, None),
+        backward_op: (x.detach().cos(), x.detach(), weight.detach(), bias.detach(), stats, True, True),
+        torch.ops.fastpath.group_norm.default: (x, 2, weight, bias, 1e-5, True, torch.float32),
+    }
+    for op, arguments in samples.items():
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_shape_through_the_rule(kernel_device, seed):
+    draw = random.Random(seed)
+    groups, size = draw.choice([1, 2, 3, 7, 32]), draw.choice([1, 2, 5, 12, 33])
+    sides = [draw.randint(2, 9) for _ in range(draw.randint(1, 3))]
+    dtype, channels_last = draw.choice(list(TOLERANCE)), draw.random() < 0.5
+    x, weight, bias = sample((draw.randint(1, 2), groups * size, *sides), kernel_device, dtype, channels_last)
+    check(x, groups, draw.choice([weight, None]), draw.choice([bias, None]), draw.random() < 0.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("mean", "deviation"), [(0, 1), (100, 0.1)])
+@pytest.mark.parametrize("dtype", list(TOLERANCE))
+@pytest.mark.parametrize("shape", [(4, 1280, 8, 8), (8, 640, 32, 32), (1, 128, 256, 256)])
+def test_it_is_no_less_accurate_than_torchs(shape, dtype, mean, deviation):
+    x, weight, bias = sample(shape, "cuda")
+    x = ((x.detach() - 1) * deviation / 2 + mean).to(dtype).requires_grad_()
+    direction = torch.randn_like(x)
+
+    def results(y):
+        return y, *torch.autograd.grad(y, (x, weight, bias), direction.to(y.dtype))
+
+    exact = results(group_norm_reference(x, 32, weight, bias, 1e-5, True))
+    ours = results(group_norm(x, 32, weight, bias, 1e-5, True, dtype))
+    torchs = results(F.silu(F.group_norm(x.float(), 32, weight, bias)).to(dtype))
+    errors = [
+        (error(own, wanted), error(other, wanted)) for own, other, wanted in zip(ours, torchs, exact, strict=True)
+    ]
+    assert all(own <= 1.02 * other + torch.finfo().eps / 2 for own, other in errors), errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("samples", [1, 3])
+def test_more_than_two_to_the_31_elements(samples, channels_last):
+    """The map is a small one over and over, which has the same statistics, results and gradients."""
+    small, weight, bias = sample((1, 64, 1000), "cuda", torch.bfloat16, channels_last)
+    direction, repeats = torch.randn_like(small), (1 << 31) // (samples * small.numel()) + 9
+    tiled = (
+        (lambda each: each.mT.repeat(samples, repeats, 1).mT)
+        if channels_last
+        else lambda each: each.repeat(samples, 1, repeats)
+    )
+    x = tiled(small.detach()).requires_grad_()
+    y = group_norm(x, 8, weight, bias, 1e-5, True, x.dtype)
+    dx, dweight = torch.autograd.grad(y, (x, weight), tiled(direction))
+    expected = group_norm_reference(small, 8, weight, bias, 1e-5, True)
+    small_dx, small_dweight = torch.autograd.grad(expected, (small, weight), direction.double())
+    assert x.numel() > 1 << 31 and error(dweight / repeats / samples, small_dweight) < 1e-3
+    assert error(y[-1:, :, -1000:], expected) < 8e-3 and error(dx[-1:, :, -1000:], small_dx) < 8e-3
+    del x, y, dx
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1, 128, 512, 512), (8, 320, 64, 64), (8, 1920, 32, 32), (8, 2560, 8, 8)])
 def test_diffusion_sized_maps_are_right_and_reproducible(shape):
     x, weight, bias = sample(shape, "cuda", torch.bfloat16)
-    assert torch.equal(check(x, 32, weight, bias, silu=True), check(x, 32, weight, bias, silu=True))
+    runs = [check(x, 32, weight, bias, silu=True), group_norm(x, 32, weight, bias, 1e-5, True, x.dtype)]
+    assert all(map(torch.equal, *((y, *torch.autograd.grad(y, (x, weight, bias), x)) for y in runs)))

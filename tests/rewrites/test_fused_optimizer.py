@@ -8,6 +8,7 @@ from torch.optim import SGD, Adam, AdamW
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.kernels.optimizer import Group
 from tests.training import Target, Task, assert_same_weights, compare, fit
 
 OPTIMIZERS = {
@@ -34,6 +35,8 @@ def fused_calls(monkeypatch):
     for name in ("_fused_adam_", "_fused_adamw_", "_fused_sgd_"):
         kernel = getattr(torch, name)
         monkeypatch.setattr(torch, name, lambda *a, kernel=kernel, **k: (calls.append(1), kernel(*a, **k))[1])
+    update = Group.update
+    monkeypatch.setattr(Group, "update", lambda *args: (calls.append(1), update(*args)))
     return calls
 
 
@@ -41,22 +44,24 @@ def fused_calls(monkeypatch):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_fused_steps_keep_clipping_and_the_schedule(device, name, clipping, fused_calls):
     clip = {"gradient_clip_val": 0.05, "gradient_clip_algorithm": clipping}
-    fast = compare(partial(Scheduled, OPTIMIZERS[name]), Target(device), **clip)
+    fast = compare(partial(Scheduled, OPTIMIZERS[name]), Target(device), {"optimizer": "torch"}, **clip)
     assert len(fused_calls) == 8 and fast.rewrites["fused_optimizer"] == 1
     assert fast.trainer.optimizers[0].param_groups[0]["fused"] is None
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("choice", ["auto", "torch"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_an_overflowing_step_is_skipped_under_a_scaler(name, fused_calls):
+def test_mixed_precision_keeps_clipping_and_a_scaler_skips_an_overflow(name, choice, precision, fused_calls):
     class Overflowing(Scheduled):
         def on_after_backward(self):
-            if len(self.losses) in (1, 5):
+            if len(self.losses) in (1, 5) and precision == "16-mixed":
                 self.net[0].bias.grad[0] = float("inf")
 
-    arguments = {"precision": "16-mixed", "gradient_clip_val": 0.5, "tolerance": 5e-3}
-    compare(partial(Overflowing, OPTIMIZERS[name]), Target("cuda"), **arguments)
-    assert 0 < len(fused_calls) <= 6
+    arguments = {"precision": precision, "gradient_clip_val": 0.5, "tolerance": 5e-3}
+    compare(partial(Overflowing, OPTIMIZERS[name]), Target("cuda"), {"optimizer": choice}, **arguments)
+    assert fused_calls
 
 
 def test_momentum_sgd_takes_a_late_first_gradient_and_a_new_group(device, fused_calls):

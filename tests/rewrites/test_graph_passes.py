@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from lightning_fastpath.rewrites.attention import reshape_attention
 from lightning_fastpath.rewrites.gated_activation import fuse_gates
 from lightning_fastpath.rewrites.group_norm.graph import fuse_group_norms
+from lightning_fastpath.rewrites.group_norm.kernel_choice import TRITON
 from lightning_fastpath.rewrites.sibling_linears import join_linears
 
 
@@ -86,7 +87,7 @@ def test_a_frozen_convolutions_bias_moves_into_the_norm_that_alone_reads_it(kern
 
     shapes = [(2, 4, 5, 5), (8, 4, 1, 1), (8,)]
     inputs = [torch.randn(shape, device=kernel_device, requires_grad=trained) for shape in shapes]
-    counts, code = rewritten(fuse_group_norms, block, *inputs)
+    counts, code = rewritten(lambda graph: fuse_group_norms(TRITON, graph), block, *inputs)
     assert counts == {"group_norm": 1} and ("l_weight_, None)" in code) == moved
 
 

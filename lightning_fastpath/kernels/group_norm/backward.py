@@ -6,18 +6,37 @@ of dz and of dz * n. Over samples they give the gradients of bias and weight. We
 they give the two means that the input's gradient subtracts.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from lightning_fastpath.kernels.group_norm.launch import Launch, alignment, ceil_div, merge_blocks
-from lightning_fastpath.kernels.group_norm.tiles import partials_tile, per_channel, per_group, split_of, tile
+from lightning_fastpath.kernels.group_norm.launch import Launch, ceil_div
+from lightning_fastpath.kernels.group_norm.tiles import (
+    last_tile,
+    load,
+    parts_tile,
+    per_channel,
+    place,
+    tile,
+    to_channels,
+    to_groups,
+)
+
+_COLUMNS = tl.constexpr(16)  # of the table of channel sums, for each program that adds it up
 
 
 @triton.jit
-def _before_activation(x, dy, offsets, mask, mean, rstd, scale, shift, SILU: tl.constexpr):
-    n = (tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) - mean[None, :]) * rstd[None, :]
-    dz = tl.load(dy + offsets, mask=mask, other=0.0).to(tl.float32)
+def _constants(weight, bias, stats, sample, channels, G, D):
+    c, c_mask = channels
+    at = stats + (sample * G + c // D) * 2
+    mean, rstd = tl.load(at, mask=c_mask, other=0.0), tl.load(at + 1, mask=c_mask, other=0.0)
+    return mean, rstd, per_channel(weight, channels, 1.0), per_channel(bias, channels, 0.0)
+
+
+@triton.jit
+def _before_activation(x, dy, offsets, mask, constants, SILU: tl.constexpr, LAST_USE: tl.constexpr):
+    mean, rstd, scale, shift = constants
+    n = (load(x, offsets, mask, LAST_USE) - mean[None, :]) * rstd[None, :]
+    dz = load(dy, offsets, mask, LAST_USE)
     if SILU:
         z = n * scale[None, :] + shift[None, :]
         gate = tl.sigmoid(z)
@@ -26,140 +45,139 @@ def _before_activation(x, dy, offsets, mask, mean, rstd, scale, shift, SILU: tl.
 
 
 @triton.jit
-def _channel_sums(
-    x, dy, out, mean, rstd, scale, shift, sample, start, stop, c, c_mask, S, C,
-    SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    STAGES: tl.constexpr, UNROLL: tl.constexpr,
-):  # fmt: skip
-    plain = tl.zeros([BLOCK_S, BLOCK_C], tl.float32)
-    weighted = tl.zeros([BLOCK_S, BLOCK_C], tl.float32)
-    for row in tl.range(start, stop, BLOCK_S, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        offsets, mask = tile(sample, row, stop, c, c_mask, S, C, BLOCK_S, CHANNELS_LAST)
-        n, dz = _before_activation(x, dy, offsets, mask, mean, rstd, scale, shift, SILU)
+def _accumulate(x, dy, constants, rows, channels, T: tl.constexpr, SILU: tl.constexpr):
+    plain, weighted = tl.full([T.rows, T.channels], 0, tl.float32), tl.full([T.rows, T.channels], 0, tl.float32)
+    for row in tl.range(rows[1], rows[2], T.rows, num_stages=T.stages, loop_unroll_factor=T.unroll):
+        offsets, mask = tile(row, rows, channels, T)
+        n, dz = _before_activation(x, dy, offsets, mask, constants, SILU, False)
         plain += dz
         weighted += dz * n
-    dz_sums, dzn_sums = tl.sum(plain, 0), tl.sum(weighted, 0)
-    tl.store(out + c, dz_sums, mask=c_mask)
-    tl.store(out + C + c, dzn_sums, mask=c_mask)
-    return dz_sums, dzn_sums
+    return plain, weighted
 
 
 @triton.jit
-def _input_gradient(
-    x, dy, dx, mean, rstd, scale, shift, dz_mean, dzn_mean, sample, start, stop, c, c_mask, S, C,
-    SILU: tl.constexpr, BLOCK_S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    STAGES: tl.constexpr, UNROLL: tl.constexpr,
-):  # fmt: skip
-    for row in tl.range(start, stop, BLOCK_S, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        offsets, mask = tile(sample, row, stop, c, c_mask, S, C, BLOCK_S, CHANNELS_LAST)
-        n, dz = _before_activation(x, dy, offsets, mask, mean, rstd, scale, shift, SILU)
-        gradient = (dz * scale[None, :] - dz_mean[None, :] - n * dzn_mean[None, :]) * rstd[None, :]
-        tl.store(dx + offsets, gradient.to(dx.dtype.element_ty), mask=mask)
+def _sum_up(sums, strip, plain, weighted, scale, rows, channels, member):
+    """Store each channel's two sums, and give each group's."""
+    C, c, c_mask = rows[4], channels[0], channels[1]
+    dz_sums, dzn_sums = tl.sum(plain, 0), tl.sum(weighted, 0)
+    tl.store(sums + strip * 2 * C + c, dz_sums, mask=c_mask)
+    tl.store(sums + (strip * 2 + 1) * C + c, dzn_sums, mask=c_mask)
+    return to_groups(dz_sums * scale, member), to_groups(dzn_sums * scale, member)
 
 
-@triton.jit(do_not_specialize=["G", "vectors"])
-def group_norm_grad_whole(
-    x, dy, dx, weight, bias, stats, totals, S, C, G, vectors,
-    ALIGN: tl.constexpr, SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    STAGES: tl.constexpr, UNROLL: tl.constexpr,
-):  # fmt: skip
-    program = tl.program_id(0)
-    sample, D = program // G, vectors * ALIGN
-    c_mask = tl.arange(0, BLOCK_C) < D
-    c = (program % G) * D + tl.arange(0, BLOCK_C)
-    each = tl.zeros([BLOCK_C], tl.float32)
-    mean = each + tl.load(stats + program.to(tl.int64) * 2)
-    rstd = each + tl.load(stats + program.to(tl.int64) * 2 + 1)
-    scale, shift = per_channel(weight, c, c_mask, 1.0), per_channel(bias, c, c_mask, 0.0)
-    dz_sums, dzn_sums = _channel_sums(
-        x, dy, totals + sample.to(tl.int64) * 2 * C, mean, rstd, scale, shift, sample, 0, S, c, c_mask, S, C,
-        SILU, BLOCK_S, BLOCK_C, CHANNELS_LAST, STAGES, UNROLL,
-    )  # fmt: skip
-    dz_mean, dzn_mean = each + tl.sum(dz_sums * scale) / S / D, each + tl.sum(dzn_sums * scale) / S / D
-    _input_gradient(
-        x, dy, dx, mean, rstd, scale, shift, dz_mean, dzn_mean, sample, 0, S, c, c_mask, S, C,
-        SILU, BLOCK_S, CHANNELS_LAST, STAGES, UNROLL,
-    )  # fmt: skip
+@triton.jit
+def _joined(partials, sample, parts, G, g, g_mask, BLOCK: tl.constexpr):
+    plain, weighted = tl.full([BLOCK, g.shape[0]], 0, tl.float32), tl.full([BLOCK, g.shape[0]], 0, tl.float32)
+    for first in range(0, parts, BLOCK):
+        offsets, mask = parts_tile(sample, first, parts, G, g, g_mask, 2, BLOCK)
+        plain += tl.load(partials + offsets, mask=mask, other=0.0)
+        weighted += tl.load(partials + offsets + G, mask=mask, other=0.0)
+    return tl.sum(plain, 0), tl.sum(weighted, 0)
 
 
-@triton.jit(do_not_specialize=["G", "D"])
+@triton.jit
+def _store_pair(partials, index, G, g, g_mask, dz_sum, dzn_sum):
+    tl.store(partials + index * 2 * G + g, dz_sum, mask=g_mask)
+    tl.store(partials + (index * 2 + 1) * G + g, dzn_sum, mask=g_mask)
+
+
+@triton.jit
+def _store_gradient(dx, offsets, mask, n, dz, constants, dz_mean, dzn_mean):
+    rstd, scale = constants[1], constants[2]
+    gradient = (dz * scale[None, :] - dz_mean[None, :] - n * dzn_mean[None, :]) * rstd[None, :]
+    tl.store(dx + offsets, gradient.to(dx.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def _add_strips(sums, totals, program, strips, columns, BLOCK: tl.constexpr):
+    column = program * _COLUMNS + tl.arange(0, _COLUMNS)
+    total = tl.zeros([BLOCK, _COLUMNS], tl.float32)
+    for first in range(0, strips, BLOCK):
+        strip = (first + tl.arange(0, BLOCK)).to(tl.int64)
+        mask = (strip < strips)[:, None] & (column < columns)[None, :]
+        total += tl.load(sums + strip[:, None] * columns + column[None, :], mask=mask, other=0.0)
+    tl.store(totals + column, tl.sum(total, 0), mask=column < columns)
+
+
+@triton.jit(do_not_specialize=["vectors", "G", "D", "band_vectors", "pieces"])
 def group_norm_grad_sums(
-    x, dy, weight, bias, stats, partials, S, C, G, D, rows_per_split,
-    SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    STAGES: tl.constexpr, UNROLL: tl.constexpr,
+    x, dy, weight, bias, stats, sums, partials, S, vectors, G, D, band_vectors, pieces, rows_per_split,
+    T: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
-    sample, start, stop, c, partial = split_of(tl.program_id(0), S, C, rows_per_split, BLOCK_C)
-    mean, rstd = per_group(stats, sample, c, c < C, G, D)
-    scale, shift = per_channel(weight, c, c < C, 1.0), per_channel(bias, c, c < C, 0.0)
-    _channel_sums(
-        x, dy, partials + partial * 2 * C, mean, rstd, scale, shift, sample, start, stop, c, c < C, S, C,
-        SILU, BLOCK_S, BLOCK_C, CHANNELS_LAST, STAGES, UNROLL,
-    )  # fmt: skip
+    sizes = (S, vectors, G, D, band_vectors, pieces, rows_per_split)
+    sample, part, parts, rows, channels, groups = place(tl.program_id(0), sizes, T)
+    g, g_mask, member = groups
+    constants = _constants(weight, bias, stats, sample, channels, G, D)
+    plain, weighted = _accumulate(x, dy, constants, rows, channels, T, SILU)
+    index = sample * parts + part
+    dz_sum, dzn_sum = _sum_up(sums, index // pieces, plain, weighted, constants[2], rows, channels, member)
+    _store_pair(partials, index, G, g, g_mask, dz_sum, dzn_sum)
 
 
-@triton.jit(do_not_specialize=["S", "C", "G", "D", "splits"])
-def group_norm_grad_merge(
-    partials, weight, totals, means, S, C, G, D, splits, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr
-):
-    program = tl.program_id(0)
-    sample, group = program // G, program % G
-    dz_total, dzn_total = tl.zeros([BLOCK_D], tl.float32), tl.zeros([BLOCK_D], tl.float32)
-    for first_channel in range(0, D, BLOCK_D):
-        plain, weighted = tl.zeros([BLOCK_P, BLOCK_D], tl.float32), tl.zeros([BLOCK_P, BLOCK_D], tl.float32)
-        for first_split in range(0, splits, BLOCK_P):
-            at, mask, _ = partials_tile(sample, group, first_split, first_channel, splits, C, D, BLOCK_P, BLOCK_D)
-            plain += tl.load(partials + at, mask=mask, other=0.0)
-            weighted += tl.load(partials + at + C, mask=mask, other=0.0)
-        c_mask = first_channel + tl.arange(0, BLOCK_D) < D
-        c = group * D + first_channel + tl.arange(0, BLOCK_D)
-        dz_sums, dzn_sums = tl.sum(plain, 0), tl.sum(weighted, 0)
-        tl.store(totals + sample.to(tl.int64) * 2 * C + c, dz_sums, mask=c_mask)
-        tl.store(totals + sample.to(tl.int64) * 2 * C + C + c, dzn_sums, mask=c_mask)
-        scale = per_channel(weight, c, c_mask, 1.0)
-        dz_total += dz_sums * scale
-        dzn_total += dzn_sums * scale
-    tl.store(means + program.to(tl.int64) * 2, tl.sum(dz_total) / S / D)
-    tl.store(means + program.to(tl.int64) * 2 + 1, tl.sum(dzn_total) / S / D)
+@triton.jit(do_not_specialize=["G", "parts"])
+def group_norm_grad_merge(partials, merged, G, parts, BLOCK: tl.constexpr):
+    sample, g = (tl.program_id(0) // G).to(tl.int64), tl.program_id(0) % G + tl.arange(0, 1)
+    dz_sum, dzn_sum = _joined(partials, sample, parts, G, g, g < G, BLOCK)
+    _store_pair(merged, sample, G, g, g < G, dz_sum, dzn_sum)
 
 
-@triton.jit(do_not_specialize=["G", "D"])
+@triton.jit(do_not_specialize=["parts", "strips", "vectors", "G", "D", "band_vectors", "pieces"])
 def group_norm_grad_apply(
-    x, dy, dx, weight, bias, stats, means, S, C, G, D, rows_per_split,
-    SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    STAGES: tl.constexpr, UNROLL: tl.constexpr,
+    x, dy, dx, weight, bias, stats, sums, totals, partials, parts, strips,
+    S, vectors, G, D, band_vectors, pieces, rows_per_split,
+    T: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
-    sample, start, stop, c, _ = split_of(tl.num_programs(0) - 1 - tl.program_id(0), S, C, rows_per_split, BLOCK_C)
-    mean, rstd = per_group(stats, sample, c, c < C, G, D)
-    dz_mean, dzn_mean = per_group(means, sample, c, c < C, G, D)
-    scale, shift = per_channel(weight, c, c < C, 1.0), per_channel(bias, c, c < C, 0.0)
-    _input_gradient(
-        x, dy, dx, mean, rstd, scale, shift, dz_mean, dzn_mean, sample, start, stop, c, c < C, S, C,
-        SILU, BLOCK_S, CHANNELS_LAST, STAGES, UNROLL,
-    )  # fmt: skip
+    """Without ``partials``, each program holds whole groups. With them, some more programs add up ``sums``."""
+    adders = 0 if partials is None else tl.cdiv(2 * vectors * T.align, _COLUMNS)
+    if partials is not None and tl.program_id(0) < adders:
+        _add_strips(sums, totals, tl.program_id(0), strips, 2 * vectors * T.align, 64)
+    else:
+        sizes = (S, vectors, G, D, band_vectors, pieces, rows_per_split)
+        sample, _, _, rows, channels, groups = place(tl.num_programs(0) - 1 - tl.program_id(0), sizes, T)
+        g, g_mask, member = groups
+        constants, count = _constants(weight, bias, stats, sample, channels, G, D), tl.cast(S, tl.float32) * D
+        if T.on_chip:
+            offsets, mask = tile(0, rows, channels, T)
+            n, dz = _before_activation(x, dy, offsets, mask, constants, SILU, True)
+            dz_sum, dzn_sum = _sum_up(sums, sample, dz, dz * n, constants[2], rows, channels, member)
+        elif partials is None:
+            plain, weighted = _accumulate(x, dy, constants, rows, channels, T, SILU)
+            dz_sum, dzn_sum = _sum_up(sums, sample, plain, weighted, constants[2], rows, channels, member)
+        else:
+            dz_sum, dzn_sum = _joined(partials, sample, parts, G, g, g_mask, T.parts)
+        dz_mean, dzn_mean = to_channels(dz_sum / count, member), to_channels(dzn_sum / count, member)
+        if T.on_chip:
+            _store_gradient(dx, offsets, mask, n, dz, constants, dz_mean, dzn_mean)
+        else:
+            last = last_tile(rows, T)
+            for back in tl.range(0, rows[2] - rows[1], T.rows, num_stages=T.stages, loop_unroll_factor=T.unroll):
+                offsets, mask = tile(last - back, rows, channels, T)
+                n, dz = _before_activation(x, dy, offsets, mask, constants, SILU, True)
+                _store_gradient(dx, offsets, mask, n, dz, constants, dz_mean, dzn_mean)
 
 
-def run(x, dy, dx, weight, bias, stats, totals, silu: bool, channels_last: bool, launch: Launch) -> None:
-    """Fill ``dx``, and ``totals`` with each sample's share of the gradients of bias and weight."""
+@triton.jit(do_not_specialize=["strips"])
+def group_norm_grad_totals(sums, totals, strips, columns):
+    _add_strips(sums, totals, tl.program_id(0), strips, columns, 32)
+
+
+def run(x, dy, dx, weight, bias, stats, totals, silu: bool, launch: Launch) -> None:
+    """Fill ``dx``, and ``totals`` with the gradients of bias and weight."""
     samples, groups, _ = stats.shape
-    rows, channels = x.shape[1:] if channels_last else reversed(x.shape[1:])
-    size, per_split = channels // groups, launch.rows_per_split
-    shape = (rows, channels, groups)
-    tiles = (silu, launch.block_rows, launch.block_channels, channels_last, launch.stages, launch.unroll)
-    if launch.whole_groups:
-        align = alignment(size)
-        group_norm_grad_whole[(samples * groups,)](
-            x, dy, dx, weight, bias, stats, totals, *shape, size // align, align, *tiles, num_warps=launch.warps
+    strips, adders = samples * launch.splits, ceil_div(totals.numel(), _COLUMNS.value)
+    sums = totals if samples * launch.parts == 1 else totals.new_empty(strips, totals.numel())
+    common, partials, parts = (*launch.sizes, launch.tile, silu), None, launch.parts
+    if parts > 1:
+        partials = stats.new_empty(samples, parts, 2, groups)
+        group_norm_grad_sums[(launch.programs,)](
+            x, dy, weight, bias, stats, sums, partials, *common, num_warps=launch.warps
         )
-        return
-    splits = ceil_div(rows, per_split)
-    grid = (samples * splits * ceil_div(channels, launch.block_channels),)
-    partials, means = stats.new_empty(samples, splits, 2, channels), torch.empty_like(stats)
-    group_norm_grad_sums[grid](
-        x, dy, weight, bias, stats, partials, *shape, size, per_split, *tiles, num_warps=launch.warps
+    if launch.merges:
+        merged = stats.new_empty(samples, 1, 2, groups)
+        group_norm_grad_merge[(samples * groups,)](partials, merged, groups, parts, 512)
+        partials, parts = merged, 1
+    group_norm_grad_apply[(launch.programs + (0 if partials is None else adders),)](
+        x, dy, dx, weight, bias, stats, sums, totals, partials, parts, strips, *common, num_warps=launch.warps
     )
-    group_norm_grad_merge[(samples * groups,)](
-        partials, weight, totals, means, *shape, size, splits, *merge_blocks(splits, size)
-    )
-    group_norm_grad_apply[grid](
-        x, dy, dx, weight, bias, stats, means, *shape, size, per_split, *tiles, num_warps=launch.warps
-    )
+    if partials is None and samples > 1:
+        group_norm_grad_totals[(adders,)](sums, totals, strips, totals.numel())

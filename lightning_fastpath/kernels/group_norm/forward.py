@@ -1,200 +1,158 @@
 # mypy: ignore-errors
-"""Forward kernels. No atomics, so results are reproducible. G counts groups and D is their size."""
+"""Forward kernels. No atomics, so results are reproducible."""
 
-import torch
 import triton
 import triton.language as tl
 
-from lightning_fastpath.kernels.group_norm.launch import Launch, alignment, ceil_div, merge_blocks
-from lightning_fastpath.kernels.group_norm.tiles import partials_tile, per_channel, per_group, split_of, tile
+from lightning_fastpath.kernels.group_norm.launch import Launch
+from lightning_fastpath.kernels.group_norm.tiles import (
+    last_tile,
+    load,
+    parts_tile,
+    per_channel,
+    place,
+    tile,
+    tile_to_groups,
+    to_channels,
+    to_groups,
+)
 
 
 @triton.jit
-def _channel_moments(
-    x,
-    sample,
-    start,
-    stop,
-    c,
-    c_mask,
-    S,
-    C,
-    BLOCK_S: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
-    STAGES: tl.constexpr,
-    UNROLL: tl.constexpr,
-):
-    """Each channel's mean and sum of squared deviations over the rows from ``start`` to ``stop``."""
-    offsets, mask = tile(sample, start, stop, c, c_mask, S, C, BLOCK_S, CHANNELS_LAST)
-    first = tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32)
+def _moments(x, added, rows, channels, member, T: tl.constexpr):
+    """Each group's count, mean and sum of squared deviations, over the program's rows."""
+    start, stop = rows[1], rows[2]
+    offsets, mask = tile(start, rows, channels, T)
+    first = load(x, offsets, mask, False)
     # Sums are taken around the first tile's mean, so that a large mean cannot cancel a small variance.
-    pivot = tl.sum(first, 0) / tl.minimum(stop - start, BLOCK_S)
+    pivot = tl.sum(first, 0) / tl.minimum(stop - start, T.rows)
     total = tl.where(mask, first - pivot[None, :], 0.0)
     squares = total * total
-    for row in tl.range(start + BLOCK_S, stop, BLOCK_S, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        offsets, mask = tile(sample, row, stop, c, c_mask, S, C, BLOCK_S, CHANNELS_LAST)
-        shifted = tl.where(mask, tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) - pivot[None, :], 0.0)
+    for row in tl.range(start + T.rows, stop, T.rows, num_stages=T.stages, loop_unroll_factor=T.unroll):
+        offsets, mask = tile(row, rows, channels, T)
+        shifted = tl.where(mask, load(x, offsets, mask, False) - pivot[None, :], 0.0)
         total += shifted
         squares += shifted * shifted
-    sums = tl.sum(total, 0)
-    excess = sums / (stop - start)
-    return pivot + excess, tl.maximum(tl.sum(squares, 0) - sums * excess, 0.0)
+    sums, length = tl.sum(total, 0), (stop - start).to(tl.float32)
+    deviations = tl.maximum(tl.sum(squares, 0) - sums * sums / length, 0.0)
+    width = tl.maximum(tl.sum(member.to(tl.float32), 1), 1.0)
+    rough = to_groups(pivot + added, member) / width
+    excess = (pivot - to_channels(rough, member) + added) + sums / length
+    correction = to_groups(excess, member) / width
+    spread = to_groups(deviations + excess * excess * length, member) - correction * correction * width * length
+    return width * length, rough + correction, spread
 
 
 @triton.jit
-def _normalize_rows(
-    x, y, weight, bias, mean, rstd, sample, start, stop, c, c_mask, S, C,
-    SILU: tl.constexpr, BLOCK_S: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    STAGES: tl.constexpr, UNROLL: tl.constexpr,
-):  # fmt: skip
-    scale = per_channel(weight, c, c_mask, 1.0) * rstd
-    offset = per_channel(bias, c, c_mask, 0.0)
-    for row in tl.range(start, stop, BLOCK_S, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        offsets, mask = tile(sample, row, stop, c, c_mask, S, C, BLOCK_S, CHANNELS_LAST)
-        z = (tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32) - mean[None, :]) * scale[None, :]
-        z += offset[None, :]
-        if SILU:
-            z *= tl.sigmoid(z)
-        tl.store(y + offsets, z.to(y.dtype.element_ty), mask=mask)
-
-
-@triton.jit(do_not_specialize=["G", "vectors"])
-def group_norm_whole(
-    x, y, weight, bias, shift, stats, S, C, G, vectors, eps,
-    ALIGN: tl.constexpr, SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    STAGES: tl.constexpr, UNROLL: tl.constexpr,
-):  # fmt: skip
-    program = tl.program_id(0)
-    sample, D = program // G, vectors * ALIGN
-    c_mask = tl.arange(0, BLOCK_C) < D
-    c = (program % G) * D + tl.arange(0, BLOCK_C)
-    means, deviations = _channel_moments(x, sample, 0, S, c, c_mask, S, C, BLOCK_S, CHANNELS_LAST, STAGES, UNROLL)
-    added = per_channel(shift, c, c_mask, 0.0)
-    means += added
-    mean = tl.sum(means) / D
-    spread = tl.where(c_mask, means - mean, 0.0)
-    rstd = 1.0 / tl.sqrt(tl.sum(deviations / S + spread * spread) / D + eps)
-    tl.store(stats + program.to(tl.int64) * 2, mean)
-    tl.store(stats + program.to(tl.int64) * 2 + 1, rstd)
-    _normalize_rows(
-        x,
-        y,
-        weight,
-        bias,
-        mean - added,
-        rstd,
-        sample,
-        0,
-        S,
-        c,
-        c_mask,
-        S,
-        C,
-        SILU,
-        BLOCK_S,
-        CHANNELS_LAST,
-        STAGES,
-        UNROLL,
-    )
+def _joined(partials, sample, parts, G, g, g_mask, BLOCK: tl.constexpr):
+    """The moments of all parts together, by Chan's rule."""
+    at = partials + (sample * parts * 3 + 1) * G + g
+    pivot = tl.load(at, mask=g_mask, other=0.0)
+    count, mean, deviations = tl.zeros_like(pivot), tl.zeros_like(pivot), tl.zeros_like(pivot)
+    for first in range(0, parts, BLOCK):
+        offsets, mask = parts_tile(sample, first, parts, G, g, g_mask, 3, BLOCK)
+        counts = tl.load(partials + offsets, mask=mask, other=0.0)
+        means = tl.load(partials + offsets + G, mask=mask, other=0.0) - pivot[None, :]
+        squares = tl.load(partials + offsets + 2 * G, mask=mask, other=0.0)
+        more = tl.maximum(tl.sum(counts, 0), 1.0)
+        their_mean = tl.sum(means * counts, 0) / more
+        away = means - their_mean[None, :]
+        step, share = their_mean - mean, more / (count + more)
+        deviations += tl.sum(squares + away * away * counts, 0) + step * step * count * share
+        mean += step * share
+        count += more
+    return count, pivot + mean, deviations
 
 
 @triton.jit
-def group_norm_moments(
-    x,
-    shift,
-    partials,
-    S,
-    C,
-    rows_per_split,
-    BLOCK_S: tl.constexpr,
-    BLOCK_C: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
-    STAGES: tl.constexpr,
-    UNROLL: tl.constexpr,
-):
-    sample, start, stop, c, partial = split_of(tl.program_id(0), S, C, rows_per_split, BLOCK_C)
-    means, deviations = _channel_moments(x, sample, start, stop, c, c < C, S, C, BLOCK_S, CHANNELS_LAST, STAGES, UNROLL)
-    tl.store(partials + partial * 2 * C + c, means + per_channel(shift, c, c < C, 0.0), mask=c < C)
-    tl.store(partials + partial * 2 * C + C + c, deviations, mask=c < C)
+def _store_moments(partials, index, G, g, g_mask, count, mean, deviations):
+    tl.store(partials + index * 3 * G + g, count, mask=g_mask)
+    tl.store(partials + (index * 3 + 1) * G + g, mean, mask=g_mask)
+    tl.store(partials + (index * 3 + 2) * G + g, deviations, mask=g_mask)
 
 
-@triton.jit(do_not_specialize=["S", "C", "G", "D", "rows_per_split"])
-def group_norm_merge(partials, stats, S, C, G, D, rows_per_split, eps, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr):
-    program = tl.program_id(0)
-    sample, group, splits = program // G, program % G, tl.cdiv(S, rows_per_split)
-    count, mean, deviations = 0.0, 0.0, 0.0
-    for first_channel in range(0, D, BLOCK_D):
-        for first_split in range(0, splits, BLOCK_P):
-            at, mask, split = partials_tile(sample, group, first_split, first_channel, splits, C, D, BLOCK_P, BLOCK_D)
-            rows = tl.where(mask, tl.minimum(S - split * rows_per_split, rows_per_split)[:, None], 0).to(tl.float32)
-            means, squares = (
-                tl.load(partials + at, mask=mask, other=0.0),
-                tl.load(partials + at + C, mask=mask, other=0.0),
-            )
-            tile_count = tl.sum(rows)
-            tile_mean = tl.sum(means * rows) / tile_count
-            tile_deviations = tl.sum(squares + (means - tile_mean) * (means - tile_mean) * rows)
-            # Chan's rule for joining the moments of two sets.
-            step, share = tile_mean - mean, tile_count / (count + tile_count)
-            deviations += tile_deviations + step * step * count * share
-            mean += step * share
-            count += tile_count
-    tl.store(stats + program.to(tl.int64) * 2, mean)
-    tl.store(stats + program.to(tl.int64) * 2 + 1, 1.0 / tl.sqrt(deviations / count + eps))
+@triton.jit
+def _save_statistics(stats, sample, G, g, mask, count, mean, deviations, eps):
+    rstd = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.maximum(deviations, 0.0), count) + tl.cast(eps, tl.float32)))
+    tl.store(stats + (sample * G + g) * 2, mean, mask=mask)
+    tl.store(stats + (sample * G + g) * 2 + 1, rstd, mask=mask)
+    return rstd
 
 
-@triton.jit(do_not_specialize=["G", "D"])
+@triton.jit
+def _store_output(y, offsets, mask, centered, scale, offset, SILU: tl.constexpr):
+    z = centered * scale[None, :] + offset[None, :]
+    if SILU:
+        z *= tl.sigmoid(z)
+    tl.store(y + offsets, z.to(y.dtype.element_ty), mask=mask)
+
+
+@triton.jit(do_not_specialize=["vectors", "G", "D", "band_vectors", "pieces"])
+def group_norm_moments(x, shift, partials, S, vectors, G, D, band_vectors, pieces, rows_per_split, T: tl.constexpr):
+    sizes = (S, vectors, G, D, band_vectors, pieces, rows_per_split)
+    sample, part, parts, rows, channels, groups = place(tl.program_id(0), sizes, T)
+    g, g_mask, member = groups
+    count, mean, deviations = _moments(x, per_channel(shift, channels, 0.0), rows, channels, member, T)
+    _store_moments(partials, sample * parts + part, G, g, g_mask, count, mean, deviations)
+
+
+@triton.jit(do_not_specialize=["G", "parts"])
+def group_norm_merge(partials, merged, G, parts, BLOCK: tl.constexpr):
+    sample, g = (tl.program_id(0) // G).to(tl.int64), tl.program_id(0) % G + tl.arange(0, 1)
+    count, mean, deviations = _joined(partials, sample, parts, G, g, g < G, BLOCK)
+    _store_moments(merged, sample, G, g, g < G, count, mean, deviations)
+
+
+@triton.jit(do_not_specialize=["parts", "vectors", "G", "D", "band_vectors", "pieces"])
 def group_norm_apply(
-    x, y, weight, bias, shift, stats, S, C, G, D, rows_per_split,
-    SILU: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_C: tl.constexpr, CHANNELS_LAST: tl.constexpr,
-    STAGES: tl.constexpr, UNROLL: tl.constexpr,
+    x, y, weight, bias, shift, stats, partials, parts, eps, S, vectors, G, D, band_vectors, pieces, rows_per_split,
+    T: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
-    # In reverse, because the end of the map is what the first pass left in the cache.
-    sample, start, stop, c, _ = split_of(tl.num_programs(0) - 1 - tl.program_id(0), S, C, rows_per_split, BLOCK_C)
-    mean, rstd = per_group(stats, sample, c, c < C, G, D)
-    mean -= per_channel(shift, c, c < C, 0.0)
-    _normalize_rows(
-        x,
-        y,
-        weight,
-        bias,
-        mean,
-        rstd,
-        sample,
-        start,
-        stop,
-        c,
-        c < C,
-        S,
-        C,
-        SILU,
-        BLOCK_S,
-        CHANNELS_LAST,
-        STAGES,
-        UNROLL,
-    )
+    """Without ``partials``, each program holds whole groups and finds their moments itself."""
+    sizes = (S, vectors, G, D, band_vectors, pieces, rows_per_split)
+    sample, part, _, rows, channels, groups = place(tl.num_programs(0) - 1 - tl.program_id(0), sizes, T)
+    g, g_mask, member = groups
+    scale, offset = per_channel(weight, channels, 1.0), per_channel(bias, channels, 0.0)
+    added = per_channel(shift, channels, 0.0)
+    if T.on_chip:
+        offsets, mask = tile(0, rows, channels, T)
+        values = load(x, offsets, mask, True)
+        if shift is not None:
+            values = tl.where(mask, values + added[None, :], 0.0)
+        count = tl.cast(S, tl.float32) * D
+        rough = tile_to_groups(values, member, T) / count
+        values = tl.where(mask, values - to_channels(rough, member)[None, :], 0.0)
+        correction = tl.zeros_like(rough)
+        if x.dtype.element_ty == tl.float32:  # a sum of narrower values is exact enough
+            correction = tile_to_groups(values, member, T) / count
+            values = tl.where(mask, values - to_channels(correction, member)[None, :], 0.0)
+        deviations = tile_to_groups(values * values, member, T)
+        rstd = _save_statistics(stats, sample, G, g, g_mask, count, rough + correction, deviations, eps)
+        _store_output(y, offsets, mask, values, scale * to_channels(rstd, member), offset, SILU)
+    else:
+        if partials is None:
+            count, mean, deviations = _moments(x, added, rows, channels, member, T)
+        else:
+            count, mean, deviations = _joined(partials, sample, parts, G, g, g_mask, T.parts)
+        rstd = _save_statistics(stats, sample, G, g, g_mask & (part == 0), count, mean, deviations, eps)
+        center, scale = to_channels(mean, member) - added, scale * to_channels(rstd, member)
+        last = last_tile(rows, T)
+        for back in tl.range(0, rows[2] - rows[1], T.rows, num_stages=T.stages, loop_unroll_factor=T.unroll):
+            offsets, mask = tile(last - back, rows, channels, T)
+            _store_output(y, offsets, mask, load(x, offsets, mask, True) - center[None, :], scale, offset, SILU)
 
 
-def run(x, y, weight, bias, shift, stats, eps: float, silu: bool, channels_last: bool, launch: Launch) -> None:
+def run(x, y, weight, bias, shift, stats, eps: float, silu: bool, launch: Launch) -> None:
     """Fill ``y``, and ``stats`` with each group's mean and reciprocal deviation."""
     samples, groups, _ = stats.shape
-    rows, channels = x.shape[1:] if channels_last else reversed(x.shape[1:])
-    size, per_split = channels // groups, launch.rows_per_split
-    tiles = (launch.block_rows, launch.block_channels, channels_last, launch.stages, launch.unroll)
-    if launch.whole_groups:
-        align = alignment(size)
-        group_norm_whole[(samples * groups,)](
-            x, y, weight, bias, shift, stats, rows, channels, groups, size // align, eps, align, silu, *tiles,
-            num_warps=launch.warps,
-        )  # fmt: skip
-        return
-    splits = ceil_div(rows, per_split)
-    grid = (samples * splits * ceil_div(channels, launch.block_channels),)
-    partials = torch.empty(samples, splits, 2, channels, dtype=torch.float32, device=x.device)
-    group_norm_moments[grid](x, shift, partials, rows, channels, per_split, *tiles, num_warps=launch.warps)
-    group_norm_merge[(samples * groups,)](
-        partials, stats, rows, channels, groups, size, per_split, eps, *merge_blocks(splits, size)
-    )
+    grid, partials, parts = (launch.programs,), None, launch.parts
+    if parts > 1:
+        partials = stats.new_empty(samples, parts, 3, groups)
+        group_norm_moments[grid](x, shift, partials, *launch.sizes, launch.tile, num_warps=launch.warps)
+    if launch.merges:
+        merged = stats.new_empty(samples, 1, 3, groups)
+        group_norm_merge[(samples * groups,)](partials, merged, groups, parts, 512)
+        partials, parts = merged, 1
     group_norm_apply[grid](
-        x, y, weight, bias, shift, stats, rows, channels, groups, size, per_split, silu, *tiles, num_warps=launch.warps
+        x, y, weight, bias, shift, stats, partials, parts, eps, *launch.sizes, launch.tile, silu, num_warps=launch.warps
     )

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from lightning_fastpath.kernels.group_norm import launch
+from lightning_fastpath.kernels.group_norm.reference import group_norm_reference
 
 
 def _choose(x: Tensor, groups: int, channels_last: bool, backward: bool) -> launch.Launch:
     rows, channels = x.shape[1:] if channels_last else reversed(x.shape[1:])
-    return launch.choose(x.shape[0], rows, channels, groups, channels_last, backward)
+    return launch.choose(launch.Shape(x.shape[0], rows, channels, groups, channels_last), backward)
 
 
 def _dense(vector: Tensor | None) -> Tensor | None:
@@ -50,16 +51,14 @@ def forward_op(
     if x.numel():
         choice = _choose(x, groups, channels_last, backward=False)
         with torch.cuda.device_of(x):
-            forward.run(
-                x.contiguous(), y, _dense(weight), _dense(bias), _dense(shift), stats, eps, silu, channels_last, choice
-            )
+            forward.run(x.contiguous(), y, _dense(weight), _dense(bias), _dense(shift), stats, eps, silu, choice)
     return y, stats
 
 
 def _backward_buffers(
     dy: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor, silu: bool, channels_last: bool
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), stats.new_empty((x.shape[0], 2, x.shape[2 if channels_last else 1]))
+    return x.new_empty(x.shape), stats.new_empty((2, x.shape[2 if channels_last else 1]))
 
 
 @torch.library.custom_op("fastpath::group_norm_backward", mutates_args=())
@@ -73,34 +72,33 @@ def backward_op(
         return dx, totals.zero_()
     choice = _choose(x, stats.shape[1], channels_last, backward=True)
     with torch.cuda.device_of(x):
-        backward.run(
-            x.contiguous(),
-            dy.contiguous(),
-            dx,
-            _dense(weight),
-            _dense(bias),
-            stats,
-            totals,
-            silu,
-            channels_last,
-            choice,
-        )
+        backward.run(x.contiguous(), dy.contiguous(), dx, _dense(weight), _dense(bias), stats, totals, silu, choice)
     return dx, totals
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, _, weight, bias, _, ctx.silu, ctx.channels_last, _, shift = inputs
+    x, _, weight, bias, ctx.eps, ctx.silu, ctx.channels_last, _, shift = inputs
     if shift is not None:
         raise ValueError("A GroupNorm with a shift has no backward pass.")
     ctx.save_for_backward(x, weight, bias, output[1])
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or zeros would be written for the statistics
 
 
-def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     x, weight, bias, stats = ctx.saved_tensors
-    dx, totals = backward_op(dy, x, weight, bias, stats, ctx.silu, ctx.channels_last)
-    dweight = totals[:, 1].sum(0).to(weight.dtype) if ctx.needs_input_grad[2] else None
-    dbias = totals[:, 0].sum(0).to(bias.dtype) if ctx.needs_input_grad[3] else None
+    if dy is None:
+        return (None,) * 9
+    if torch.is_grad_enabled():  # the result will be differentiated again, as by a gradient penalty
+        turn = (lambda each: each.mT) if ctx.channels_last else (lambda each: each)
+        y = turn(group_norm_reference(turn(x), stats.shape[1], weight, bias, ctx.eps, ctx.silu))
+        leaves = [each if each is not None and each.requires_grad else None for each in (x, weight, bias)]
+        found = iter(torch.autograd.grad(y, [each for each in leaves if each is not None], dy, create_graph=True))
+        dx, dweight, dbias = (None if each is None else next(found) for each in leaves)
+    else:
+        dx, totals = backward_op(dy, x, weight, bias, stats, ctx.silu, ctx.channels_last)
+        dweight = totals[1].to(weight.dtype) if ctx.needs_input_grad[2] else None
+        dbias = totals[0].to(bias.dtype) if ctx.needs_input_grad[3] else None
     return dx, None, dweight, dbias, None, None, None, None, None
 
 

@@ -1,55 +1,90 @@
 # mypy: ignore-errors
-"""Addressing shared by the forward and backward kernels. S counts rows and C channels."""
+"""Addressing shared by the forward and backward kernels. `launch.py` explains the words.
+
+S counts rows, C channels and G groups, and D is the size of a group.
+"""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def tile(sample, start, stop, c, c_mask, S, C, BLOCK_S: tl.constexpr, CHANNELS_LAST: tl.constexpr):
-    """Offsets and mask of BLOCK_S rows from ``start``, for the channels ``c``."""
-    rows = start + tl.arange(0, BLOCK_S)
-    mask = (rows < stop)[:, None] & c_mask[None, :]
-    if CHANNELS_LAST:
-        offsets = rows[:, None].to(tl.int64) * C + c[None, :]
-    else:
-        offsets = rows[:, None] + c[None, :].to(tl.int64) * S
-    return sample.to(tl.int64) * S * C + offsets, mask
+def place(program, sizes, T: tl.constexpr):
+    """One program's sample, rows and channels, and the groups that those belong to."""
+    S, vectors, G, D, band_vectors, pieces, rows_per_split = sizes
+    C, band_size = vectors * T.align, band_vectors * T.align  # products, from which Triton sees the alignment
+    bands, splits = tl.cdiv(C, band_size), tl.cdiv(S, rows_per_split)
+    piece, band, strip = program % pieces, program // pieces % bands, program // pieces // bands
+    sample, split = (strip // splits).to(tl.int64), strip % splits
+    start = split * rows_per_split
+    in_band = piece * T.channels + tl.arange(0, T.channels)
+    c = band * band_size + in_band
+    c_mask = (in_band < band_size) & (c < C)
+    g = band * (band_size // D) + tl.arange(0, T.groups)
+    g_mask = (tl.arange(0, T.groups) < band_size // D) & (g < G)
+    member = (tl.arange(0, T.groups)[:, None] == (in_band // D)[None, :]) & c_mask[None, :]
+    rows = (sample * S * C, start, tl.minimum(start + rows_per_split, S), S, C)
+    return sample, split * pieces + piece, splits * pieces, rows, (c, c_mask), (g, g_mask, member)
 
 
 @triton.jit
-def split_of(program, S, C, rows_per_split, BLOCK_C: tl.constexpr):
-    """The rows and channels of one program of a split launch, and its row in the table of partial sums."""
-    channel_blocks = tl.cdiv(C, BLOCK_C)
-    splits = tl.cdiv(S, rows_per_split)
-    partial = program // channel_blocks
-    start = (partial % splits) * rows_per_split
-    c = (program % channel_blocks) * BLOCK_C + tl.arange(0, BLOCK_C)
-    return partial // splits, start, tl.minimum(start + rows_per_split, S), c, partial.to(tl.int64)
+def tile(first_row, rows, channels, T: tl.constexpr):
+    """Offsets and mask of the tile that begins at ``first_row``."""
+    base, _, stop, S, C = rows
+    c, c_mask = channels
+    row = first_row + tl.arange(0, T.rows)
+    if T.wide:
+        row, c = row.to(tl.int64), c.to(tl.int64)
+    offsets = row[:, None] * C + c[None, :] if T.channels_last else row[:, None] + c[None, :] * S
+    return base + offsets, (row < stop)[:, None] & c_mask[None, :]
 
 
 @triton.jit
-def partials_tile(
-    sample, group, first_split, first_channel, splits, C, D, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr
-):
-    """A tile of one group's partial sums, which are laid out as [sample, split, 2, C]."""
-    split = first_split + tl.arange(0, BLOCK_P)
-    d = first_channel + tl.arange(0, BLOCK_D)
-    offsets = (sample.to(tl.int64) * splits + split[:, None]) * 2 * C + group * D + d[None, :]
-    return offsets, (split < splits)[:, None] & (d < D)[None, :], split
+def last_tile(rows, T: tl.constexpr):
+    """A second pass begins here and goes back, because the first pass left its end in the cache."""
+    return rows[1] + (rows[2] - rows[1] - 1) // T.rows * T.rows
 
 
 @triton.jit
-def per_channel(values, c, c_mask, DEFAULT: tl.constexpr):
+def load(pointer, offsets, mask, LAST_USE: tl.constexpr):
+    policy: tl.constexpr = "evict_first" if LAST_USE else ""
+    return tl.load(pointer + offsets, mask=mask, other=0.0, eviction_policy=policy).to(tl.float32)
+
+
+@triton.jit
+def per_channel(values, channels, DEFAULT: tl.constexpr):
+    c, c_mask = channels
     if values is None:
-        loaded = tl.full(c.shape, DEFAULT, tl.float32)
+        loaded = tl.where(c_mask, DEFAULT, 0.0)
     else:
         loaded = tl.load(values + c, mask=c_mask, other=0.0).to(tl.float32)
     return loaded
 
 
 @triton.jit
-def per_group(pairs, sample, c, c_mask, G, D):
-    """Both numbers of a [sample, group, 2] table, repeated for each channel."""
-    at = pairs + (sample.to(tl.int64) * G + c // D) * 2
-    return tl.load(at, mask=c_mask, other=0.0), tl.load(at + 1, mask=c_mask, other=0.0)
+def to_groups(values, member):
+    """Sums of a value for each channel."""
+    return tl.sum(tl.where(member, values[None, :], 0.0), 1)
+
+
+@triton.jit
+def to_channels(values, member):
+    """A value for each group, repeated for its channels."""
+    return tl.sum(tl.where(member, values[:, None], 0.0), 0)
+
+
+@triton.jit
+def tile_to_groups(values, member, T: tl.constexpr):
+    """Sums of a tile that is zero where it is masked."""
+    if T.groups == 1:
+        sums = tl.full([1], 0.0, tl.float32) + tl.sum(values)
+    else:
+        sums = to_groups(tl.sum(values, 0), member)
+    return sums
+
+
+@triton.jit
+def parts_tile(sample, first, parts, G, g, g_mask, FIELDS: tl.constexpr, BLOCK: tl.constexpr):
+    """Offsets of the first field, and the mask, in a table of partial results: [sample, part, field, group]."""
+    part = first + tl.arange(0, BLOCK)
+    return (sample * parts + part[:, None]) * FIELDS * G + g[None, :], (part < parts)[:, None] & g_mask[None, :]

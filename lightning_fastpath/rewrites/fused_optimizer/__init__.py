@@ -1,4 +1,4 @@
-"""Runs the user's own Adam, AdamW or SGD on torch's fused kernels.
+"""Runs the user's own Adam, AdamW or SGD on our kernel or on torch's fused ones.
 
 The ``fused`` flag is set only for the length of one update. So schedulers, clipping, the gradient scaler
 and checkpoints all see the optimizer as the user made it.
@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch import Tensor
+from torch.optim import Optimizer
 
+from lightning_fastpath.kernels.optimizer import Adjustment, clip_factor
+from lightning_fastpath.rewrites.fused_optimizer import fitness
 from lightning_fastpath.rewrites.fused_optimizer.approval import Approval
 
 _DTYPES = {
@@ -19,21 +21,13 @@ _DTYPES = {
 }
 
 
-def why_not_fusable(optimizer: Any) -> str | None:
-    if type(optimizer) not in (Adam, AdamW, SGD):
-        return f"only torch's own Adam, AdamW and SGD are fused, and this is {type(optimizer).__name__}"
-    for group in optimizer.param_groups:
-        if group["fused"] is not None:
-            return "it is fused already" if group["fused"] else "it was made with fused=False"
-        if group["differentiable"]:
-            return "it is differentiable"
-    return None
-
-
 class FusedOptimizer:
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
-        self.fused_steps = 0
+    def __init__(self, optimizer: Optimizer, own_kernel: bool) -> None:
+        self.optimizer, self._own_kernel = optimizer, own_kernel
+        self.fused_steps = self.adjusted_steps = 0
+        self.adjustment: Adjustment | None = None  # for the next update, once `can_adjust` has agreed
+        self._under_way = Adjustment()
+        self._clip: Tensor | None = None
         self.last_obstacle: str | None = None
         self._approved: dict[int, Approval] = {}  # by group
         self._changed: list[tuple[dict[str, Any], bool | None]] = []
@@ -43,6 +37,13 @@ class FusedOptimizer:
             optimizer.register_load_state_dict_post_hook(lambda _: self._approved.clear()),
             optimizer.register_state_dict_post_hook(self._as_if_unfused),
         ]
+
+    def can_adjust(self) -> bool:
+        """Whether our kernel will update every weight that now has a gradient."""
+        self._review()
+        approvals = [self._approved.get(id(group)) for group in self.optimizer.param_groups]
+        devices = {each.kernel.device for each in approvals if each and each.kernel}
+        return len(devices) == 1 and all(each and (each.kernel or each.is_idle) for each in approvals)
 
     def remove(self) -> None:
         self._restore_flags()
@@ -65,27 +66,37 @@ class FusedOptimizer:
 
         return args[:1], {**kwargs, "closure": closure_then_flags}
 
-    def _set_flags(self) -> None:
-        self._restore_flags()
+    def _review(self) -> None:
         for group in self.optimizer.param_groups:
             if group["fused"] is not None:
                 self._approved.pop(id(group), None)
-                continue
-            obstacle = None
-            if id(group) not in self._approved or not self._approved[id(group)].holds():
+            elif id(group) not in self._approved or not self._approved[id(group)].holds():
                 self._approved.pop(id(group), None)
-                obstacle = self._obstacle(group)
+                obstacle = fitness.obstacle(self.optimizer, group, _DTYPES) or self._late_gradient(group)
                 self._place_counters(group, fused=obstacle is None)
                 if obstacle is None:
-                    self._approved[id(group)] = Approval(self.optimizer, group)
-            if obstacle is None:
+                    self._approved[id(group)] = Approval(self.optimizer, group, self._own_kernel)
+                else:
+                    self.last_obstacle = obstacle
+
+    def _set_flags(self) -> None:
+        self._restore_flags()
+        adjustment, self.adjustment = self.adjustment, None
+        if adjustment is None:
+            self._review()
+        on_kernel = []
+        for group in self.optimizer.param_groups:
+            if approval := self._approved.get(id(group)):
                 self._changed.append((group, group["foreach"]))
                 group.update(fused=True, foreach=False)
-            else:
-                self.last_obstacle = obstacle
+                if approval.kernel:
+                    approval.kernel.take(approval.gradients())
+                    on_kernel.append(approval.kernel)
+        self._under_way = adjustment or Adjustment()
+        self._clip = clip_factor(on_kernel, adjustment) if adjustment else None
         self.fused_steps += bool(self._changed)
-        if not isinstance(self.optimizer, SGD):
-            vars(self.optimizer)["_init_group"] = self._gather_or_update
+        self.adjusted_steps += adjustment is not None
+        vars(self.optimizer)["_init_group"] = self._gather_or_update
 
     def _restore_flags(self) -> None:
         vars(self.optimizer).pop("_init_group", None)
@@ -94,27 +105,17 @@ class FusedOptimizer:
             group.update(fused=None, foreach=foreach)
 
     def _gather_or_update(self, group: dict[str, Any], *lists: Any) -> Any:
-        """In place of Adam's own gathering, after which torch finds nothing left to update."""
-        if (approval := self._approved.get(id(group))) and approval.update_adam():
-            return False
-        return type(self.optimizer)._init_group(self.optimizer, group, *lists)  # type: ignore[attr-defined]
+        """In place of torch's gathering, after which it finds nothing left to update."""
+        approval = self._approved.get(id(group))
+        if approval and approval.kernel:
+            approval.kernel.update(group, self._under_way, self._clip)
+        elif not approval or not approval.update_with_torch():
+            return type(self.optimizer)._init_group(self.optimizer, group, *lists)  # type: ignore[attr-defined]
+        return False
 
-    def _obstacle(self, group: dict[str, Any]) -> str | None:
-        if isinstance(group["lr"], Tensor) or group["differentiable"]:
-            return "its learning rate is a tensor, or it is differentiable"
-        has_momentum = set()
-        for parameter in group["params"]:
-            if (grad := parameter.grad) is None:
-                continue
-            dtypes = _DTYPES["cuda"] if parameter.is_cuda else _DTYPES["cpu"] if parameter.is_cpu else ()
-            if type(parameter) is not nn.Parameter or grad.is_sparse or parameter.dtype not in dtypes:
-                return "its weights are sparse, or of a type for which this device has no fused kernel"
-            state = self.optimizer.state.get(parameter, {})
-            # The kernels walk all tensors as flat memory, and do not check that this is right.
-            for tensor in (grad, *(value for key, value in state.items() if key != "step" and value is not None)):
-                if not _same_memory_order(tensor, parameter):
-                    return "a gradient or moment is laid out differently from its weight"
-            has_momentum.add(state.get("momentum_buffer") is not None)
+    def _late_gradient(self, group: dict[str, Any]) -> str | None:
+        states = (self.optimizer.state.get(each, {}) for each in group["params"] if each.grad is not None)
+        has_momentum = {state.get("momentum_buffer") is not None for state in states}
         return "a weight got its first gradient later than the others" if len(has_momentum) > 1 else None
 
     def _place_counters(self, group: dict[str, Any], fused: bool) -> None:
@@ -136,12 +137,3 @@ class FusedOptimizer:
                 for index in saved_group["params"]:
                     if isinstance((state := saved["state"].get(index, {})).get("step"), Tensor):
                         saved["state"][index] = {**state, "step": state["step"].cpu()}
-
-
-def _same_memory_order(tensor: Any, parameter: Tensor) -> bool:
-    if not isinstance(tensor, Tensor) or tensor.dtype != parameter.dtype:
-        return False
-    if parameter.is_contiguous():
-        return tensor.is_contiguous()
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(parameter.dim(), torch.contiguous_format)
-    return parameter.is_contiguous(memory_format=layout) and tensor.is_contiguous(memory_format=layout)

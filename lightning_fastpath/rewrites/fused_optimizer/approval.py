@@ -8,41 +8,54 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-_gradient = attrgetter("grad")
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+from lightning_fastpath import kernels
+from lightning_fastpath.kernels.optimizer import Group
+
+_gradient, _bytes = attrgetter("grad"), attrgetter("nbytes")
 
 
 class Approval:
-    def __init__(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+    def __init__(self, optimizer: Optimizer, group: dict[str, Any], own_kernel: bool) -> None:
         self._optimizer, self._group = optimizer, group
-        self._parameters, self._state, self._strides = self._survey()
-        self._moments: list[list[Tensor]] | None = None
-        states = [optimizer.state.get(parameter) for parameter in self._parameters]
+        self._parameters, self._state, self._facts = self._survey()
+        self.is_idle = not self._parameters
+        self.kernel: Group | None = None
+        self._lists: list[list[Tensor]] | None = None  # the moments, and then Adam's steps
+        states = [optimizer.state.get(parameter, {}) for parameter in self._parameters]
         is_uniform = len({(parameter.device, parameter.dtype) for parameter in self._parameters}) == 1
-        if not isinstance(optimizer, SGD) and is_uniform and all(states):
-            self._moments = [[state[name] for state in states if state and name in state] for name in _MOMENTS]
+        if not is_uniform or any(state.get(name) is None for state in states for name in self._names()):
+            return
+        lists = [[state[name] for state in states] for name in self._names()]
+        first, is_sgd = self._parameters[0], isinstance(optimizer, SGD)
+        if own_kernel and first.dtype == torch.float32 and kernels.on_gpu(first.device.type):
+            self.kernel = Group(self._parameters, lists if is_sgd else lists[:-1], [] if is_sgd else lists[-1])
+        elif not is_sgd:
+            self._lists = lists
 
     def holds(self) -> bool:
-        parameters, state, strides = self._survey()
+        parameters, state, facts = self._survey()
         return (
-            strides == self._strides
+            facts == self._facts
             and len(state) == len(self._state)
             and all(map(is_, parameters + state, self._parameters + self._state))
         )
 
-    def update_adam(self) -> bool:
-        """Do the group's update from the lists kept here, which takes torch longer to gather than to launch."""
+    def gradients(self) -> list[Tensor]:
+        return list(map(_gradient, self._parameters))
+
+    def update_with_torch(self) -> bool:
+        """Do Adam's update from the lists kept here, which takes torch longer to gather than to launch."""
         group = self._group
-        if self._moments is None or any(isinstance(beta, Tensor) for beta in group["betas"]):
+        if self._lists is None:
             return False
-        first, second, largest, steps = self._moments
+        first, second, *largest, steps = self._lists
         torch._foreach_add_(steps, 1)
         (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
             self._parameters,
-            list(map(_gradient, self._parameters)),
+            self.gradients(),
             first,
             second,
-            largest if group["amsgrad"] else [],
+            largest[0] if largest else [],
             steps,
             lr=group["lr"],
             beta1=group["betas"][0],
@@ -51,11 +64,18 @@ class Approval:
         )
         return True
 
+    def _names(self) -> list[str]:
+        if isinstance(self._optimizer, SGD):
+            return ["momentum_buffer"] if self._group["momentum"] else []
+        return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self._group["amsgrad"] else []), "step"]
+
     def _survey(self) -> tuple[list[Tensor], list[Any], list[Any]]:
         """The parameters that have a gradient, all of the optimizer's state, and what else the verdict rests on."""
-        gradients = list(map(_gradient, self._group["params"]))
+        group = self._group
+        gradients = list(map(_gradient, group["params"]))
         present = list(map(is_not, gradients, repeat(None)))
-        parameters = list(compress(self._group["params"], present))
+        parameters = list(compress(group["params"], present))
         state = list(chain.from_iterable(map(dict.values, self._optimizer.state.values())))
         strides = map(Tensor.stride, chain(parameters, compress(gradients, present)))
-        return parameters, state, [type(self._group["lr"]), *strides]
+        settings = map(type, (group["lr"], *group.get("betas", ())))
+        return parameters, state, [*settings, self._names(), *strides, *map(_bytes, parameters)]

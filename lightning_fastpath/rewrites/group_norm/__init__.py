@@ -5,27 +5,42 @@ norm's result elsewhere. Autocast would store that result in fp32. It is stored 
 reader is a convolution or linear layer that would cast it anyway.
 """
 
+from functools import partial
+from typing import Any
+
 from torch import nn
 
 from lightning_fastpath import kernels
+from lightning_fastpath.apex_build import require_apex
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.rewrites.group_norm.deferred import DeferringGroupNorm
 from lightning_fastpath.rewrites.group_norm.graph import fuse_group_norms
+from lightning_fastpath.rewrites.group_norm.kernel_choice import APEX, TRITON
+from lightning_fastpath.rewrites.group_norm.own_activation import ActivatingGroupNorm, has_own_activation
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
+
+_PASSES = {kernel: partial(fuse_group_norms, kernel) for kernel in (TRITON, APEX)}
+_MIXINS = {
+    (kernel, base): type(base.__name__, (base,), {"_kernel": kernel})
+    for kernel in _PASSES
+    for base in (DeferringGroupNorm, ActivatingGroupNorm)
+}
 
 
 class FusedGroupNorm(Rewrite):
     name = "group_norm"
 
-    def check(self, options: RegionOptions, device_type: str) -> None:
-        if options.group_norm == "triton" and (reason := kernels.why_unavailable(device_type)):
+    def check(self, options: RegionOptions, device_type: str | None) -> None:
+        if options.group_norm == "apex":
+            require_apex("group_norm", device_type)
+        if options.group_norm == "triton" and device_type and (reason := kernels.why_unavailable(device_type)):
             raise ConfigError(f'`group_norm="triton"` {reason}. Use `group_norm="auto"`.')
 
     def prepare(self, site: Site) -> Edit | Declined | None:
         if site.options.group_norm is False:
             return None
-        norms = [module for module in site.modules if isinstance(module, nn.GroupNorm)]
+        norms: list[Any] = [each for each in site.modules if isinstance(each, nn.GroupNorm) or has_own_activation(each)]
         device_type = site.ambient.device_type
         if site.options.group_norm == "auto":
             reason = kernels.why_unavailable(device_type) if device_type == "cuda" else "needs a CUDA device"
@@ -33,6 +48,17 @@ class FusedGroupNorm(Rewrite):
                 return Declined(f"the kernel {reason}") if norms else None
         if norms and all(norm.affine and norm.weight.dtype not in kernels.DTYPES for norm in norms):
             return Declined("the kernel computes in fp32, and these weights are wider")
-        # A subclass with its own `forward` keeps it. In compiled code its call of torch's norm is still found.
-        plain = [norm for norm in norms if type(norm).forward is nn.GroupNorm.forward]
-        return Edit(mixins=[(norm, DeferringGroupNorm) for norm in plain], graph_pass=fuse_group_norms)
+        kernel = APEX if site.options.group_norm == "apex" else TRITON
+        mixins, refused = [], set()
+        for norm in norms:
+            if not kernel.takes(norm.num_groups, norm.num_channels, norm.affine):
+                refused.add(
+                    f"{norm.num_channels} channels in {norm.num_groups} groups" if norm.affine else "no weights"
+                )
+            elif has_own_activation(norm):
+                mixins.append((norm, _MIXINS[kernel, ActivatingGroupNorm]))
+            # A subclass with its own `forward` keeps it. In compiled code its call of torch's norm is still found.
+            elif type(norm).forward is nn.GroupNorm.forward:
+                mixins.append((norm, _MIXINS[kernel, DeferringGroupNorm]))
+        declined = {"group_norm for some layers": f"APEX has no kernel for {', '.join(sorted(refused))}"}
+        return Edit(mixins=mixins, graph_pass=_PASSES[kernel], declined=declined if refused else {})

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 from lightning_fastpath import kernels
-from lightning_fastpath.kernels.group_norm import group_norm
 from lightning_fastpath.precision import autocast_dtype
 from lightning_fastpath.rewrites.group_norm.graph import AUTOCAST_READERS, DROPOUTS, dropout_is_off
+from lightning_fastpath.rewrites.group_norm.kernel_choice import Kernel
 from lightning_fastpath.rewrites.protocol import Deferred, count, resolve
 
 _METADATA = {Tensor.dim, Tensor.size, Tensor.is_floating_point} | {
@@ -20,17 +20,29 @@ _METADATA = {Tensor.dim, Tensor.size, Tensor.is_floating_point} | {
 
 
 class DeferringGroupNorm:
+    _kernel: Kernel
+
     def forward(self: Any, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or input.dtype not in kernels.DTYPES or input.dim() < 2:
             return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
         input = resolve(input)
-        norm = _Norm(input, self.num_groups, self.weight, self.bias, self.eps, input._version, torch.is_grad_enabled())
+        norm = _Norm(
+            self._kernel,
+            input,
+            self.num_groups,
+            self.weight,
+            self.bias,
+            self.eps,
+            input._version,
+            torch.is_grad_enabled(),
+        )
         upcast = input.is_cuda and autocast_dtype("cuda") is not None
         return _Pending(norm, "norm", torch.float32 if upcast else input.dtype)
 
 
 @dataclass(eq=False)
 class _Norm:
+    kernel: Kernel
     x: Tensor
     groups: int
     weight: Tensor | None
@@ -42,8 +54,8 @@ class _Norm:
     def compute(self, silu: bool, dtype: torch.dtype) -> Tensor:
         if self.x._version != self.version or torch.is_grad_enabled() != self.grad_enabled:
             raise RuntimeError("a GroupNorm's input or the grad mode changed before its result was read")
-        count({"group_norm": 1, "group_norm_silu": int(silu)})
-        return group_norm(self.x, self.groups, self.weight, self.bias, self.eps, silu, dtype)
+        count(self.kernel.counts(silu))
+        return self.kernel.op(self.x, self.groups, self.weight, self.bias, self.eps, silu, dtype)
 
 
 class _Pending(Deferred):

@@ -9,7 +9,7 @@ from torch import fx
 from torch.nn import functional as F
 
 from lightning_fastpath import kernels
-from lightning_fastpath.kernels import group_norm as _registers_the_op  # noqa: F401
+from lightning_fastpath.rewrites.group_norm.kernel_choice import Kernel
 from lightning_fastpath.rewrites.nodes import dtype_of, fuse, only_user
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -22,25 +22,30 @@ _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _MOVES = ("permute", "transpose", "reshape", "view", "flatten", "contiguous", "rearrange")
 
 
-def fuse_group_norms(module: fx.GraphModule) -> Counter[str]:
+def fuse_group_norms(kernel: Kernel, module: fx.GraphModule) -> Counter[str]:
     counts: Counter[str] = Counter()
-    graph = module.graph
-    for norm in [node for node in graph.nodes if node.target in (F.group_norm, torch.group_norm)]:
-        x, groups, weight, bias, eps = _norm_arguments(*norm.args, **norm.kwargs)
-        if dtype_of(x) not in kernels.DTYPES or not isinstance(groups, int) or not isinstance(eps, float):
+    for norm in list(module.graph.nodes):
+        if norm.target is kernel.op:  # from a norm that has its own activation
+            x, groups, weight, bias, eps, silu, _ = norm.args
+            chain = [norm]
+        elif norm.target in (F.group_norm, torch.group_norm):
+            x, groups, weight, bias, eps = _norm_arguments(*norm.args, **norm.kwargs)
+            if dtype_of(x) not in kernels.DTYPES or not isinstance(groups, int) or not isinstance(eps, float):
+                continue
+            channels = (weight or x).meta["example_value"].shape[0 if weight else 1]
+            if not kernel.takes(groups, channels, weight is not None and bias is not None):
+                continue
+            chain = [norm]
+            if (cast := only_user(norm)) and cast.target in _CASTS and _is_pure_cast(cast):
+                chain.append(cast)
+            activation = _silu_after(chain[-1])
+            chain, silu = chain + activation, bool(activation)
+        else:
             continue
-        chain = [norm]
-        if (cast := only_user(norm)) and cast.target in _CASTS and _is_pure_cast(cast):
-            chain.append(cast)
-        activation = _silu_after(chain[-1])
-        chain += activation
-        last = chain[-1]
-        dtype = _dtype_read(last) or dtype_of(last)
-        shift = None if norm.meta["example_value"].requires_grad else _take_bias(x)
-        fuse(
-            chain, torch.ops.fastpath.group_norm.default, (x, groups, weight, bias, eps, bool(activation), dtype, shift)
-        )
-        counts.update(["group_norm", "group_norm_silu"] if activation else ["group_norm"])
+        dtype = _dtype_read(chain[-1]) or dtype_of(chain[-1])
+        shift = _take_bias(x) if kernel.takes_shift and not norm.meta["example_value"].requires_grad else None
+        fuse(chain, kernel.op, (x, groups, weight, bias, eps, silu, dtype, *filter(None, [shift])))
+        counts.update(kernel.counts(silu))
     module.recompile()
     return counts
 

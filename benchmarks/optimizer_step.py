@@ -1,0 +1,109 @@
+"""The device's time for clipping plus AdamW on GPT-2 medium, inside Trainer.fit."""
+
+import argparse
+import importlib.util
+import itertools
+import json
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+
+from benchmarks.worker import environment
+from benchmarks.workloads import gpt2
+from lightning_fastpath import FastPath
+
+WARM_UP_STEPS, TIMED_STEPS = 4, 12
+HEAD_START_CYCLES = 60_000_000
+
+
+class UpdateTimer(L.Callback):
+    """From the end of the backward pass to the next batch. The host gets a head start, as it has in a large step."""
+
+    def __init__(self) -> None:
+        self.events: list[torch.cuda.Event] = []
+
+    def on_after_backward(self, *_: Any) -> None:
+        torch.cuda.synchronize()
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        self._mark()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self.events:
+            self._mark()
+
+    def _mark(self) -> None:
+        self.events.append(torch.cuda.Event(enable_timing=True))
+        self.events[-1].record()
+
+
+class Onlooker(L.Callback):
+    """A hook that could read the gradients after the update, so that the clipped values must be written."""
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        pass
+
+
+def apex_adamw(parameters: Any, lr: float) -> torch.optim.Optimizer:
+    from apex.optimizers import FusedAdam
+
+    return FusedAdam(parameters, lr, weight_decay=0.01)
+
+
+def with_fastpath(*others: type) -> list[L.Callback]:
+    return [FastPath(regions=[]), *(other() for other in others)]
+
+
+PEERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], Callable[[], list[L.Callback]]]] = {
+    "torch's default": (torch.optim.AdamW, list),
+    "torch's fused": (partial(torch.optim.AdamW, fused=True), list),
+    "APEX's fused": (apex_adamw, list),
+    "FastPath, writing the clipped gradients": (torch.optim.AdamW, partial(with_fastpath, Onlooker)),
+    "FastPath": (torch.optim.AdamW, with_fastpath),
+}
+
+
+def measure(module: L.LightningModule, peer: str) -> list[float]:
+    make_optimizer, make_callbacks = PEERS[peer]
+    module.configure_optimizers = lambda: make_optimizer(module.parameters(), lr=1e-5)
+    timer, batch = UpdateTimer(), {"tokens": torch.randint(1000, (1, 32), device="cuda")}
+    steps = WARM_UP_STEPS + TIMED_STEPS + 1
+    # In fp32, because under autocast Lightning refuses to clip for torch's fused step. The update is the same.
+    trainer = L.Trainer(
+        devices=1, max_steps=steps, gradient_clip_val=1.0, callbacks=[timer, *make_callbacks()], barebones=True
+    )
+    trainer.fit(module, itertools.repeat(batch))
+    torch.cuda.synchronize()
+    times = list(map(torch.cuda.Event.elapsed_time, timer.events[::2], timer.events[1::2]))[WARM_UP_STEPS:]
+    return [round(pick(times), 3) for pick in (statistics.median, min, max)]
+
+
+def table(record: dict[str, Any]) -> str:
+    lines = ["| Clipping plus AdamW | Time, ms | Range, ms | FastPath is |", "|---|--:|--:|--:|"]
+    for peer, (median, least, greatest) in record["ms"].items():
+        ratio = "" if peer == "FastPath" else f"{median / record['ms']['FastPath'][0]:.2f}x"
+        lines.append(f"| {peer} | {median:.2f} | {least:.2f} to {greatest:.2f} | {ratio} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.optimizer_step", description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("runs/optimizer_step.json"))
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA device")
+    with torch.device("cuda"):
+        module = gpt2().module
+    peers = [peer for peer in PEERS if "APEX" not in peer or importlib.util.find_spec("amp_C")]
+    record = {"environment": environment(), "ms": {peer: measure(module, peer) for peer in peers}}
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    arguments.output.write_text(json.dumps(record, indent=1) + "\n")
+    print(table(record))
+
+
+if __name__ == "__main__":
+    main()
