@@ -105,7 +105,7 @@ def measure(shape: tuple[int, int, int], peers: list[str]) -> dict[str, Any]:
     count = max(math.ceil(ROTATED_BYTES / (2 * math.prod(shape) * shape[2])), 2)
     inputs, gradients = maps(shape, count), maps(shape, count)
     torch.compiler.reset()
-    calls = {"copy": lambda x, _: x.clone()}
+    calls = {"copy": lambda x, _: -x}  # in a graph, clone() is far below the memory's speed on the largest map
     calls |= {f"{peer} {name}": call for peer in peers for name, call in calls_of(peer, shape[1]).items()}
     graphs = {name: captured(call, inputs, gradients) for name, call in calls.items()}
     rounds = [{name: microseconds(graph) / count for name, graph in graphs.items()} for _ in range(ROUNDS)]

@@ -55,7 +55,7 @@ class Validated(Task):
 
 CALLBACKS = {
     "stochastic weight averaging": lambda: builtin.StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None),
-    "weight averaging": lambda: builtin.WeightAveraging(),
+    "weight averaging": lambda: builtin.WeightAveraging(use_buffers=False),
     "accumulation schedule": lambda: builtin.GradientAccumulationScheduler({1: 2}),
     "finetuning": lambda: builtin.BackboneFinetuning(1),
     "early stopping": lambda: builtin.EarlyStopping("error", min_delta=10, patience=1),

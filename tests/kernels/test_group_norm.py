@@ -12,21 +12,26 @@ from lightning_fastpath.kernels.group_norm.reference import group_norm_reference
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 8e-3, torch.float16: 1e-3}
 
 
-DESIGNS = {
+DESIGNS = {  # the widest band, a tile's elements, splits, and whether parts are merged by a launch of their own
     "by the rule": None,
-    "on chip": lambda shape: launch.cut(shape, 1, 1 << 13, 4, 1, 1, 1),
-    "bands on chip": lambda shape: launch.cut(shape, launch.band_of(shape, 16), 1 << 13, 4, 1, 1, 1),
-    "one launch": lambda shape: launch.cut(shape, launch.band_of(shape, 16), 2048, 4, 1, 1, 1),
-    "split": lambda shape: launch.cut(shape, launch.band_of(shape, 16), 1024, 4, 3, 3, 1),
-    "merged": lambda shape: (cut := launch.cut(shape, 1, 1024, 4, 3, 1, 2)) and replace(cut, merges=cut.parts > 1),
+    "on chip": (1, 8192, 1, False),
+    "one launch": (16, 2048, 1, False),
+    "split": (16, 1024, 3, False),
+    "merged": (1, 1024, 3, True),
 }
 
 
 @pytest.fixture(params=DESIGNS)
 def design(request, monkeypatch):
     """The same small shapes through every kind of launch."""
-    if cut := DESIGNS[request.param]:
-        monkeypatch.setattr(launch, "choose", lambda shape, backward: cut(shape))
+
+    def choose(shape, backward):
+        width, elements, splits, merges = DESIGNS[request.param]
+        chosen = launch.cut(shape, backward, launch.band_of(shape, width), elements, 4, splits, 3)
+        return replace(chosen, merges=merges)
+
+    if DESIGNS[request.param]:
+        monkeypatch.setattr(launch, "choose", choose)
 
 
 def sample(shape, device, dtype=torch.float32, channels_last=True):
@@ -82,6 +87,22 @@ def test_a_large_mean_does_not_cancel_a_small_variance(kernel_device, design):
     assert error(y, group_norm_reference(x, 2, weight, bias, 1e-5, False)) < 2e-4
 
 
+def test_an_outlier_does_not_cost_accuracy_wherever_it_lies(kernel_device, design):
+    x, weight, bias = (tensor.detach() for tensor in sample((1, 4, 1500), kernel_device))
+    for row in (0, 1500 * 12 // 97):  # the second is one of the pivot's samples
+        spiked = x.clone()
+        spiked[0, 0, row] = 1e4
+        y = group_norm(spiked, 1, weight, bias, 1e-5, False, x.dtype)
+        assert error(y, group_norm_reference(spiked, 1, weight, bias, 1e-5, False)) < 1e-6
+
+
+def test_a_nan_spoils_only_its_own_group(kernel_device, design):
+    x, weight, bias = (tensor.detach() for tensor in sample((1, 8, 300), kernel_device))
+    x[0, 5, 7] = float("nan")
+    y = group_norm(x, 4, weight, bias, 1e-5, True, x.dtype)
+    assert y[0].isnan().all(1).tolist() == y[0].isnan().any(1).tolist() == [channel in (4, 5) for channel in range(8)]
+
+
 def test_a_shift_is_added_before_the_statistics(kernel_device, design):
     x, weight, bias = (tensor.detach() for tensor in sample((2, 12, 9, 9), kernel_device))
     shift = torch.randn_like(bias) * 3
@@ -132,10 +153,11 @@ def test_it_is_no_less_accurate_than_torchs(shape, dtype, mean, deviation):
     x = ((x.detach() - 1) * deviation / 2 + mean).to(dtype).requires_grad_()
     direction = torch.randn_like(x)
 
-    def results(y):
-        return y, *torch.autograd.grad(y, (x, weight, bias), direction.to(y.dtype))
+    def results(y, leaves=(x, weight, bias)):
+        return y, *torch.autograd.grad(y, leaves, direction.to(y.dtype))
 
-    exact = results(group_norm_reference(x, 32, weight, bias, 1e-5, True))
+    wide = [each.double() for each in (x, weight, bias)]
+    exact = results(group_norm_reference(wide[0], 32, *wide[1:], 1e-5, True), wide)
     ours = results(group_norm(x, 32, weight, bias, 1e-5, True, dtype))
     torchs = results(F.silu(F.group_norm(x.float(), 32, weight, bias)).to(dtype))
     errors = [
@@ -168,7 +190,9 @@ def test_more_than_two_to_the_31_elements(samples, channels_last):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1, 128, 512, 512), (8, 320, 64, 64), (8, 1920, 32, 32), (8, 2560, 8, 8)])
+@pytest.mark.parametrize(
+    "shape", [(1, 128, 512, 512), (8, 320, 64, 64), (8, 1920, 32, 32), (8, 1280, 16, 16), (8, 2560, 8, 8)]
+)
 def test_diffusion_sized_maps_are_right_and_reproducible(shape):
     x, weight, bias = sample(shape, "cuda", torch.bfloat16)
     runs = [check(x, 32, weight, bias, silu=True), group_norm(x, 32, weight, bias, 1e-5, True, x.dtype)]

@@ -11,14 +11,22 @@ import triton.language as tl
 
 from lightning_fastpath.kernels.group_norm.launch import Launch, ceil_div
 from lightning_fastpath.kernels.group_norm.tiles import (
+    accumulator,
+    folded,
+    following,
     last_tile,
+    let_next_launch_begin,
     load,
-    parts_tile,
+    merged_if_many,
     per_channel,
     place,
+    sigmoid,
+    store_pairs,
+    sum_of_parts,
     tile,
     to_channels,
     to_groups,
+    wait_for_last_launch,
 )
 
 _COLUMNS = tl.constexpr(16)  # of the table of channel sums, for each program that adds it up
@@ -39,46 +47,29 @@ def _before_activation(x, dy, offsets, mask, constants, SILU: tl.constexpr, LAST
     dz = load(dy, offsets, mask, LAST_USE)
     if SILU:
         z = n * scale[None, :] + shift[None, :]
-        gate = tl.sigmoid(z)
+        gate = sigmoid(z)
         dz *= gate * (1.0 + z * (1.0 - gate))
     return n, dz
 
 
 @triton.jit
 def _accumulate(x, dy, constants, rows, channels, T: tl.constexpr, SILU: tl.constexpr):
-    plain, weighted = tl.full([T.rows, T.channels], 0, tl.float32), tl.full([T.rows, T.channels], 0, tl.float32)
-    for row in tl.range(rows[1], rows[2], T.rows, num_stages=T.stages, loop_unroll_factor=T.unroll):
+    plain, weighted = accumulator(T), accumulator(T)
+    for row in tl.range(rows[1], rows[2], T.rows, num_stages=T.stages):
         offsets, mask = tile(row, rows, channels, T)
         n, dz = _before_activation(x, dy, offsets, mask, constants, SILU, False)
-        plain += dz
-        weighted += dz * n
+        plain += folded(dz, T)
+        weighted += folded(dz * n, T)
     return plain, weighted
 
 
 @triton.jit
-def _sum_up(sums, strip, plain, weighted, scale, rows, channels, member):
+def _sum_up(sums, strip, plain, weighted, scale, rows, channels, member, T: tl.constexpr):
     """Store each channel's two sums, and give each group's."""
     C, c, c_mask = rows[4], channels[0], channels[1]
-    dz_sums, dzn_sums = tl.sum(plain, 0), tl.sum(weighted, 0)
-    tl.store(sums + strip * 2 * C + c, dz_sums, mask=c_mask)
-    tl.store(sums + (strip * 2 + 1) * C + c, dzn_sums, mask=c_mask)
-    return to_groups(dz_sums * scale, member), to_groups(dzn_sums * scale, member)
-
-
-@triton.jit
-def _joined(partials, sample, parts, G, g, g_mask, BLOCK: tl.constexpr):
-    plain, weighted = tl.full([BLOCK, g.shape[0]], 0, tl.float32), tl.full([BLOCK, g.shape[0]], 0, tl.float32)
-    for first in range(0, parts, BLOCK):
-        offsets, mask = parts_tile(sample, first, parts, G, g, g_mask, 2, BLOCK)
-        plain += tl.load(partials + offsets, mask=mask, other=0.0)
-        weighted += tl.load(partials + offsets + G, mask=mask, other=0.0)
-    return tl.sum(plain, 0), tl.sum(weighted, 0)
-
-
-@triton.jit
-def _store_pair(partials, index, G, g, g_mask, dz_sum, dzn_sum):
-    tl.store(partials + index * 2 * G + g, dz_sum, mask=g_mask)
-    tl.store(partials + (index * 2 + 1) * G + g, dzn_sum, mask=g_mask)
+    pairs = tl.sum(tl.join(plain, weighted), 0)
+    tl.store(sums + (strip * 2 + tl.arange(0, 2)[None, :]) * C + c[:, None], pairs, mask=c_mask[:, None])
+    return to_groups(pairs * scale[:, None], member, T)
 
 
 @triton.jit
@@ -104,21 +95,15 @@ def group_norm_grad_sums(
     x, dy, weight, bias, stats, sums, partials, S, vectors, G, D, band_vectors, pieces, rows_per_split,
     T: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
+    let_next_launch_begin(T.early)
     sizes = (S, vectors, G, D, band_vectors, pieces, rows_per_split)
     sample, part, parts, rows, channels, groups = place(tl.program_id(0), sizes, T)
     g, g_mask, member = groups
     constants = _constants(weight, bias, stats, sample, channels, G, D)
     plain, weighted = _accumulate(x, dy, constants, rows, channels, T, SILU)
     index = sample * parts + part
-    dz_sum, dzn_sum = _sum_up(sums, index // pieces, plain, weighted, constants[2], rows, channels, member)
-    _store_pair(partials, index, G, g, g_mask, dz_sum, dzn_sum)
-
-
-@triton.jit(do_not_specialize=["G", "parts"])
-def group_norm_grad_merge(partials, merged, G, parts, BLOCK: tl.constexpr):
-    sample, g = (tl.program_id(0) // G).to(tl.int64), tl.program_id(0) % G + tl.arange(0, 1)
-    dz_sum, dzn_sum = _joined(partials, sample, parts, G, g, g < G, BLOCK)
-    _store_pair(merged, sample, G, g, g < G, dz_sum, dzn_sum)
+    pairs = _sum_up(sums, index // pieces, plain, weighted, constants[2], rows, channels, member, T)
+    store_pairs(partials, index, G, g, g_mask, pairs)
 
 
 @triton.jit(do_not_specialize=["parts", "strips", "vectors", "G", "D", "band_vectors", "pieces"])
@@ -128,8 +113,10 @@ def group_norm_grad_apply(
     T: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
     """Without ``partials``, each program holds whole groups. With them, some more programs add up ``sums``."""
+    let_next_launch_begin(T.early and partials is None)
     adders = 0 if partials is None else tl.cdiv(2 * vectors * T.align, _COLUMNS)
     if partials is not None and tl.program_id(0) < adders:
+        wait_for_last_launch(T.early)
         _add_strips(sums, totals, tl.program_id(0), strips, 2 * vectors * T.align, 64)
     else:
         sizes = (S, vectors, G, D, band_vectors, pieces, rows_per_split)
@@ -139,25 +126,27 @@ def group_norm_grad_apply(
         if T.on_chip:
             offsets, mask = tile(0, rows, channels, T)
             n, dz = _before_activation(x, dy, offsets, mask, constants, SILU, True)
-            dz_sum, dzn_sum = _sum_up(sums, sample, dz, dz * n, constants[2], rows, channels, member)
+            pairs = _sum_up(sums, sample, folded(dz, T), folded(dz * n, T), constants[2], rows, channels, member, T)
         elif partials is None:
             plain, weighted = _accumulate(x, dy, constants, rows, channels, T, SILU)
-            dz_sum, dzn_sum = _sum_up(sums, sample, plain, weighted, constants[2], rows, channels, member)
+            pairs = _sum_up(sums, sample, plain, weighted, constants[2], rows, channels, member, T)
         else:
-            dz_sum, dzn_sum = _joined(partials, sample, parts, G, g, g_mask, T.parts)
-        dz_mean, dzn_mean = to_channels(dz_sum / count, member), to_channels(dzn_sum / count, member)
+            wait_for_last_launch(T.early)
+            pairs = sum_of_parts(partials, sample, parts, G, g, g_mask, T.parts)
+        dz_mean, dzn_mean = to_channels(pairs / count, member, T)
         if T.on_chip:
             _store_gradient(dx, offsets, mask, n, dz, constants, dz_mean, dzn_mean)
         else:
             last = last_tile(rows, T)
-            for back in tl.range(0, rows[2] - rows[1], T.rows, num_stages=T.stages, loop_unroll_factor=T.unroll):
+            for back in tl.range(0, rows[2] - rows[1], T.rows, num_stages=T.stages):
                 offsets, mask = tile(last - back, rows, channels, T)
                 n, dz = _before_activation(x, dy, offsets, mask, constants, SILU, True)
                 _store_gradient(dx, offsets, mask, n, dz, constants, dz_mean, dzn_mean)
 
 
 @triton.jit(do_not_specialize=["strips"])
-def group_norm_grad_totals(sums, totals, strips, columns):
+def group_norm_grad_totals(sums, totals, strips, columns, EARLY: tl.constexpr):
+    wait_for_last_launch(EARLY)
     _add_strips(sums, totals, tl.program_id(0), strips, columns, 32)
 
 
@@ -166,18 +155,17 @@ def run(x, dy, dx, weight, bias, stats, totals, silu: bool, launch: Launch) -> N
     samples, groups, _ = stats.shape
     strips, adders = samples * launch.splits, ceil_div(totals.numel(), _COLUMNS.value)
     sums = totals if samples * launch.parts == 1 else totals.new_empty(strips, totals.numel())
-    common, partials, parts = (*launch.sizes, launch.tile, silu), None, launch.parts
-    if parts > 1:
-        partials = stats.new_empty(samples, parts, 2, groups)
-        group_norm_grad_sums[(launch.programs,)](
-            x, dy, weight, bias, stats, sums, partials, *common, num_warps=launch.warps
-        )
-    if launch.merges:
-        merged = stats.new_empty(samples, 1, 2, groups)
-        group_norm_grad_merge[(samples * groups,)](partials, merged, groups, parts, 512)
-        partials, parts = merged, 1
-    group_norm_grad_apply[(launch.programs + (0 if partials is None else adders),)](
-        x, dy, dx, weight, bias, stats, sums, totals, partials, parts, strips, *common, num_warps=launch.warps
+    common, options = (*launch.sizes, launch.tile, silu), launch.options
+    tensors = (x, dy, dx, weight, bias, stats, sums, totals)
+    if launch.parts == 1:
+        group_norm_grad_apply[(launch.programs,)](*tensors, None, 1, strips, *common, **options)
+        if samples > 1:
+            early = launch.tile.early
+            group_norm_grad_totals[(adders,)](sums, totals, strips, totals.numel(), early, **following(launch))
+        return
+    partials = stats.new_empty(samples, launch.parts, groups, 2)
+    group_norm_grad_sums[(launch.programs,)](x, dy, weight, bias, stats, sums, partials, *common, **options)
+    partials = merged_if_many(partials, launch)
+    group_norm_grad_apply[(launch.programs + adders,)](
+        *tensors, partials, partials.shape[1], strips, *common, **options, **following(launch)
     )
-    if partials is None and samples > 1:
-        group_norm_grad_totals[(adders,)](sums, totals, strips, totals.numel())

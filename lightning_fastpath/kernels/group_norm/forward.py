@@ -6,101 +6,116 @@ import triton.language as tl
 
 from lightning_fastpath.kernels.group_norm.launch import Launch
 from lightning_fastpath.kernels.group_norm.tiles import (
+    accumulator,
+    folded,
+    following,
     last_tile,
+    let_next_launch_begin,
     load,
-    parts_tile,
+    merged_if_many,
     per_channel,
     place,
+    sigmoid,
+    store_pairs,
+    sum_of_parts,
     tile,
-    tile_to_groups,
     to_channels,
     to_groups,
+    wait_for_last_launch,
 )
 
 
 @triton.jit
-def _moments(x, added, rows, channels, member, T: tl.constexpr):
-    """Each group's count, mean and sum of squared deviations, over the program's rows."""
-    start, stop = rows[1], rows[2]
-    offsets, mask = tile(start, rows, channels, T)
-    first = load(x, offsets, mask, False)
-    # Sums are taken around the first tile's mean, so that a large mean cannot cancel a small variance.
-    pivot = tl.sum(first, 0) / tl.minimum(stop - start, T.rows)
-    total = tl.where(mask, first - pivot[None, :], 0.0)
-    squares = total * total
-    for row in tl.range(start + T.rows, stop, T.rows, num_stages=T.stages, loop_unroll_factor=T.unroll):
+def _pivot(x, shift, rows, g, mask, D, T: tl.constexpr):
+    """A value near each group's mean. Sums are taken around it, so that a large mean cannot cancel a small variance.
+
+    It is the median of four elements, which every program of the group finds alike.
+    """
+    base, _, _, S, C = rows
+    for index in tl.static_range(4):
+        row = tl.cast(S, tl.int64) * (2 * index + 1) * 12 // 97  # not on the border of an image
+        c = (g * D + D * index // 4).to(tl.int64)
+        value = load(x, base + (row * C + c if T.channels_last else row + c * S), mask, False)
+        value += per_channel(shift, (c, mask), 0.0)
+        if index % 2 == 0:
+            other = value
+        elif index == 1:
+            low, high = tl.minimum(value, other), tl.maximum(value, other)
+    return (tl.maximum(low, tl.minimum(value, other)) + tl.minimum(high, tl.maximum(value, other))) * 0.5
+
+
+@triton.jit
+def _sums(x, shift, rows, channels, member, D, T: tl.constexpr):
+    """Each group's sums of the distances from its pivot, and of their squares, over the program's rows."""
+    pivot = _pivot(x, shift, rows, channels[0] // D, channels[1], D, T) - per_channel(shift, channels, 0.0)
+    total, squares = accumulator(T), accumulator(T)
+    for row in tl.range(rows[1], rows[2], T.rows, num_stages=T.stages):
         offsets, mask = tile(row, rows, channels, T)
-        shifted = tl.where(mask, load(x, offsets, mask, False) - pivot[None, :], 0.0)
-        total += shifted
-        squares += shifted * shifted
-    sums, length = tl.sum(total, 0), (stop - start).to(tl.float32)
-    deviations = tl.maximum(tl.sum(squares, 0) - sums * sums / length, 0.0)
-    width = tl.maximum(tl.sum(member.to(tl.float32), 1), 1.0)
-    rough = to_groups(pivot + added, member) / width
-    excess = (pivot - to_channels(rough, member) + added) + sums / length
-    correction = to_groups(excess, member) / width
-    spread = to_groups(deviations + excess * excess * length, member) - correction * correction * width * length
-    return width * length, rough + correction, spread
+        distance = tl.where(mask, load(x, offsets, mask, False) - pivot[None, :], 0.0)
+        total += folded(distance, T)
+        squares += folded(distance * distance, T)
+    return to_groups(tl.sum(tl.join(total, squares), 0), member, T)
 
 
 @triton.jit
-def _joined(partials, sample, parts, G, g, g_mask, BLOCK: tl.constexpr):
-    """The moments of all parts together, by Chan's rule."""
-    at = partials + (sample * parts * 3 + 1) * G + g
-    pivot = tl.load(at, mask=g_mask, other=0.0)
-    count, mean, deviations = tl.zeros_like(pivot), tl.zeros_like(pivot), tl.zeros_like(pivot)
-    for first in range(0, parts, BLOCK):
-        offsets, mask = parts_tile(sample, first, parts, G, g, g_mask, 3, BLOCK)
-        counts = tl.load(partials + offsets, mask=mask, other=0.0)
-        means = tl.load(partials + offsets + G, mask=mask, other=0.0) - pivot[None, :]
-        squares = tl.load(partials + offsets + 2 * G, mask=mask, other=0.0)
-        more = tl.maximum(tl.sum(counts, 0), 1.0)
-        their_mean = tl.sum(means * counts, 0) / more
-        away = means - their_mean[None, :]
-        step, share = their_mean - mean, more / (count + more)
-        deviations += tl.sum(squares + away * away * counts, 0) + step * step * count * share
-        mean += step * share
-        count += more
-    return count, pivot + mean, deviations
-
-
-@triton.jit
-def _store_moments(partials, index, G, g, g_mask, count, mean, deviations):
-    tl.store(partials + index * 3 * G + g, count, mask=g_mask)
-    tl.store(partials + (index * 3 + 1) * G + g, mean, mask=g_mask)
-    tl.store(partials + (index * 3 + 2) * G + g, deviations, mask=g_mask)
-
-
-@triton.jit
-def _save_statistics(stats, sample, G, g, mask, count, mean, deviations, eps):
-    rstd = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.maximum(deviations, 0.0), count) + tl.cast(eps, tl.float32)))
-    tl.store(stats + (sample * G + g) * 2, mean, mask=mask)
-    tl.store(stats + (sample * G + g) * 2 + 1, rstd, mask=mask)
-    return rstd
+def _reciprocal_deviation(variance, eps):
+    return tl.div_rn(1.0, tl.sqrt_rn(tl.where(variance < 0, 0.0, variance) + tl.cast(eps, tl.float32)))
 
 
 @triton.jit
 def _store_output(y, offsets, mask, centered, scale, offset, SILU: tl.constexpr):
     z = centered * scale[None, :] + offset[None, :]
     if SILU:
-        z *= tl.sigmoid(z)
+        z *= sigmoid(z)
     tl.store(y + offsets, z.to(y.dtype.element_ty), mask=mask)
 
 
+@triton.jit
+def _hold(x, weight, bias, shift, rows, first, left, WIDTH: tl.constexpr, T: tl.constexpr):
+    channels = (first + tl.arange(0, WIDTH), tl.arange(0, WIDTH) < left)
+    offsets, mask = tile(0, rows, channels, T)
+    values = load(x, offsets, mask, False)
+    if shift is not None:
+        values = tl.where(mask, values + per_channel(shift, channels, 0.0)[None, :], 0.0)
+    return values, offsets, mask, per_channel(weight, channels, 1.0), per_channel(bias, channels, 0.0)
+
+
+@triton.jit
+def _center(head, head_mask, tail, tail_mask, count, T: tl.constexpr):
+    mean = tl.div_rn(tl.sum(head) + (tl.sum(tail) if T.tail else 0.0), count)
+    return mean, tl.where(head_mask, head - mean, 0.0), tl.where(tail_mask, tail - mean, 0.0)
+
+
+@triton.jit(do_not_specialize=["vectors", "G", "group_vectors"])
+def group_norm_on_chip(
+    x, y, weight, bias, shift, stats, eps, S, vectors, G, group_vectors, T: tl.constexpr, SILU: tl.constexpr
+):
+    """A program holds one group. A width such as 40 is held as a head of 32 and a tail of 8, not padded to 64."""
+    program, C, D = tl.program_id(0).to(tl.int64), vectors * T.align, group_vectors * T.align
+    rows, first, count = (program // G * S * C, 0, S, S, C), tl.program_id(0) % G * D, tl.cast(S, tl.float32) * D
+    head, head_at, head_mask, head_scale, head_offset = _hold(x, weight, bias, shift, rows, first, D, T.channels, T)
+    tail, tail_at, tail_mask, tail_scale, tail_offset = _hold(
+        x, weight, bias, shift, rows, first + T.channels, D - T.channels, T.tail or 1, T
+    )
+    mean, head, tail = _center(head, head_mask, tail, tail_mask, count, T)
+    if y.dtype.element_ty == tl.float32:  # which would show the rounding of a large mean
+        correction, head, tail = _center(head, head_mask, tail, tail_mask, count, T)
+        mean += correction
+    rstd = _reciprocal_deviation(tl.div_rn(tl.sum(head * head) + (tl.sum(tail * tail) if T.tail else 0.0), count), eps)
+    _store_output(y, head_at, head_mask, head, head_scale * rstd, head_offset, SILU)
+    if T.tail:
+        _store_output(y, tail_at, tail_mask, tail, tail_scale * rstd, tail_offset, SILU)
+    tl.store(stats + program * 2, mean)
+    tl.store(stats + program * 2 + 1, rstd)
+
+
 @triton.jit(do_not_specialize=["vectors", "G", "D", "band_vectors", "pieces"])
-def group_norm_moments(x, shift, partials, S, vectors, G, D, band_vectors, pieces, rows_per_split, T: tl.constexpr):
+def group_norm_sums(x, shift, partials, S, vectors, G, D, band_vectors, pieces, rows_per_split, T: tl.constexpr):
+    let_next_launch_begin(T.early)
     sizes = (S, vectors, G, D, band_vectors, pieces, rows_per_split)
     sample, part, parts, rows, channels, groups = place(tl.program_id(0), sizes, T)
     g, g_mask, member = groups
-    count, mean, deviations = _moments(x, per_channel(shift, channels, 0.0), rows, channels, member, T)
-    _store_moments(partials, sample * parts + part, G, g, g_mask, count, mean, deviations)
-
-
-@triton.jit(do_not_specialize=["G", "parts"])
-def group_norm_merge(partials, merged, G, parts, BLOCK: tl.constexpr):
-    sample, g = (tl.program_id(0) // G).to(tl.int64), tl.program_id(0) % G + tl.arange(0, 1)
-    count, mean, deviations = _joined(partials, sample, parts, G, g, g < G, BLOCK)
-    _store_moments(merged, sample, G, g, g < G, count, mean, deviations)
+    store_pairs(partials, sample * parts + part, G, g, g_mask, _sums(x, shift, rows, channels, member, D, T))
 
 
 @triton.jit(do_not_specialize=["parts", "vectors", "G", "D", "band_vectors", "pieces"])
@@ -108,51 +123,39 @@ def group_norm_apply(
     x, y, weight, bias, shift, stats, partials, parts, eps, S, vectors, G, D, band_vectors, pieces, rows_per_split,
     T: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
-    """Without ``partials``, each program holds whole groups and finds their moments itself."""
+    """Without ``partials``, each program has whole groups and finds their sums itself."""
     sizes = (S, vectors, G, D, band_vectors, pieces, rows_per_split)
     sample, part, _, rows, channels, groups = place(tl.num_programs(0) - 1 - tl.program_id(0), sizes, T)
     g, g_mask, member = groups
     scale, offset = per_channel(weight, channels, 1.0), per_channel(bias, channels, 0.0)
-    added = per_channel(shift, channels, 0.0)
-    if T.on_chip:
-        offsets, mask = tile(0, rows, channels, T)
-        values = load(x, offsets, mask, True)
-        if shift is not None:
-            values = tl.where(mask, values + added[None, :], 0.0)
-        count = tl.cast(S, tl.float32) * D
-        rough = tile_to_groups(values, member, T) / count
-        values = tl.where(mask, values - to_channels(rough, member)[None, :], 0.0)
-        correction = tl.zeros_like(rough)
-        if x.dtype.element_ty == tl.float32:  # a sum of narrower values is exact enough
-            correction = tile_to_groups(values, member, T) / count
-            values = tl.where(mask, values - to_channels(correction, member)[None, :], 0.0)
-        deviations = tile_to_groups(values * values, member, T)
-        rstd = _save_statistics(stats, sample, G, g, g_mask, count, rough + correction, deviations, eps)
-        _store_output(y, offsets, mask, values, scale * to_channels(rstd, member), offset, SILU)
+    pivot, added = _pivot(x, shift, rows, g, g_mask, D, T), per_channel(shift, channels, 0.0)
+    if partials is None:
+        sums = _sums(x, shift, rows, channels, member, D, T)
     else:
-        if partials is None:
-            count, mean, deviations = _moments(x, added, rows, channels, member, T)
-        else:
-            count, mean, deviations = _joined(partials, sample, parts, G, g, g_mask, T.parts)
-        rstd = _save_statistics(stats, sample, G, g, g_mask & (part == 0), count, mean, deviations, eps)
-        center, scale = to_channels(mean, member) - added, scale * to_channels(rstd, member)
-        last = last_tile(rows, T)
-        for back in tl.range(0, rows[2] - rows[1], T.rows, num_stages=T.stages, loop_unroll_factor=T.unroll):
-            offsets, mask = tile(last - back, rows, channels, T)
-            _store_output(y, offsets, mask, load(x, offsets, mask, True) - center[None, :], scale, offset, SILU)
+        wait_for_last_launch(T.early)
+        sums = sum_of_parts(partials, sample, parts, G, g, g_mask, T.parts)
+    excess, mean_square = tl.split(tl.div_rn(sums, tl.cast(S, tl.float32) * D))
+    mean, rstd = pivot + excess, _reciprocal_deviation(mean_square - excess * excess, eps)
+    store_pairs(stats, sample, G, g, g_mask & (part == 0), tl.join(mean, rstd))
+    center, factor = to_channels(tl.join(mean, rstd), member, T)
+    center, scale, last = center - added, scale * factor, last_tile(rows, T)
+    for back in tl.range(0, rows[2] - rows[1], T.rows, num_stages=T.stages):
+        offsets, mask = tile(last - back, rows, channels, T)
+        _store_output(y, offsets, mask, load(x, offsets, mask, True) - center[None, :], scale, offset, SILU)
 
 
 def run(x, y, weight, bias, shift, stats, eps: float, silu: bool, launch: Launch) -> None:
     """Fill ``y``, and ``stats`` with each group's mean and reciprocal deviation."""
     samples, groups, _ = stats.shape
-    grid, partials, parts = (launch.programs,), None, launch.parts
-    if parts > 1:
-        partials = stats.new_empty(samples, parts, 3, groups)
-        group_norm_moments[grid](x, shift, partials, *launch.sizes, launch.tile, num_warps=launch.warps)
-    if launch.merges:
-        merged = stats.new_empty(samples, 1, 3, groups)
-        group_norm_merge[(samples * groups,)](partials, merged, groups, parts, 512)
-        partials, parts = merged, 1
-    group_norm_apply[grid](
-        x, y, weight, bias, shift, stats, partials, parts, eps, *launch.sizes, launch.tile, silu, num_warps=launch.warps
-    )
+    tensors, grid, options = (x, y, weight, bias, shift, stats), (launch.programs,), launch.options
+    if launch.tile.on_chip:
+        rows, vectors, _, _, group_vectors, _, _ = launch.sizes
+        group_norm_on_chip[grid](*tensors, eps, rows, vectors, groups, group_vectors, launch.tile, silu, **options)
+        return
+    partials, parts = None, 1
+    if launch.parts > 1:
+        partials = stats.new_empty(samples, launch.parts, groups, 2)
+        group_norm_sums[grid](x, shift, partials, *launch.sizes, launch.tile, **options)
+        partials = merged_if_many(partials, launch)
+        parts, options = partials.shape[1], options | following(launch)
+    group_norm_apply[grid](*tensors, partials, parts, eps, *launch.sizes, launch.tile, silu, **options)

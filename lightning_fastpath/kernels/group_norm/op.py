@@ -1,6 +1,7 @@
 """The registered ops. The inner two take a map as [samples, rows, channels] or [samples, channels, rows]."""
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +13,13 @@ from lightning_fastpath.kernels.group_norm.reference import group_norm_reference
 
 def _choose(x: Tensor, groups: int, channels_last: bool, backward: bool) -> launch.Launch:
     rows, channels = x.shape[1:] if channels_last else reversed(x.shape[1:])
-    return launch.choose(launch.Shape(x.shape[0], rows, channels, groups, channels_last), backward)
+    shape = launch.Shape(x.shape[0], rows, channels, groups, channels_last, _launches_early(x.device))
+    return launch.choose(shape, backward)
+
+
+@cache
+def _launches_early(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def _dense(vector: Tensor | None) -> Tensor | None:

@@ -1,11 +1,15 @@
 # mypy: ignore-errors
-"""Addressing shared by the forward and backward kernels. `launch.py` explains the words.
+"""What is shared by the forward and backward kernels. `launch.py` explains the words.
 
 S counts rows, C channels and G groups, and D is the size of a group.
 """
 
+import torch
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
+
+_HAS_PTX = tl.constexpr(torch.version.hip is None and not triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -22,7 +26,7 @@ def place(program, sizes, T: tl.constexpr):
     c_mask = (in_band < band_size) & (c < C)
     g = band * (band_size // D) + tl.arange(0, T.groups)
     g_mask = (tl.arange(0, T.groups) < band_size // D) & (g < G)
-    member = (tl.arange(0, T.groups)[:, None] == (in_band // D)[None, :]) & c_mask[None, :]
+    member = (tl.minimum(in_band // D, T.groups - 1), D)  # each channel's group within the band, and its size
     rows = (sample * S * C, start, tl.minimum(start + rows_per_split, S), S, C)
     return sample, split * pieces + piece, splits * pieces, rows, (c, c_mask), (g, g_mask, member)
 
@@ -62,29 +66,106 @@ def per_channel(values, channels, DEFAULT: tl.constexpr):
 
 
 @triton.jit
-def to_groups(values, member):
-    """Sums of a value for each channel."""
-    return tl.sum(tl.where(member, values[None, :], 0.0), 1)
-
-
-@triton.jit
-def to_channels(values, member):
-    """A value for each group, repeated for its channels."""
-    return tl.sum(tl.where(member, values[:, None], 0.0), 0)
-
-
-@triton.jit
-def tile_to_groups(values, member, T: tl.constexpr):
-    """Sums of a tile that is zero where it is masked."""
-    if T.groups == 1:
-        sums = tl.full([1], 0.0, tl.float32) + tl.sum(values)
+def sigmoid(z):
+    """As accurate as Triton's, without its six instructions for denormal numbers."""
+    denominator = 1.0 + tl.exp2(z * -1.4426950408889634)
+    if _HAS_PTX:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [denominator], tl.float32, True, 1)
     else:
-        sums = to_groups(tl.sum(values, 0), member)
+        return 1.0 / denominator
+
+
+@triton.jit
+def accumulator(T: tl.constexpr):
+    return tl.full([T.rows // T.fold, T.channels], 0, tl.float32)
+
+
+@triton.jit
+def folded(values, T: tl.constexpr):
+    """The sum of the rows that one thread holds, which saves it registers."""
+    if T.fold > 1:
+        values = tl.sum(tl.reshape(values, [T.fold, T.rows // T.fold, T.channels]), 0)
+    return values
+
+
+# Sums come in pairs, as the last dimension, so that two of them share one exchange between the warps.
+
+
+@triton.jit
+def _gathered(pairs, index):
+    first, second = tl.split(pairs)  # Triton 3.6 cannot compile this gather in two dimensions
+    return tl.join(tl.gather(first, index, 0), tl.gather(second, index, 0))
+
+
+@triton.jit
+def to_groups(pairs, member, T: tl.constexpr):
+    """From the sums of each channel, which are zero where it is masked, to those of each group."""
+    if T.groups == 1:
+        sums = tl.sum(pairs, 0)[None, :]
+    else:
+        slot, D = tl.arange(0, T.groups * T.group_channels), member[1]
+        channel = tl.minimum(slot // T.group_channels * D + slot % T.group_channels, T.channels - 1)
+        pairs = tl.where((slot % T.group_channels < D)[:, None], _gathered(pairs, channel), 0.0)
+        sums = tl.sum(tl.reshape(pairs, [T.groups, T.group_channels, 2]), 1)
     return sums
 
 
 @triton.jit
-def parts_tile(sample, first, parts, G, g, g_mask, FIELDS: tl.constexpr, BLOCK: tl.constexpr):
-    """Offsets of the first field, and the mask, in a table of partial results: [sample, part, field, group]."""
-    part = first + tl.arange(0, BLOCK)
-    return (sample * parts + part[:, None]) * FIELDS * G + g[None, :], (part < parts)[:, None] & g_mask[None, :]
+def to_channels(pairs, member, T: tl.constexpr):
+    """Two values for each group, repeated for its channels."""
+    if T.groups == 1:
+        pairs = tl.broadcast_to(pairs, [T.channels, 2])
+    else:
+        pairs = _gathered(pairs, member[0])
+    return tl.split(pairs)
+
+
+@triton.jit
+def store_pairs(table, index, G, g, g_mask, pairs):
+    tl.store(table + ((index * G + g) * 2)[:, None] + tl.arange(0, 2)[None, :], pairs, mask=g_mask[:, None])
+
+
+@triton.jit
+def sum_of_parts(partials, sample, parts, G, g, g_mask, BLOCK: tl.constexpr):
+    """``partials`` is [sample, part, group, 2]."""
+    total = tl.full([BLOCK, g.shape[0], 2], 0, tl.float32)
+    for first in range(0, parts, BLOCK):
+        part = first + tl.arange(0, BLOCK)
+        at = partials + ((sample * parts + part[:, None]) * G + g[None, :]) * 2
+        mask = (part < parts)[:, None] & g_mask[None, :]
+        total += tl.load(at[:, :, None] + tl.arange(0, 2)[None, None, :], mask=mask[:, :, None], other=0.0)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def let_next_launch_begin(EARLY: tl.constexpr):
+    if EARLY:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_last_launch(EARLY: tl.constexpr):
+    if EARLY:
+        cuda.gdc_wait()
+
+
+@triton.jit(do_not_specialize=["G", "parts"])
+def group_norm_merge(partials, merged, G, parts, EARLY: tl.constexpr):
+    let_next_launch_begin(EARLY)
+    sample, g = (tl.program_id(0) // G).to(tl.int64), tl.program_id(0) % G + tl.arange(0, 1)
+    wait_for_last_launch(EARLY)
+    store_pairs(merged, sample, G, g, g < G, sum_of_parts(partials, sample, parts, G, g, g < G, 1024))
+
+
+def following(launch) -> dict:
+    """Options for a launch that may begin before the one that it depends on has ended."""
+    return {"launch_pdl": True} if launch.tile.early else {}
+
+
+def merged_if_many(partials, launch):
+    if not launch.merges:
+        return partials
+    samples, parts, groups, _ = partials.shape
+    merged = partials.new_empty(samples, 1, groups, 2)
+    group_norm_merge[(samples * groups,)](partials, merged, groups, parts, launch.tile.early, **following(launch))
+    return merged
