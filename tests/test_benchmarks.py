@@ -1,3 +1,4 @@
+import importlib
 import json
 import subprocess
 import sys
@@ -23,3 +24,17 @@ def test_the_manual_shows_the_recorded_figures():
 
     record = json.loads((ROOT / "benchmarks/results/h200.json").read_text())
     assert table(record["results"]) in (ROOT / "docs/benchmarks.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [
+        ("endurance", "benchmarks"),
+        ("group_norm", "group-norm"),
+        ("optimizer_step", "optimizer"),
+        ("overlap", "many-devices"),
+    ],
+)
+def test_each_smaller_benchmark_has_its_table_in_the_manual(name, page):
+    record = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
+    assert importlib.import_module(f"benchmarks.{name}").table(record) in (ROOT / f"docs/{page}.md").read_text()
