@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-nemo lint benchmark
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/stable_diffusion.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-nemo: $(VENV)/nemo2/.installed $(VENV)/nemo3/.installed
+	NEMO_ENVIRONMENTS=$(abspath $(VENV)) $(BIN)/python -m pytest -n 2 tests/test_nemo.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -21,6 +24,16 @@ benchmark: $(VENV)/.benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# NeMo needs Lightning 2.4, so each release gets an environment of its own, laid over the main one to share torch.
+SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+NEMO2 := --no-deps --requirement examples/nemo/requirements-2.txt
+NEMO3 := "nemo_toolkit[asr]==3.0.0"
+$(VENV)/nemo%/.installed: examples/nemo/requirements-2.txt $(VENV)/.dev
+	$(BIN)/python -m venv $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/main.pth"
+	$(@D)/bin/python -m pip install --quiet $(NEMO$*)
+	touch $@
 
 # A stamp for each extra that is installed.
 $(VENV)/.%: setup.cfg | $(BIN)/python

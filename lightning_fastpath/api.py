@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from lightning_fastpath import members
 from lightning_fastpath.apply.engine import Engine, check_model
 from lightning_fastpath.config import Options, parse_options
 from lightning_fastpath.errors import ConfigError
@@ -37,7 +38,7 @@ def accelerate(module: M, *, precision: str | int | None = None, **options: Any)
         raise ConfigError("This module is accelerated already. Accelerate a copy of it to use other options.")
     named = [call for rule in parsed.regions or () for call in resolve(module, rule.pattern, "regions")]
     methods = [*(["forward"] if has_forward(module) else []), *(call.method for call in named if not call.module_path)]
-    if not methods or next(module.parameters(), None) is None:
+    if not methods or not members.has_parameters(module):
         raise ConfigError(f"{type(module).__name__} has no `forward` or no parameters. Accelerate the parts that do.")
     check_model(module, parsed, _device(module))
     if chosen.weights:
@@ -80,4 +81,4 @@ class _Accelerated:
 
 
 def _device(module: nn.Module) -> torch.device:
-    return next(module.parameters()).device
+    return next(members.parameters(module)).device

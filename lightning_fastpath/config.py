@@ -93,11 +93,15 @@ def read_config(source: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str,
         values = values["fastpath"]
     if values is None or _as_switch(values) is True:
         return {}
-    if _as_switch(values) is False:
+    if is_switched_off(values):
         raise ConfigError("This config switches FastPath off. Leave the plugin out, or set `fastpath: true`.")
     if not isinstance(values, Mapping):
-        raise ConfigError(f"A FastPath config is a mapping of options, not {type(values).__name__}.")
+        raise ConfigError(f"A FastPath config is true, false or a mapping of options, not {type(values).__name__}.")
     return {str(key): _plain(value) for key, value in values.items()}
+
+
+def is_switched_off(value: Any) -> bool:
+    return _as_switch(value) is False
 
 
 def _read_yaml(path: Path) -> Any:

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from lightning_fastpath import members
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.errors import ConfigError, nearest
 from lightning_fastpath.records import Call, Decision, join_path
@@ -37,14 +38,8 @@ def resolve(root: nn.Module, pattern: str, option: str) -> list[Call]:
     first_path: dict[int, str] = {}
     for path, module in modules.items():
         first_path.setdefault(id(module), path)
-    found = [Call(path) for path in modules if path and fnmatchcase(path, pattern)]
-    owner, _, method = pattern.rpartition(".")
-    if not found:
-        found = [
-            Call(path, method)
-            for path, module in modules.items()
-            if fnmatchcase(path, owner) and callable(getattr(type(module), method, None))
-        ]
+    # NeMo's models keep their parts in an inner `model`.
+    found = _named(modules, pattern) or _named(modules, f"model.{pattern}")
     if not found:
         methods = (join_path(path, name) for path, module in modules.items() for name in vars(type(module)))
         names = [*filter(None, modules), *(name for name in methods if "._" not in f".{name}")]
@@ -54,6 +49,15 @@ def resolve(root: nn.Module, pattern: str, option: str) -> list[Call]:
     paths = {call.path for call in found}
     outermost = (call for call in found if not any(parent in paths for parent in _parents(call.path)))
     return list(dict.fromkeys(Call(first_path[id(modules[call.module_path])], call.method) for call in outermost))
+
+
+def _named(modules: Mapping[str, nn.Module], pattern: str) -> list[Call]:
+    owner, _, method = pattern.rpartition(".")
+    return [Call(path) for path in modules if path and fnmatchcase(path, pattern)] or [
+        Call(path, method)
+        for path, module in modules.items()
+        if fnmatchcase(path, owner) and callable(getattr(type(module), method, None))
+    ]
 
 
 def check_paths(root: nn.Module, options: Options) -> None:
@@ -168,7 +172,7 @@ def _beneath_root(call: Call) -> Sequence[Call]:
 def _entry_points(root: nn.Module, call: Call) -> list[Call]:
     """``call`` itself, or the members of a container that has no ``forward``."""
     module = submodule(root, call.module_path)
-    if next(module.parameters(), None) is None:
+    if not members.has_parameters(module):
         return []
     return [call] if call.method != "forward" or has_forward(module) else inner_calls(root, call)
 
@@ -214,7 +218,7 @@ def _may_enter(root: nn.Module, call: Call, path: str) -> bool:
     if _within(path, call.module_path) and path != call.module_path:
         # A method's observed calls tell which members it uses, but members without parameters are not observed.
         module = modules_by_path(root).get(path)
-        unobserved = module is not None and next(module.parameters(), None) is None
+        unobserved = module is not None and not members.has_parameters(module)
         if unobserved or not call.children or (call.method == "forward" and call.module_path):
             return True
     return any(_within(child.path, path) or _may_enter(root, child, path) for child in call.children)

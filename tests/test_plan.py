@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -131,3 +133,42 @@ def test_blocks_are_the_innermost_repeated_units():
     assert find_blocks(model, {}) == [model[0][0], model[0][1], model[1][0], model[1][1]]
     assert find_blocks(nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), {}) == []
     assert model[0][2] in find_blocks(model, {id(model[0][2]): 1 << 24})
+
+
+def test_a_module_that_lists_only_some_of_its_parameters_is_trained_whole():
+    class Selective(ConvNet):
+        def parameters(self):
+            return [self.head.weight]
+
+    compare(lambda: Task(Selective())).assert_fast()
+
+
+def test_a_call_that_takes_captions_gives_way_to_the_calls_that_take_tensors(target):
+    class Captioned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = ConvNet()
+
+        def forward(self, batch, mode):
+            return self.body(batch["image"]) * len(batch["captions"][0]) / len(mode)
+
+    class Describing(Task):
+        def loss(self, x, y):
+            return self.net({"image": x, "captions": ["a" * self.global_step]}, "train").square().mean()
+
+    fast = compare(lambda: Describing(Captioned()), target, warns=1)
+    fast.assert_fast(target, "net.body")
+    assert "takes text" in fast.region()["reason"]
+
+
+def test_a_warning_inside_a_block_does_not_break_its_graph():
+    class Complaining(Block):
+        def forward(self, x):
+            x = self.norm(x)
+            warnings.warn("slow path", stacklevel=1)
+            return self.conv(x)
+
+    graphs = []
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
+    compare(lambda: Task(ConvNet(Complaining)), options=options).assert_fast()
+    assert len(graphs) == 1

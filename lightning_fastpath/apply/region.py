@@ -15,7 +15,7 @@ from lightning_fastpath.apply.variant import RARE, Variant
 from lightning_fastpath.apply.workshop import Subject, Workshop
 from lightning_fastpath.backends import NO_COMPILER, backend_name
 from lightning_fastpath.errors import FallbackError, FastPathWarning
-from lightning_fastpath.observe.tree import OpaqueValue, flatten, outline
+from lightning_fastpath.observe.tree import OpaqueValue, Spec, flatten, listed_text, outline
 from lightning_fastpath.observe.watch import Arguments, watch
 from lightning_fastpath.plan import PlannedRegion
 from lightning_fastpath.precision import Ambient, dtype_name
@@ -26,6 +26,7 @@ MAX_WATCHED_CALLS = 64
 MAX_EXACT_VARIANTS = 8  # of one family: calls that differ only in sizes, numbers and module state
 MAX_RECENT_VARIANTS = 3  # more new ones within RARE steps mean that the family never settles
 _PATIENCE = 3  # steps that a region which has run fast may be obstructed for, before it is split
+_TEXT = "it takes text, which changes from batch to batch"
 
 
 class Region:
@@ -41,6 +42,7 @@ class Region:
         self._variants: dict[Hashable, list[Variant]] = defaultdict(list)  # by signature, or by family if dynamic
         self._births: dict[Hashable, list[int]] = defaultdict(list)  # by family
         self._watched = self._unsettled = 0
+        self._text: list[str] | None = None
         self._eager_dtypes: set[torch.dtype] = set()
         self._told, self._warned = told, False
 
@@ -68,6 +70,9 @@ class Region:
             self.notes[f"it has met {MAX_WATCHED_CALLS} kinds of call, and runs further kinds in eager"] = None
             return eager()
 
+        if self._takes_new_text(spec):
+            self._refuse(_TEXT, step)
+            return eager()
         self._watched += 1
         self._workshop.memory.make_room()
         label = self.planned.call.module_path
@@ -137,6 +142,13 @@ class Region:
         if any(variant.graph_replays for variant in self._all_variants()):
             self._workshop.memory.make_room()
         return getattr(self.method.module, self.method.name)(*args, **kwargs)
+
+    def _takes_new_text(self, spec: Spec) -> bool:
+        """Such a call could never be replayed, but the calls beneath it, which take tokens, can."""
+        given = spec[2][0][2]  # a string that is itself an argument is a setting
+        text = [each for argument in (*given, spec[2][1]) for each in listed_text(argument)]
+        earlier, self._text = self._text, text
+        return bool(text and self.planned.call.children) and (self._told == _TEXT or earlier not in (None, text))
 
     def _find(self, key: Hashable) -> Variant | None:
         candidates = self._variants.get(key, ())

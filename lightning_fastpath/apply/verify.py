@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_fastpath import members
 from lightning_fastpath.apply.program import Flight, Program
 from lightning_fastpath.apply.snapshot import Snapshot, random_state
 from lightning_fastpath.apply.workshop import Subject, Workshop
@@ -34,7 +35,7 @@ class Verifier:
     def __init__(self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]) -> None:
         self._subject, self._arguments, self._used, self._device = subject, arguments, used, workshop.device
         self._before = Snapshot(subject.state, workshop.device)
-        self._names = {id(parameter): name for name, parameter in subject.method.module.named_parameters()}
+        self._names = {id(parameter): name for name, parameter in members.named_parameters(subject.method.module)}
         findings, tensors = subject.findings, arguments.tensors
         self._has_spare_outputs = used != findings.differentiable_outputs
         if subject.options.verify or self._has_spare_outputs:

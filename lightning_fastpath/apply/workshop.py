@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from lightning_fastpath import members
 from lightning_fastpath.apex_build import require_apex
 from lightning_fastpath.apply import graphs
 from lightning_fastpath.apply.blocks import BlockCompiler
@@ -41,7 +42,7 @@ class Subject:
 
     @property
     def parameters(self) -> list[nn.Parameter]:
-        return [] if self.method.lent else list(self.method.module.parameters())
+        return [] if self.method.lent else list(members.parameters(self.method.module))
 
     @cached_property
     def state(self) -> list[Tensor]:

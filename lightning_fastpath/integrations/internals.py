@@ -1,7 +1,7 @@
-"""Every private name of Lightning that the package uses. Checked against 2.4 to 2.6."""
+"""Every private name of Lightning that the package uses, but the entry point's one. Checked against 2.4 to 2.6."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
 from types import ModuleType
@@ -98,6 +98,9 @@ def unsupported_engine(trainer: Any) -> str | None:
     strategy = trainer.strategy
     if getattr(trainer.lightning_module, "_compiler_ctx", None):
         return "the user has compiled the whole LightningModule"
+    config = getattr(trainer.lightning_module, "cfg", None)
+    if isinstance(config, Mapping) and isinstance(step := config.get("capture_cudagraph_iters"), int) and step >= 0:
+        return "NeMo captures the whole step itself. Set model.capture_cudagraph_iters=-1 to leave that to FastPath"
     for kinds in (namespace.strategies for namespace in NAMESPACES):
         if isinstance(strategy, kinds.FSDPStrategy):
             flattened = any(vars(each).get("_fsdp_use_orig_params") is False for each in strategy.model.modules())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_fastpath import members
 from lightning_fastpath.observe.intercept import Interceptor, swapped
 from lightning_fastpath.records import Call, join_path
 from lightning_fastpath.sharding import named_children
@@ -77,7 +78,7 @@ class CallObserver:
 
 
 def _candidates(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    if id(module) in seen or is_precompiled(module) or next(module.parameters(), None) is None:
+    if id(module) in seen or is_precompiled(module) or not members.has_parameters(module):
         return
     seen.add(id(module))
     yield path, module

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_fastpath import members
 from lightning_fastpath.observe.guard import Guard
 from lightning_fastpath.observe.ops import storage_id
 from lightning_fastpath.observe.tree import is_ordinary
@@ -49,13 +50,13 @@ def structure_guard(module: nn.Module, sharded: bool) -> Guard:
     for path, member in module.named_modules():
         attributes = vars(member)
         guard.add_entry(attributes, "training", path)
-        members = ("_buffers", "_modules") if sharded else _MEMBERS
-        for name in (*HOOKS, *members):
+        tables = ("_buffers", "_modules") if sharded else _MEMBERS
+        for name in (*HOOKS, *tables):
             guard.add_length(attributes[name], f"{path}.{name}")
-        for name in members:
+        for name in tables:
             for key in attributes[name]:
                 guard.add_entry(attributes[name], key, path)
-    for path, parameter in () if sharded else module.named_parameters():
+    for path, parameter in () if sharded else members.named_parameters(module):
         guard.add_tensor(parameter, path)
     return guard
 
@@ -265,14 +266,14 @@ class Reach:
                     if type(attribute) in (list, dict, collections.deque):
                         self.unnamed.add_length(attribute, join_path(label, str(name)))
 
-    def _visit_members(self, members: dict[str, Any], label: str, by_name: bool) -> None:
-        self._seen[id(members)] = members
-        if id(members) not in self._lenders:
-            self.guard.add_length(members, label)
-        for name, member in members.items():
-            if (id(members), name) in self._lent:
+    def _visit_members(self, table: dict[str, Any], label: str, by_name: bool) -> None:
+        self._seen[id(table)] = table
+        if id(table) not in self._lenders:
+            self.guard.add_length(table, label)
+        for name, member in table.items():
+            if (id(table), name) in self._lent:
                 continue
-            self.guard.add_entry(members, name, label)
+            self.guard.add_entry(table, name, label)
             if by_name:  # a part that the call never names, such as a decoder, is not worth guarding
                 follow = functools.partial(self._queue.append, (member, join_path(label, name)))
                 for cue in (name, _ANY_MEMBER):

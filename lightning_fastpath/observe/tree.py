@@ -86,6 +86,14 @@ def outline(spec: Spec) -> Spec:
     return spec
 
 
+def listed_text(spec: Spec) -> list[str]:
+    """The strings inside lists and tuples, where a batch keeps its captions."""
+    if spec[0] == "object":
+        return [text for _, entry in (*spec[2], *spec[3]) for text in listed_text(entry)]
+    entries = spec[2] if spec[0] == "sequence" else ()
+    return [text for each in entries for text in ([each[2]] if each[:2] == ("constant", str) else listed_text(each))]
+
+
 def constants(spec: Spec) -> Iterator[Any]:
     if spec[0] == "constant":
         yield spec[2]

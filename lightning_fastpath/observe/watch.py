@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from lightning_fastpath import members
 from lightning_fastpath.observe.guard import Guard
 from lightning_fastpath.observe.ops import DtypeReadProbe, Footprint, OpProbe, note_hidden_work, storage_id
 from lightning_fastpath.observe.reach import HOOKS, Reach, is_library
@@ -172,7 +173,9 @@ def _sort_tensors(
     """Sort the outside tensors into inputs, parameters, state and the rest. Returns an obstacle."""
     footprint = findings.footprint
     inputs = set(map(storage_id, arguments.tensors))
-    own = {id(parameter): parameter for parameter in module.parameters() if is_ordinary(parameter) and not sharded}
+    own = {
+        id(parameter): parameter for parameter in members.parameters(module) if is_ordinary(parameter) and not sharded
+    }
     findings.parameters = [parameter for parameter in own.values() if storage_id(parameter) in footprint.outside]
     parameters = set(map(storage_id, findings.parameters))
     for tensor in filter(is_ordinary, (*findings.parameters, *module.buffers())):

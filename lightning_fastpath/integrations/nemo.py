@@ -1,0 +1,25 @@
+"""``++model.fastpath=true``."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_fastpath.config import is_switched_off
+from lightning_fastpath.integrations.plugin import FastPath
+
+
+class ConfiguredFastPath(FastPath):
+    """One that the model's config has asked for."""
+
+
+def follow_override(trainer: Any) -> None:
+    """A FastPath that the script has given the Trainer itself wins, since a restored model brings its old key along."""
+    if trainer.state.fn != "fit":
+        return
+    callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, ConfiguredFastPath)]
+    config = getattr(trainer.lightning_module, "cfg", None)
+    options = config.get("fastpath") if isinstance(config, Mapping) else None
+    is_given = any(isinstance(callback, FastPath) for callback in callbacks)
+    if options is not None and not is_switched_off(options) and not is_given:
+        callbacks.insert(0, ConfiguredFastPath.from_config({"fastpath": options}))  # checkpoints must stay last
+    if callbacks != trainer.callbacks:
+        trainer.callbacks = callbacks

@@ -1,0 +1,17 @@
+"""A module's real parameters. Its own ``parameters()`` may be overridden to list only those that are trained."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+
+def named_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    return nn.Module.named_parameters(module)
+
+
+def parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+    return (parameter for _, parameter in named_parameters(module))
+
+
+def has_parameters(module: nn.Module) -> bool:
+    return next(parameters(module), None) is not None

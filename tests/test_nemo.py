@@ -1,0 +1,64 @@
+"""Real NeMo, through the Hydra scripts in examples/. `make test-nemo` builds its environments and runs these."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.training import ROOT
+
+ENVIRONMENTS = os.environ.get("NEMO_ENVIRONMENTS")
+pytestmark = pytest.mark.skipif(not ENVIRONMENTS, reason="run by `make test-nemo`")
+RESTORE = """
+import sys
+sys.modules["lightning_fastpath"] = None
+import torch
+from nemo.collections.asr.models import EncDecCTCModel
+fast, plain = (EncDecCTCModel.restore_from(f"{run}/conformer.nemo", map_location="cpu") for run in ("fast", "plain"))
+torch.testing.assert_close(fast.decoder.state_dict(), plain.decoder.state_dict(), rtol=0, atol=1e-3)
+"""
+
+
+def python(environment, *arguments):
+    command = [Path(ENVIRONMENTS, environment, "bin/python"), *arguments]
+    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    run = subprocess.run(command, env={**variables, "OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
+
+
+def train_both_ways(environment, script, loss, *overrides):
+    """Gives the regions that ran fast, by path."""
+    runs = {}
+    for name, extra in (("plain", ["++model.fastpath=false"]), ("fast", overrides)):
+        python(
+            environment,
+            ROOT / "examples/nemo" / script,
+            f"+exp_manager.explicit_log_dir={Path(name).resolve()}",
+            *extra,
+        )
+        runs[name] = json.loads(Path(name, "summary.json").read_text())
+    losses, expected = runs["fast"]["scalars"][loss], runs["plain"]["scalars"][loss]
+    assert len(losses) >= 12 and losses == pytest.approx(expected, rel=2e-3)
+    assert len(runs["fast"]["scalars"]["fastpath/step_time_ms"]) == len(losses)
+    assert runs["plain"]["report"] is None and "fastpath/step_time_ms" not in runs["plain"]["scalars"]
+    regions = runs["fast"]["report"]["regions"]
+    return {each["path"]: each for each in regions if each["status"] == "active" and each["fast_calls"]}
+
+
+def test_a_conformer_trains_as_before_and_its_nemo_file_restores_without_the_package():
+    regions = train_both_ways("nemo3", "conformer.py", "train_loss", "++model.fastpath=true")
+    assert {path: region["backend"] for path, region in regions.items()} == {
+        "encoder": "inductor",
+        "decoder": "inductor",
+    }
+    python("nemo3", "-c", RESTORE)
+
+
+def test_stable_diffusion_trains_as_before_with_options_from_a_mapping():
+    regions = train_both_ways(
+        "nemo2", "stable_diffusion.py", "reduced_train_loss", "++model.fastpath.backend=aot_eager"
+    )
+    assert set(regions) == {"model.encode_first_stage", "model.cond_stage_model.transformer", "model.apply_model"}
+    assert all(region["compiled_blocks"] > 1 for region in regions.values())
