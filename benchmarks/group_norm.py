@@ -30,8 +30,7 @@ SHAPES = [
     (16, 1280, 16),
     (16, 2560, 8),
 ]
-PEERS = ("eager", "inductor", "inductor-tuned", "apex", "fastpath")
-MODES = {"inductor": "default", "inductor-tuned": "max-autotune-no-cudagraphs"}
+PEERS = ("eager", "inductor", "apex", "fastpath")
 PASSES = ("forward", "both")
 READ_TWICE_COPIES = {"forward": 1.5, "both": 4.0}
 ROTATED_BYTES = 256 << 20  # of inputs, so that none is still in the L2 cache when its turn comes again
@@ -51,8 +50,8 @@ def norm_of(peer: str, channels: int) -> Callable[[Tensor], Tensor]:
 
         return ApexGroupNorm(32, channels, act="silu").cuda()
     norm = (GroupNorm(32, channels, act="silu") if peer == "fastpath" else TorchNorm(32, channels)).cuda()
-    if peer in MODES:
-        norm.compile(dynamic=False, mode=MODES[peer])
+    if peer == "inductor":
+        norm.compile(dynamic=False)
     return norm
 
 
@@ -78,7 +77,7 @@ def calls_of(peer: str, channels: int) -> dict[str, Callable[[Tensor, Tensor], A
 
 def compile_ahead(shape: tuple[int, int, int]) -> None:
     """Fills the compilers' caches on disk."""
-    for peer in (*MODES, "fastpath"):
+    for peer in ("inductor", "fastpath"):
         calls_of(peer, shape[1])["both"](*maps(shape, 2))
 
 
@@ -143,14 +142,13 @@ def plot(record: dict[str, Any], path: Path) -> None:
     matplotlib.use("agg")
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(1, 2, figsize=(9, 5.2), sharex=True, sharey=True, layout="constrained")
+    figure, axes = pyplot.subplots(1, 2, figsize=(9, 4.2), sharex=True, sharey=True, layout="constrained")
     places = range(len(record["results"]))
-    rivals = [peer for peer in ("apex", *MODES) if peer in record["peers"]]
-    height = 0.84 / max(len(rivals), 1)
+    rivals = [peer for peer in ("apex", "inductor") if peer in record["peers"]]
     for panel, kind, title in zip(axes, PASSES, ("Forward", "Forward and backward"), strict=True):
         for index, peer in enumerate(rivals):
-            offsets = [place + (index + 0.5) * height - 0.42 for place in places]
-            bars = panel.barh(offsets, speed_ups(record, peer, kind), height, label=f"against {peer}")
+            offsets = [place + 0.4 * index - 0.2 for place in places]
+            bars = panel.barh(offsets, speed_ups(record, peer, kind), 0.38, label=f"against {peer}")
             panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(title=title, xlabel="FastPath is so many times as fast", xmargin=0.1)

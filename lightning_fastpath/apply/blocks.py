@@ -110,7 +110,7 @@ class BlockCompiler:
             counts = sum((graph_pass(graph) for graph_pass in self._passes), Counter[str]())
             compiled = self._compiler(graph, example_inputs)
         except Exception as error:
-            if self._ledger.on_trial:
+            if self._ledger.on_trial or _is_for_dynamo(error):
                 raise
             compiled = partial(_fail, summarize(error))  # in the trial that will follow
 
@@ -126,6 +126,12 @@ class BlockCompiler:
             return result
 
         return run
+
+
+def _is_for_dynamo(error: Exception) -> bool:
+    """Some exceptions only ask Dynamo to trace again, or to break the graph."""
+    known = torch._dynamo.exc
+    return isinstance(error, (known.RestartAnalysis, known.SkipFrame, *known.exceptions_allowed_to_be_fallback))
 
 
 def _fail(cause: str, *_: Any) -> Any:
