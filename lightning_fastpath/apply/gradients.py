@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_fastpath import kernels
 from lightning_fastpath.kernels.convert import Converter
-from lightning_fastpath.observe.ops import is_distributed
+from lightning_fastpath.observe.collectives import is_distributed
 
 _gradient = attrgetter("grad")
 _hooks = (attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks"))

@@ -15,7 +15,7 @@ from lightning_fastpath.apply import cuda_capture
 from lightning_fastpath.apply.gradients import GradientOutlet, converter
 from lightning_fastpath.apply.program import DirectFlight, Gradients, Program, copy_in_order
 from lightning_fastpath.apply.stages import cutting
-from lightning_fastpath.observe.ops import is_distributed
+from lightning_fastpath.observe.collectives import is_distributed
 from lightning_fastpath.observe.tree import Spec
 
 MAX_IN_FLIGHT = 4  # calls of one region that wait for their backward pass

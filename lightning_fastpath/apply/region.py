@@ -132,6 +132,8 @@ class Region:
                 rows += [("some calls", fault) for fault in variant.outcome.faults if variant is not main]
             elif main is not None:
                 rows.append(("some calls", "their sizes or settings are too rare to be worth preparing"))
+            if variant.outcome and variant.outcome.program and variant.outcome.program.ledger.met_untried:
+                rows.append(("some calls", "they take a path that no trial has covered, which runs as it was traced"))
             if variant.ran_out_of_graphs:
                 rows.append(("some calls", "no graph was free, and no more could be captured"))
             if variant.detour_cause and variant.outcome and variant.outcome.program:

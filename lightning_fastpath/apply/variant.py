@@ -11,7 +11,7 @@ from lightning_fastpath.apply.snapshot import Snapshot
 from lightning_fastpath.apply.trial import Outcome, run_trial
 from lightning_fastpath.apply.workshop import Recipe, Subject, Workshop
 from lightning_fastpath.errors import summarize
-from lightning_fastpath.observe.ops import collectives_so_far
+from lightning_fastpath.observe.collectives import collectives_so_far
 from lightning_fastpath.observe.reach import structure_guard
 from lightning_fastpath.observe.watch import Arguments, Findings, watch
 

@@ -84,6 +84,8 @@ class Run:
                 counts["fused_optimizer_apex"] += fused.fused_steps > 0
             else:
                 counts["folded_clipping"] += fused.adjusted_steps > 0
+                if fused.kernel_fault:
+                    skipped.append(Decision(type(optimizer).__name__, "our optimizer kernel", fused.kernel_fault))
             if fused.last_obstacle:
                 what = "fused_optimizer for some updates" if fused.fused_steps else "fused_optimizer"
                 skipped.append(Decision(type(optimizer).__name__, what, fused.last_obstacle))

@@ -1,7 +1,7 @@
 """What a call does on the level of tensor operations."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -92,18 +92,6 @@ def note_hidden_work(footprint: Footprint, outputs: list[Tensor], inputs: list[T
 
 def _same_bits(now: Tensor, before: Tensor) -> bool:
     return torch.equal(now.reshape(-1).contiguous().view(torch.uint8), before.reshape(-1).view(torch.uint8))
-
-
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def collectives_so_far() -> int:
-    total = 0
-    for group in torch.distributed.distributed_c10d._world.pg_map if is_distributed() else ():
-        with suppress(RuntimeError):  # only gloo, NCCL and their like keep count
-            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    return total
 
 
 class OpProbe(_Passive):

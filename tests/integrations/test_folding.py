@@ -10,6 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.optim import SGD, Adam, AdamW
 
 from lightning_fastpath import FastPath
+from lightning_fastpath.kernels import optimizer as kernel
 from lightning_fastpath.rewrites.fused_optimizer import approval
 from tests.rewrites.test_fused_optimizer import Scheduled
 from tests.training import QUIET, Target, assert_same_weights, batches, compare
@@ -43,6 +44,17 @@ def test_clipping_is_folded_and_gives_lightnings_weights(target, name, algorithm
     clip = {"gradient_clip_val": limit, "gradient_clip_algorithm": algorithm}
     fast = compare(partial(Grouped, OPTIMIZERS[name]), target, **clip)
     assert fast.rewrites["folded_clipping"] == 1
+
+
+def test_where_triton_cannot_build_its_launcher_torch_clips_and_updates(target, monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(kernel.Group, "_update", no_compiler)
+    monkeypatch.setattr(approval, "fault_on", kernel.fault_on.__wrapped__)
+    fast = compare(Scheduled, target, gradient_clip_val=0.05)
+    assert fast.rewrites["fused_optimizer"] == 1 and "folded_clipping" not in fast.rewrites
+    assert "C compiler" in fast.skipped("our optimizer kernel")
 
 
 def note_norm(task, *_):

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, chain
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lightning_fastpath.errors import summarize
 
 BLOCK = 2048
 _WARPS = 8
@@ -106,3 +109,18 @@ def clip_factor(groups: Sequence[Group], adjustment: Adjustment) -> Tensor | Non
             group.measure(adjustment.scale, own)
         kernel.clip_factor[(1,)](partials, sum(counts), max_norm, found_inf, 8192, num_warps=16)
     return None if max_norm is None else partials[-1:]
+
+
+@cache
+def fault_on(device: torch.device) -> str | None:
+    """Why the kernel does not work there, as where Triton finds no C compiler. A real update cannot be taken back."""
+    weight, gradient, first, second = (torch.full((8,), 1.0, dtype=torch.float32, device=device) for _ in range(4))
+    options = {"lr": 0.5, "weight_decay": 0, "betas": (0, 0), "eps": 0, "maximize": False, "decoupled_weight_decay": 1}
+    try:
+        group = Group([weight], [[first], [second]], [weight.new_zeros(())])
+        group.take([gradient])
+        with torch.cuda.device_of(weight):
+            group._update(options, Adjustment(), None)
+        return None if (weight - 0.5).abs().max() < 1e-6 else "it gave a wrong update"
+    except Exception as error:
+        return summarize(error)

@@ -29,6 +29,7 @@ class FusedOptimizer:
         self._under_way = Adjustment()
         self._clip: Tensor | None = None
         self.last_obstacle: str | None = None
+        self.kernel_fault: str | None = None  # why torch's kernel stands in for ours
         self._approved: dict[int, Approval] = {}  # by group
         self._changed: list[tuple[dict[str, Any], bool | None]] = []
         self._handles = [
@@ -76,6 +77,7 @@ class FusedOptimizer:
                 self._place_counters(group, fused=obstacle is None)
                 if obstacle is None:
                     self._approved[id(group)] = Approval(self.optimizer, group, self._own_kernel)
+                    self.kernel_fault = self._approved[id(group)].kernel_fault or self.kernel_fault
                 else:
                     self.last_obstacle = obstacle
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from lightning_fastpath import kernels
-from lightning_fastpath.kernels.optimizer import Group
+from lightning_fastpath.kernels.optimizer import Group, fault_on
 
 _gradient, _bytes = attrgetter("grad"), attrgetter("nbytes")
 
@@ -20,6 +20,7 @@ class Approval:
         self._parameters, self._state, self._facts = self._survey()
         self.is_idle = not self._parameters
         self.kernel: Group | None = None
+        self.kernel_fault: str | None = None
         self._lists: list[list[Tensor]] | None = None  # the moments, and then Adam's steps
         states = [optimizer.state.get(parameter, {}) for parameter in self._parameters]
         is_uniform = len({(parameter.device, parameter.dtype) for parameter in self._parameters}) == 1
@@ -27,7 +28,9 @@ class Approval:
             return
         lists = [[state[name] for state in states] for name in self._names()]
         first, is_sgd = self._parameters[0], isinstance(optimizer, SGD)
-        if own_kernel and first.dtype == torch.float32 and kernels.on_gpu(first.device.type):
+        suits_kernel = own_kernel and first.dtype == torch.float32 and kernels.on_gpu(first.device.type)
+        self.kernel_fault = fault_on(first.device) if suits_kernel else None
+        if suits_kernel and not self.kernel_fault:
             self.kernel = Group(self._parameters, lists if is_sgd else lists[:-1], [] if is_sgd else lists[-1])
         elif not is_sgd:
             self._lists = lists
