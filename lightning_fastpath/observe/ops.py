@@ -130,7 +130,7 @@ class OpProbe(_Passive):
                 if (storage := storage_id(tensor)) not in self._created:
                     footprint.outside.setdefault(storage, tensor)
                     footprint.uses.setdefault(storage, []).append(cast_to)
-                    if tensor.requires_grad and not (tensor._is_view() and tensor.grad_fn is not None):
+                    if tensor.requires_grad and not tensor._is_view():  # the walk over autograd finds a view's weight
                         footprint.trainable[id(tensor)] = tensor
         for tensor in _written(op, arguments):
             if (storage := storage_id(tensor)) not in self._created:

@@ -219,6 +219,25 @@ def test_a_change_to_the_model_in_mid_run_is_seen(target, kind):
     assert fast.region()["fast_calls"] == 5
 
 
+REWIRINGS = {
+    "spectral norm": lambda net: nn.utils.parametrizations.spectral_norm(net.blocks[0].conv),
+    "weight norm": lambda net: nn.utils.parametrizations.weight_norm(net.stem),
+    "tied weights": lambda net: setattr(net.blocks[1].conv, "weight", net.blocks[0].conv.weight),
+    "one block twice": lambda net: net.blocks.__setitem__(1, net.blocks[0]),
+    "lazy layer": lambda net: setattr(net, "head", nn.LazyLinear(2)),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("kind", REWIRINGS)
+def test_weights_that_are_computed_shared_or_made_late_train_as_in_eager(target, kind, backend):
+    def make():
+        REWIRINGS[kind](net := ConvNet())
+        return Task(net)
+
+    compare(make, target, {"backend": backend, "channels_last": True}, 1e-4).assert_fast(target)
+
+
 def test_a_recurrent_layer_with_flattened_weights_trains_as_in_eager(device):
     class Recurrent(nn.Module):
         def __init__(self):

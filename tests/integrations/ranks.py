@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import strategies
 from torch import distributed, nn
 from torch.distributed import fsdp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -135,6 +136,30 @@ def blocks_of_two_widths_and_a_path(ranks):
     fast.assert_fast(ranks.target, "net.blocks.1")
 
 
+def checkpointed_activations_and_validation(ranks):
+    class Dropping(Block):
+        def forward(self, x):
+            return nn.functional.dropout1d(super().forward(x).flatten(2), 0.2, self.training).view(x.shape)
+
+    class Validated(Task):
+        def validation_step(self, batch, batch_idx):
+            self.losses.append(self.loss(*batch))
+
+        def val_dataloader(self):
+            return batches([3], side=5)
+
+    def make():
+        net = ConvNet(Dropping)
+        for block in net.blocks:
+            block.conv = checkpoint_wrapper(block.conv)
+        return Validated(net)
+
+    policy = {"auto_wrap_policy": fsdp.wrap.ModuleWrapPolicy({Dropping})} if ranks.engine == "fsdp" else None
+    options = {"strict": True, "cuda_graphs": False}
+    fast = ranks.compare(make, options, engine=policy, tolerance=1e-4, val_check_interval=4)
+    assert fast.region(ranks.region)["fast_calls"] == 6
+
+
 def collectives_inside(ranks, from_step):
     """The late one is on a path that was never watched, and only rank 0 has gone over to code for any size."""
 
@@ -225,6 +250,7 @@ COMMON = [
     one_rank_takes_a_detour,
     mixed_precision,
     blocks_of_two_widths_and_a_path,
+    checkpointed_activations_and_validation,
 ]
 SCENARIOS = {
     "ddp": [
