@@ -8,7 +8,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/stable_diffusion.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-nemo: $(VENV)/nemo2/.installed $(VENV)/nemo3/.installed
 	NEMO_ENVIRONMENTS=$(abspath $(VENV)) $(BIN)/python -m pytest -n 2 tests/test_nemo.py $(ARGS)

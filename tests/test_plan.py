@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -159,16 +157,3 @@ def test_a_call_that_takes_captions_gives_way_to_the_calls_that_take_tensors(tar
     fast = compare(lambda: Describing(Captioned()), target, warns=1)
     fast.assert_fast(target, "net.body")
     assert "takes text" in fast.region()["reason"]
-
-
-def test_a_warning_inside_a_block_does_not_break_its_graph():
-    class Complaining(Block):
-        def forward(self, x):
-            x = self.norm(x)
-            warnings.warn("slow path", stacklevel=1)
-            return self.conv(x)
-
-    graphs = []
-    options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
-    compare(lambda: Task(ConvNet(Complaining)), options=options).assert_fast()
-    assert len(graphs) == 1

@@ -2,7 +2,6 @@
 
 import itertools
 import types
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -66,8 +65,6 @@ class BlockCompiler:
             torch._dynamo.config.patch(
                 recompile_limit=MAX_COMPILES[self._dynamic],
                 optimize_ddp=False,
-                # A warning is issued after its block, rather than cutting it in two.
-                reorderable_logging_functions={*torch._dynamo.config.reorderable_logging_functions, warnings.warn},
                 skip_fsdp_guards=False,  # blocks share code, so it has to be told apart by their weights
             ),
             torch._functorch.config.patch(

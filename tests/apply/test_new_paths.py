@@ -105,6 +105,8 @@ class Reader(nn.Module):
 
 
 def test_200_sequence_lengths_cost_a_bounded_number_of_compiles_captures_and_tensors(target, monkeypatch):
+    if not target.graphs:
+        pytest.skip("the targets with graphs cover the same code")
     compiles, captures, recording = [], [], cuda_capture.recording
     monkeypatch.setattr(cuda_capture, "recording", lambda *args: captures.append(1) or recording(*args))
     aot_eager = torch._dynamo.lookup_backend("aot_eager")
