@@ -47,7 +47,7 @@ class Validated(Task):
         self.log("error", self.error)
 
     def val_dataloader(self):
-        return batches([5, 2], side=9)
+        return batches([5, 5], side=9)
 
     def configure_optimizers(self):
         return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], lr=0.05, momentum=0.9)
