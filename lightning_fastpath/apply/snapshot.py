@@ -2,7 +2,7 @@
 
 import random as python_random
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -19,10 +19,7 @@ class Snapshot:
         # One launch for each dtype. Multiplying by True changes neither a value nor a dtype.
         self._values = [value for tensors in by_dtype.values() for value in torch._foreach_mul(tensors, True)]
         self._random = random_state(device) if random else None
-        generators = [(python_random.getstate, python_random.setstate)]
-        if numpy := sys.modules.get("numpy.random"):
-            generators.append((partial(numpy.get_state, legacy=False), numpy.set_state))
-        self._host_random = [partial(put, get()) for get, put in generators] if random else []
+        self._host_random = _host_rewinds() if random else []
 
     def again(self) -> "Snapshot":
         """The same things as they are now."""
@@ -41,6 +38,14 @@ class Snapshot:
             torch.set_rng_state(self._random[0])
             if self._device.type == "cuda":
                 torch.cuda.set_rng_state(self._random[1], self._device)
+
+
+def _host_rewinds() -> list[Callable[[], None]]:
+    """Calls that put Python's and NumPy's generators back as they are now."""
+    rewinds: list[Callable[[], None]] = [partial(python_random.setstate, python_random.getstate())]
+    if numpy := sys.modules.get("numpy.random"):
+        rewinds.append(partial(numpy.set_state, numpy.get_state(legacy=False)))
+    return rewinds
 
 
 def random_state(device: torch.device) -> list[Tensor]:

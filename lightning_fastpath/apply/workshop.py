@@ -16,7 +16,7 @@ from lightning_fastpath.backends import create_compiler
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.observe.ops import storage_id
-from lightning_fastpath.observe.tree import is_ordinary
+from lightning_fastpath.observe.tree import plain_buffers
 from lightning_fastpath.observe.watch import Findings
 from lightning_fastpath.plan import find_blocks
 from lightning_fastpath.precision import Ambient
@@ -47,8 +47,8 @@ class Subject:
     @cached_property
     def state(self) -> list[Tensor]:
         """The tensors that a call may update."""
-        buffers = self.method.module.buffers() if self.may_branch else ()
-        return [*self.findings.state, *(each.data for each in buffers if is_ordinary(each) and each.is_contiguous())]
+        buffers = plain_buffers(self.method.module) if self.may_branch else ()
+        return [*self.findings.state, *(each.data for each in buffers)]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _GRADIENT_NAME = re.compile(r"(?<!no_)(?<!requires_)(?<!enable_)(?<!zero_)grad",
 
 class Folding:
     def __init__(self, trainer: Any, fused_for: Callable[[Any], FusedOptimizer | None]) -> None:
-        self._trainer, self._fused_for = trainer, fused_for
+        self._fused_for = fused_for
         self.interceptors: list[Interceptor] = []
         plugin, module = trainer.precision_plugin, trainer.lightning_module
         self._scaler: Any = getattr(plugin, "scaler", None)

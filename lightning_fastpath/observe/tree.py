@@ -52,6 +52,11 @@ def _describe(item: Any, found: dict[int, tuple[int, Tensor]], resolve: Callable
     raise OpaqueValue(f"a {cls.__name__}")
 
 
+def plain_buffers(module: nn.Module) -> list[Tensor]:
+    """The buffers that can be copied, compared and put back."""
+    return [buffer for buffer in module.buffers() if is_ordinary(buffer) and buffer.is_contiguous()]
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
 

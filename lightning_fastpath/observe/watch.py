@@ -20,7 +20,7 @@ from lightning_fastpath import members
 from lightning_fastpath.observe.guard import Guard
 from lightning_fastpath.observe.ops import DtypeReadProbe, Footprint, OpProbe, note_hidden_work, storage_id
 from lightning_fastpath.observe.reach import HOOKS, Reach, is_library
-from lightning_fastpath.observe.tree import OpaqueValue, Spec, constants, flatten, is_ordinary
+from lightning_fastpath.observe.tree import OpaqueValue, Spec, constants, flatten, is_ordinary, plain_buffers
 from lightning_fastpath.precision import Ambient
 from lightning_fastpath.sharding import Slot
 
@@ -64,7 +64,7 @@ def watch(module: nn.Module, name: str, label: str, arguments: Arguments, lent: 
     findings = Findings(reach.guard, reach.unnamed)
     buffers = []
     with findings.footprint.inspecting():
-        buffers = [(each, each.clone()) for each in module.buffers() if is_ordinary(each) and each.is_contiguous()]
+        buffers = [(each, each.clone()) for each in plain_buffers(module)]
         for root in (module, method, *constants(arguments.spec)):
             reach.add_root(root, label)
         reach.generators.add_reader(_global_random_state, "Python's or NumPy's random state")
