@@ -5,6 +5,7 @@ import datetime
 import json
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +20,19 @@ DEFAULT_WORKLOADS = ["sd", "gpt2", "sd-small", "deepvit"]
 DEFAULT_PEERS = ["expert", "compile-graphs", "compile", "fastpath", "eager", "apex"]
 
 
-def table(rows: list[dict[str, Any]]) -> str:
+def table(rows: list[dict[str, Any]], ours_is: str = "fastpath") -> str:
     """In Markdown, with each peer's step time as a multiple of FastPath's."""
     lines = [
         "| Workload | Peer | Step, ms | Windows, ms | FastPath is | Reserved, GiB | In warm-up, GiB | Warm-up, s |"
     ]
     lines.append("|---|---|--:|--:|--:|--:|--:|--:|")
-    ours = {row["workload"]: row.get("step_ms") for row in rows if row["peer"] == "fastpath"}
-    for row in sorted(rows, key=lambda row: (list(WORKLOADS).index(row["workload"]), list(PEERS).index(row["peer"]))):
+    ours = {row["workload"]: row.get("step_ms") for row in rows if row["peer"] == ours_is}
+    workloads = [*WORKLOADS, *sorted(ours)]
+    for row in sorted(rows, key=lambda row: (workloads.index(row["workload"]), list(PEERS).index(row["peer"]))):
         if "error" in row:
             cells = [f"not run: {row['error']}", *[""] * 5]
         else:
-            base = ours.get(row["workload"]) if row["peer"] != "fastpath" else None
+            base = ours.get(row["workload"]) if row["peer"] != ours_is else None
             cells = [
                 f"{row['step_ms']:.1f}",
                 f"{min(row['windows_ms']):.1f} to {max(row['windows_ms']):.1f}",
@@ -51,21 +53,23 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="also save the time of each kernel")
     arguments = parser.parse_args()
 
-    memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else 16
     jobs = dict.fromkeys(Job(workload, peer) for workload in arguments.workloads for peer in arguments.peers)
-    record: dict[str, Any] = {"date": str(datetime.date.today()), "parallel": arguments.parallel, "results": []}
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    run_and_save(jobs, arguments.output, arguments.parallel, arguments.profile)
+
+
+def run_and_save(jobs: Iterable[Job], output: Path, parallel: int, profile: bool) -> None:
+    memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else 16
+    record: dict[str, Any] = {"date": str(datetime.date.today()), "parallel": parallel, "results": []}
+    output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for job, result in run_jobs(jobs, Path(scratch), arguments.parallel, memory_gib, arguments.profile):
+        for job, result in run_jobs(jobs, Path(scratch), parallel, memory_gib, profile):
             if "environment" in result:
                 record["environment"] = result.pop("environment")
             record["results"].append({"workload": job.workload, "peer": job.peer, **result})
-            arguments.output.write_text(json.dumps(record, indent=1) + "\n")
-            print(
-                f"{job.workload}, {job.peer}: {result.get('error') or format(result['step_ms'], '.1f') + ' ms'}",
-                flush=True,
-            )
-    print(f"\n{table(record['results'])}\n\n{record.get('environment', '')}\nSaved to {arguments.output}")
+            output.write_text(json.dumps(record, indent=1) + "\n")
+            outcome = result.get("error") or f"{result['step_ms']:.1f} ms"
+            print(f"{job.workload}, {job.peer}: {outcome}", flush=True)
+    print(f"\n{table(record['results'])}\n\n{record.get('environment', '')}\nSaved to {output}")
 
 
 if __name__ == "__main__":

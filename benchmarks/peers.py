@@ -59,6 +59,7 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
     "expert": expert,
     "fastpath": fastpath,
     "fastpath-no-compiler": partial(fastpath, backend="eager"),
+    "fastpath-thunder": partial(fastpath, backend="thunder"),
 }
 
 

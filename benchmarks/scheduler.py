@@ -20,6 +20,7 @@ MEMORY_GIB = {"sd": 28, "gpt2": 18}  # roughly, for one worker; 4 for the other 
 class Job:
     workload: str
     peer: str
+    module: str = "benchmarks.worker"
 
     @property
     def gib(self) -> int:
@@ -37,7 +38,7 @@ class Worker:
                 [
                     sys.executable,
                     "-m",
-                    "benchmarks.worker",
+                    job.module,
                     job.workload,
                     job.peer,
                     self.folder,

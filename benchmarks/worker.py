@@ -6,7 +6,7 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from benchmarks.peers import PEERS, Unavailable
 from benchmarks.workloads import WORKLOADS
+from lightning_fastpath import FastPath
 
 WARM_UP_STEPS = 10
 SETTLING_STEPS = 4
@@ -28,10 +29,12 @@ PROFILED_STEPS = 2
 class Stopwatch(L.Callback):
     """Resumes its script after every step."""
 
-    def __init__(self, ready: Path, profile: bool, on_result: Callable[[dict[str, Any]], None]) -> None:
-        self._script = self._run(ready, profile, on_result)
+    def __init__(self, folder: Path, profile: bool, warm_up_steps: int = WARM_UP_STEPS) -> None:
+        self._folder, self._fastpath = folder, None
+        self._script = self._run(profile, warm_up_steps)
 
-    def on_train_start(self, *_: Any) -> None:
+    def on_train_start(self, trainer: L.Trainer, *_: Any) -> None:
+        self._fastpath = next((each for each in trainer.callbacks if isinstance(each, FastPath)), None)
         next(self._script)
 
     def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, outputs: Any, *_: Any) -> None:
@@ -40,12 +43,12 @@ class Stopwatch(L.Callback):
         except StopIteration:
             trainer.should_stop = True
 
-    def _run(self, ready: Path, profile: bool, on_result: Callable[[dict[str, Any]], None]) -> Generator:
+    def _run(self, profile: bool, warm_up_steps: int) -> Generator:
         started, losses = _now(), []
-        for _ in range(WARM_UP_STEPS):
+        while len(losses) < warm_up_steps or (self._fastpath and not self._fastpath.warmed_up):
             losses.append((yield).item())
         result = {"warm_up_s": _now() - started, "warm_up_losses": losses, "warm_up_reserved_gib": _peak_reserved_gib()}
-        ready.touch()
+        (self._folder / "ready").touch()
         sys.stdin.readline()
 
         steps = math.ceil(WINDOW_SECONDS * 1e3 / (yield from _milliseconds_a_step(SETTLING_STEPS)))
@@ -60,7 +63,14 @@ class Stopwatch(L.Callback):
             kernels = [e for e in profiler.key_averages() if e.device_type.name == "CUDA" and not e.is_user_annotation]
             rows = [(e.device_time_total / 1e3 / PROFILED_STEPS, e.count / PROFILED_STEPS, e.key) for e in kernels]
             result["kernels"] = [{"ms": ms, "calls": n, "name": key} for ms, n, key in sorted(rows, reverse=True)]
-        on_result(result)
+        if self._fastpath:
+            result["report"] = self._fastpath.report().to_dict()
+        save(self._folder, {**result, "environment": environment()})
+
+
+def save(folder: Path, result: dict[str, Any]) -> None:
+    (folder / "partial.json").write_text(json.dumps(result))
+    (folder / "partial.json").rename(folder / "result.json")
 
 
 def _milliseconds_a_step(steps: int) -> Generator[None, Any, float]:
@@ -88,21 +98,20 @@ def _peak_reserved_gib() -> float | None:
 def environment() -> dict[str, Any]:
     found = {"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"}
     found |= {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version(), "python": sys.version.split()[0]}
-    for package in ("triton", "lightning", "diffusers", "transformers", "vit-pytorch"):
+    for package in (
+        "triton",
+        "lightning",
+        "diffusers",
+        "transformers",
+        "vit-pytorch",
+        "lightning-thunder",
+        "nemo-toolkit",
+    ):
         found[package] = next((each.version for each in metadata.distributions(name=package)), None)
     return found
 
 
 def measure(workload_name: str, peer: str, folder: Path, profile: bool) -> None:
-    def save(result: dict[str, Any]) -> None:
-        (folder / "partial.json").write_text(json.dumps(result))
-        (folder / "partial.json").rename(folder / "result.json")
-
-    def finish(result: dict[str, Any]) -> None:
-        for plugin in extra.get("plugins", ()):
-            result["report"] = plugin.report().to_dict()
-        save({**result, "environment": environment()})
-
     L.seed_everything(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         workload = WORKLOADS[workload_name]()
@@ -110,14 +119,14 @@ def measure(workload_name: str, peer: str, folder: Path, profile: bool) -> None:
     try:
         module, extra = PEERS[peer](workload)
     except Unavailable as reason:
-        save({"error": str(reason)})
+        save(folder, {"error": str(reason)})
         return
     trainer = L.Trainer(
         precision="bf16-mixed",
         devices=1,
         max_epochs=1,
         logger=TensorBoardLogger(folder),
-        callbacks=[Stopwatch(folder / "ready", profile, finish), *extra.pop("callbacks", [])],
+        callbacks=[Stopwatch(folder, profile), *extra.pop("callbacks", [])],
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,

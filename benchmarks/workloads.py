@@ -49,6 +49,25 @@ def diffusion(name: str) -> Workload:
     )
 
 
+class _Encoding(nn.Module):
+    """The head gives the Trainer something to train."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder.requires_grad_(False), nn.Linear(encoder.conv_out.out_channels, 1)
+
+    def loss(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            moments = self.encoder(batch["image"])
+        return self.head(moments.mean((2, 3))).float().square().mean()
+
+
+def vae_encoder() -> Workload:
+    whole = diffusion("sd-small")
+    module = Supervised(_Encoding(whole.module.vae.encoder), _Encoding.loss)
+    return Workload(module, ("model.encoder",), whole.make_batch)
+
+
 def gpt2() -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -74,6 +93,7 @@ def deepvit() -> Workload:
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "sd-small": partial(diffusion, "sd-small"),
     "sd": partial(diffusion, "sd"),
+    "vae-encoder": vae_encoder,
     "gpt2": gpt2,
     "deepvit": deepvit,
     "tiny": partial(diffusion, "tiny"),

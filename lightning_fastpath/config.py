@@ -139,7 +139,7 @@ def _region_options(base: RegionOptions, values: Mapping[str, Any]) -> RegionOpt
         backend = values["backend"]
         if not isinstance(backend, str) and not callable(backend):
             raise ConfigError(f'`backend` is a name or a callable, not {backend!r}. Use "eager" for no compiler.')
-        if isinstance(backend, str) and backend.strip().lower() in ("auto", "eager", "inductor"):
+        if isinstance(backend, str) and backend.strip().lower() in ("auto", "eager", "inductor", "thunder"):
             backend = backend.strip().lower()
         if backend != base.backend:
             changes.update(backend=backend, backend_options={})  # one backend's options mean nothing to another

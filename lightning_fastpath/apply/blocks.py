@@ -2,6 +2,7 @@
 
 import itertools
 import types
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_fastpath import __version__
 from lightning_fastpath.backends import GraphCompiler
+from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.errors import summarize
 from lightning_fastpath.precision import autocast, autocast_dtype
 from lightning_fastpath.rewrites.protocol import Deferred, GraphPass, count, resolve
@@ -49,11 +51,14 @@ class Ledger:
     on_trial: bool = True
     tried: set[int] = field(default_factory=set)
     met_untried: bool = False
+    left_to_eager: set[str] = field(default_factory=set)  # operators
 
 
 class BlockCompiler:
-    def __init__(self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool) -> None:
+    def __init__(self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool, may_branch: bool) -> None:
         self._compiler, self._passes, self._dynamic = compiler, passes, dynamic
+        # A warning would cut its block in two. On a path that cannot branch, the eager steps have issued it already.
+        self._ignored = set() if may_branch else {warnings.warn}
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
         self._graph_runs = 0
         self._ledger = Ledger()
@@ -65,6 +70,7 @@ class BlockCompiler:
             torch._dynamo.config.patch(
                 recompile_limit=MAX_COMPILES[self._dynamic],
                 optimize_ddp=False,
+                ignore_logging_functions=torch._dynamo.config.ignore_logging_functions | self._ignored,
                 skip_fsdp_guards=False,  # blocks share code, so it has to be told apart by their weights
             ),
             torch._functorch.config.patch(
@@ -114,6 +120,7 @@ class BlockCompiler:
         def run(*args: Any) -> Any:
             if self._ledger.on_trial:
                 self._ledger.tried.add(serial_number)
+                self._ledger.left_to_eager |= compiled.left_to_eager if isinstance(compiled, Compiled) else set()
             elif serial_number not in self._ledger.tried:
                 self._ledger.met_untried = True
                 return as_traced(*args)

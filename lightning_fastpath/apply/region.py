@@ -132,7 +132,10 @@ class Region:
                 rows += [("some calls", fault) for fault in variant.outcome.faults if variant is not main]
             elif main is not None:
                 rows.append(("some calls", "their sizes or settings are too rare to be worth preparing"))
-            if variant.outcome and variant.outcome.program and variant.outcome.program.ledger.met_untried:
+            ledger = variant.outcome.program.ledger if variant.outcome and variant.outcome.program else None
+            if ledger and ledger.left_to_eager:
+                rows.append(("compiling some operators", f"left to eager: {', '.join(sorted(ledger.left_to_eager))}"))
+            if ledger and ledger.met_untried:
                 rows.append(("some calls", "they take a path that no trial has covered, which runs as it was traced"))
             if variant.ran_out_of_graphs:
                 rows.append(("some calls", "no graph was free, and no more could be captured"))

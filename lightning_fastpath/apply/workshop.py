@@ -127,8 +127,9 @@ class Workshop:
     def _compiler(self, subject: Subject, edits: Mapping[str, Edit]) -> BlockCompiler | None:
         backend, options = subject.options.backend, subject.options.backend_options
         passes = tuple(edit.graph_pass for edit in edits.values() if edit.graph_pass)
-        key = (backend if isinstance(backend, str) else id(backend), repr(options), passes, subject.dynamic)
+        settings = (passes, subject.dynamic, subject.may_branch)
+        key = (backend if isinstance(backend, str) else id(backend), repr(options), *settings)
         if key not in self._compilers:
             compiler = create_compiler(backend, options)
-            self._compilers[key] = BlockCompiler(compiler, passes, subject.dynamic) if compiler else None
+            self._compilers[key] = BlockCompiler(compiler, *settings) if compiler else None
         return self._compilers[key]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lightning_fastpath.backends import inductor, registered
+from lightning_fastpath.backends import inductor, registered, thunder
 from lightning_fastpath.config import Backend
 from lightning_fastpath.errors import ConfigError, nearest
 
@@ -14,6 +14,7 @@ GraphCompiler = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
 NO_COMPILER = "eager"
 BACKENDS: dict[str, Callable[[Mapping[str, Any]], GraphCompiler]] = {
     "inductor": inductor.create,
+    "thunder": thunder.create,
 }
 
 
@@ -34,8 +35,6 @@ def create_compiler(backend: Backend, options: Mapping[str, Any]) -> GraphCompil
     if name in BACKENDS:
         return BACKENDS[name](options)
     known = torch.compiler.list_backends(exclude_tags=())
-    if name == "thunder" and name not in known:
-        raise ConfigError('This release has no Thunder backend. Use `backend="inductor"`.')
     if name not in known:
         raise ConfigError(f"`backend` cannot be {name!r}. {nearest(name, dict.fromkeys(['auto', *BACKENDS, *known]))}")
     return registered.create(torch._dynamo.lookup_backend(name), options)

@@ -22,7 +22,7 @@ class FastPath(Callback, internals.PluginStandIn):
         regions: "auto", or dotted paths and globs of modules and methods. An entry may be a mapping
             with ``path`` and its own options.
         exclude: Paths and globs to leave untouched.
-        backend: "auto", "inductor", "eager" for no compiler, or any torch.compile backend.
+        backend: "auto", "inductor", "thunder", "eager" for no compiler, or any torch.compile backend.
         backend_options: Handed to the backend.
         cuda_graphs: "auto", True or False.
         channels_last: "auto", True or False.
@@ -85,6 +85,11 @@ class FastPath(Callback, internals.PluginStandIn):
     def report(self) -> Report:
         """What is applied in the current ``fit``, or was in the last one. It prints as a table."""
         return self._run.report() if self._run else self._report
+
+    @property
+    def warmed_up(self) -> bool:
+        """Whether the current ``fit`` has reached its steady steps."""
+        return self._announced
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_run": None, "_timer": None}

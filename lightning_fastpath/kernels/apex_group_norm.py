@@ -58,12 +58,7 @@ def backward_op(
     return dx.squeeze(3).mT.contiguous(), dweight, dbias
 
 
-@forward_op.register_fake
-def _fake_forward(x: Tensor, groups: int, *_: Any) -> tuple[Tensor, Tensor]:
-    return _forward_buffers(x, groups)
-
-
-def _forward_buffers(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+def _forward_buffers(x: Tensor, groups: int, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(2 * x.shape[0] * groups, dtype=torch.float32)
 
 
@@ -84,17 +79,41 @@ def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]
     return dx, None, dweight, dbias, None, None
 
 
+forward_op.register_fake(_forward_buffers)
 forward_op.register_autograd(_differentiate, setup_context=_save)
 
 
 def group_norm(
     x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, silu: bool, dtype: torch.dtype
 ) -> Tensor:
+    return forward_pass(x, groups, weight, bias, eps, silu, dtype)[0]
+
+
+def forward_pass(
+    x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, silu: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """With the sums, for a compiler that has an autograd of its own."""
+    y, sums = forward_op(_as_rows(x, dtype), groups, weight, bias, eps, silu)
+    return _as_map(y, x, dtype), sums
+
+
+def backward_pass(
+    dy: Tensor, sums: Tensor, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, silu: bool, dtype: Any
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the first four arguments of ``forward_pass``."""
+    dx, dweight, dbias = backward_op(_as_rows(dy, x.dtype), sums, _as_rows(x, dtype), groups, weight, bias, eps, silu)
+    return _as_map(dx, x, x.dtype), None, dweight, dbias
+
+
+def _as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     """APEX stores what it reads, so a wider result needs a wider input. It also knows only channels-last."""
     last = x.to(torch.promote_types(x.dtype, dtype)).movedim(1, -1)
-    y, _ = forward_op(last.reshape(x.shape[0], math.prod(x.shape[2:]), x.shape[1]), groups, weight, bias, eps, silu)
-    y = y.view(last.shape).movedim(-1, 1).to(dtype)
-    return y.contiguous() if x.is_contiguous() else y
+    return last.reshape(x.shape[0], math.prod(x.shape[2:]), x.shape[1])
+
+
+def _as_map(rows: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
+    y = rows.view(like.movedim(1, -1).shape).movedim(-1, 1).to(dtype)
+    return y.contiguous() if like.is_contiguous() else y
 
 
 torch.library.define(

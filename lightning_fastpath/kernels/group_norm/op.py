@@ -128,16 +128,56 @@ def group_norm(
 
     ``shift`` is added to each channel first.
     """
-    samples, channels = x.shape[:2]
+    return forward_pass(x, groups, weight, bias, eps, silu, dtype, shift)[0]
+
+
+def forward_pass(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    silu: bool,
+    dtype: torch.dtype,
+    shift: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """With the statistics, for a compiler that has an autograd of its own."""
+    channels, last = x.shape[1], _is_channels_last(x)
     if channels % groups or any(vector is not None and vector.shape != (channels,) for vector in (weight, bias, shift)):
         raise ValueError(f"{groups} groups, the weight and the bias must fit the {channels} channels of the input.")
-    rows = math.prod(x.shape[2:])
-    if x.stride(1) != 1 or x.is_contiguous():
-        y, _ = forward_op(x.reshape(samples, channels, rows), groups, weight, bias, eps, silu, False, dtype, shift)
-        return y.view(x.shape)
-    last = x.movedim(1, -1)
-    y, _ = forward_op(last.reshape(samples, rows, channels), groups, weight, bias, eps, silu, True, dtype, shift)
-    return y.view(last.shape).movedim(-1, 1)
+    y, stats = forward_op(_as_rows(x, last), groups, weight, bias, eps, silu, last, dtype, shift)
+    return _as_map(y, x, last), stats
+
+
+def backward_pass(
+    dy: Tensor,
+    stats: Tensor,
+    x: Tensor,
+    groups: int,
+    weight: Any,
+    bias: Any,
+    eps: float,
+    silu: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the first four arguments of ``forward_pass``."""
+    last = _is_channels_last(x)
+    dx, totals = backward_op(_as_rows(dy, last), _as_rows(x, last), weight, bias, stats, silu, last)
+    dweight, dbias = (None if each is None else totals[row].to(each.dtype) for row, each in ((1, weight), (0, bias)))
+    return _as_map(dx, x, last), None, dweight, dbias
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.stride(1) == 1 and not x.is_contiguous()
+
+
+def _as_rows(x: Tensor, channels_last: bool) -> Tensor:
+    samples, channels, rows = *x.shape[:2], math.prod(x.shape[2:])
+    return x.movedim(1, -1).reshape(samples, rows, channels) if channels_last else x.reshape(samples, channels, rows)
+
+
+def _as_map(rows: Tensor, like: Tensor, channels_last: bool) -> Tensor:
+    return rows.view(like.movedim(1, -1).shape).movedim(-1, 1) if channels_last else rows.view(like.shape)
 
 
 # As a composite op it can stand in a compiler's graph, which traces through it with the true strides.
