@@ -1,17 +1,16 @@
 """Runs the script that SD_TRAIN names, as it is, with a stopwatch among its Trainer's callbacks."""
 
+import importlib
 import os
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
 
-from examples.nemo import stand_ins  # noqa: F401
-
-# isort: split
 import lightning as L
-from lightning.pytorch.plugins.environments.lightning import LightningEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
+from benchmarks.scheduler import ROOT
 from benchmarks.worker import Stopwatch
 
 COMPARED_STEPS = 80
@@ -31,6 +30,8 @@ OVERRIDES = [
 
 
 def measure(workload: str, peer: str, folder: Path, profile: bool) -> None:
+    sys.path.append(str(ROOT / "examples/nemo"))  # NeMo's wheel has a package `examples` of its own
+    importlib.import_module("stand_ins")
     fit = L.Trainer.fit
 
     def timed_fit(trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
