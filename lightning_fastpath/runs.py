@@ -38,13 +38,19 @@ class Measurement:
     processes: int = 1  # the series hold as many equal parts, each from a process of its own
     memory_gib: tuple[float, ...] = ()  # the peak in each round
     value: int | None = None  # of what a sweep varies
+    group: int | None = None  # the measurements of one group took turns, round by round
+    host_ms: tuple[float, ...] = ()  # a fixed Python loop after each round, which shows how busy the machine was
 
     def __post_init__(self) -> None:
         phases = [ms for series in self.phases_ms.values() for ms in series]
-        _check_range("a time", *self.step_ms, *phases, self.warm_up_s or 0)
+        _check_range("a time", *self.step_ms, *self.host_ms, *phases, self.warm_up_s or 0)
         _check_range("a size", *self.memory_gib, self.peak_memory_gib or 0, self.samples_per_step or 0, self.value or 0)
         if self.processes < 1 or len(self.step_ms) % self.processes:
             raise ValueError(f"{len(self.step_ms)} step times cannot come from {self.processes} processes")
+
+    @property
+    def label(self) -> str:
+        return self.name if self.value is None else f"{self.name}@{self.value}"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,124 @@
+"""What one process trains, from the words on the command line."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_fastpath.config import read_config
+from lightning_fastpath.errors import ConfigError, nearest
+
+COMPILE_MODES = {"compile": "default", "compile-graphs": "reduce-overhead"}
+_SWEEPABLE = ("batch_size", "image_size", "threads")
+_MAX_VALUES = 64
+
+
+@dataclass(frozen=True)
+class Job:
+    file: str
+    function: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    precision: str = "32-true"
+    device: str = "auto"
+    threads: int | None = None
+    steps: int | None = None  # in a round
+    name: str = "eager"
+    options: dict[str, Any] | None = None  # FastPath's
+    compile_mode: str | None = None
+    value: int | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name if self.value is None else f"{self.name}@{self.value}"
+
+
+def parse_target(text: str) -> tuple[str, str]:
+    file, _, function = text.rpartition(":")
+    if not file or not function.isidentifier():
+        raise ConfigError(f"{text!r} names no function. Write FILE.py:FUNCTION, such as train.py:build.")
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise ConfigError(f"There is no file {file}. Check the path in FILE.py:FUNCTION.")
+    return str(path), function
+
+
+def parse_assignments(texts: Sequence[str], flag: str) -> dict[str, Any]:
+    values = {}
+    for text in texts:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals or not key.isidentifier():
+            raise ConfigError(f"{flag} cannot take {text!r}. Write KEY=VALUE.")
+        values[key] = _value(value, flag)
+    return values
+
+
+def with_variants(job: Job, texts: Sequence[str]) -> list[Job]:
+    jobs, seen = [], Counter[str]()
+    for text in map(str.strip, texts):
+        variant = _variant(job, text)
+        seen[variant.name] += 1
+        count = seen[variant.name]
+        jobs.append(replace(variant, name=f"{variant.name}-{count}") if count > 1 else variant)
+    return jobs
+
+
+def parse_sweep(text: str) -> tuple[str, list[int]]:
+    name, _, listed = text.partition("=")
+    name = name.strip().replace("-", "_")
+    if name not in _SWEEPABLE:
+        raise ConfigError(f"--vary cannot vary {name!r}. {nearest(name, _SWEEPABLE)}")
+    values: set[int] = set()
+    for part in listed.split(","):
+        found = re.fullmatch(r"([1-9]\d{0,8})(?:\.\.([1-9]\d{0,8})(?::([1-9]\d{0,8}))?)?", part.strip())
+        span = range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1)) if found else ()
+        if not span:
+            raise ConfigError(f"--vary cannot take {part!r}. Write {name}=1,2,4 or {name}=110..120 or {name}=8..64:8.")
+        values.update(span[: _MAX_VALUES + 1])
+    if not 2 <= len(values) <= _MAX_VALUES:
+        raise ConfigError(f"--vary needs from 2 to {_MAX_VALUES} values. List them, or give a step, as in 8..64:8.")
+    return name, sorted(values)
+
+
+def at_value(job: Job, swept: str, value: int) -> Job:
+    if swept == "threads":
+        return replace(job, threads=value, value=value)
+    return replace(job, arguments={**job.arguments, swept: value}, value=value)
+
+
+def _variant(job: Job, text: str) -> Job:
+    if text == "eager" or text in COMPILE_MODES:
+        return replace(job, name=text, compile_mode=COMPILE_MODES.get(text))
+    if text == "fastpath":
+        return replace(job, name=text, options={})
+    if re.match(r"\w+\s*=", text):
+        assignments = re.split(r",(?=\s*\w+\s*=)", text)  # other commas belong to a list
+        return replace(job, name=text, options=parse_assignments(assignments, "--variant"))
+    if text.endswith((".yaml", ".yml")) or Path(text).is_file():
+        return replace(job, name=Path(text).stem, options=_json_ready(read_config(text), text))
+    hint = nearest(text, ["eager", "fastpath", *COMPILE_MODES])
+    raise ConfigError(f"Unknown variant {text!r}. {hint} FastPath's options also do, as KEY=VALUE,... or a YAML file.")
+
+
+def _value(text: str, flag: str) -> Any:
+    if re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", text):  # YAML takes 1e-3 for a word
+        with suppress(ValueError):
+            return float(text)
+    if text.startswith("*"):  # a glob, not YAML's alias
+        return text
+    try:
+        return _json_ready(yaml.safe_load(text), flag)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise ConfigError(f"{flag} cannot read the value {text[:80]!r}. Write it as YAML, or quote it.") from None
+
+
+def _json_ready(value: Any, source: str) -> Any:
+    try:
+        return json.loads(json.dumps(value, default=str))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{source} holds more than plain values ({error}). Use numbers, words and lists.") from None

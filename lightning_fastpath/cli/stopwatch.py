@@ -1,0 +1,133 @@
+"""Runs a real ``fit`` a round at a time. Between rounds the Trainer waits inside this callback."""
+
+import math
+import statistics
+from collections.abc import Callable, Generator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.integrations.namespaces import Callback
+from lightning_fastpath.integrations.throughput import batch_size
+from lightning_fastpath.measure import profile
+from lightning_fastpath.measure.environment import environment
+
+_MIN_WARM_UP_STEPS, _MAX_WARM_UP_STEPS = 5, 300
+_PROBE_STEPS = 3
+_ROUND_SECONDS = 0.25
+_PROFILED_STEPS = 3
+
+Answer = dict[str, Any]
+Script = Generator[None, Any, Answer]  # each `yield` is one training step, and gives its batch
+
+
+class Stopwatch(Callback):
+    """``exchange`` hands over an answer, and waits for the next request."""
+
+    def __init__(self, exchange: Callable[[Answer], str], fastpath: Any, steps: int | None) -> None:
+        self.is_done = False
+        self._exchange, self._fastpath, self._steps = exchange, fastpath, steps or 0
+        self._clock: profile.PhaseClock | None = None
+        self._epoch_is_new = False
+        self._settling_steps = 1
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._device = trainer.strategy.root_device
+        # While it waits, a loader's queue fills up. Timing those batches would hide a slow loader.
+        loader = trainer.train_dataloader
+        self._settling_steps += getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0)
+        if not pl_module.automatic_optimization:  # another forward pass may follow an update
+            for optimizer in trainer.optimizers:
+                optimizer.register_step_post_hook(lambda *_: self._mark("optimizer"))
+        self._script = self._serve()
+        next(self._script)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._epoch_is_new:
+            raise ConfigError("The loader ran out of batches. Return one that can be read again, such as a DataLoader.")
+        self._epoch_is_new = True
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._mark(None if self._epoch_is_new else "data_wait")  # a short loader restarts more often than a real one
+        self._epoch_is_new = False
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        self._mark("forward")
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        self._mark("backward")
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._mark("optimizer")
+        try:
+            self._script.send(batch)
+        except StopIteration:
+            self.is_done = trainer.should_stop = True
+
+    def _mark(self, phase: str | None) -> None:
+        if self._clock:
+            self._clock.mark(phase)
+
+    def _serve(self) -> Script:
+        answer = yield from self._warm_up()
+        while (request := self._exchange(answer)) != "finish":
+            for _ in range(self._settling_steps):
+                yield
+            answer = yield from (self._round() if request == "round" else self._profile())
+        return {}
+
+    def _warm_up(self) -> Script:
+        started, steps = profile.synchronized_time(self._device), 0
+        while steps < _MIN_WARM_UP_STEPS or (steps < _MAX_WARM_UP_STEPS and not self._is_warm):
+            yield
+            steps += 1
+        seconds = profile.synchronized_time(self._device) - started
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # what compiling has reserved is no part of a steady step
+        yield
+        probed = profile.synchronized_time(self._device)
+        for _ in range(_PROBE_STEPS):
+            yield
+        step_seconds = (profile.synchronized_time(self._device) - probed) / _PROBE_STEPS
+        self._steps = self._steps or max(2, math.ceil(_ROUND_SECONDS / step_seconds))
+        return {
+            "warm_up_s": seconds,
+            "is_warm": self._is_warm,
+            "environment": environment(self._device),
+            "report": self._fastpath and self._fastpath.report().to_dict(),
+        }
+
+    @property
+    def _is_warm(self) -> bool:
+        return bool(getattr(self._fastpath, "warmed_up", True))
+
+    def _round(self) -> Script:
+        profile.reset_peak_memory(self._device)
+        clock = self._clock = profile.PhaseClock(self._device)
+        sizes = []
+        for _ in range(self._steps):
+            sizes.append(batch_size((yield)))
+        self._clock = None
+        spans = clock.spans_ms()
+        phases = {phase: sum(spans[phase]) / self._steps for phase in ("forward", "backward", "optimizer")}
+        phases["data_wait"] = statistics.fmean(spans["data_wait"] or [0.0])
+        return {
+            "phases_ms": phases,
+            "samples": None if None in sizes else statistics.fmean(size or 0 for size in sizes),
+            "memory_gib": profile.recent_peak_memory_gib(self._device),
+        }
+
+    def _profile(self) -> Script:
+        profiles = []
+        # Other programs disturb a CPU's operators, but not a GPU's kernels, whose profiler dislikes being restarted.
+        for _ in range(1 if self._device.type == "cuda" else 3):
+            steps = min(self._steps, _PROFILED_STEPS)
+            profile.synchronized_time(self._device)
+            with profile.profiler(self._device) as profiler:
+                for _ in range(steps):
+                    yield
+                profile.synchronized_time(self._device)
+            profiles.append([asdict(kernel) for kernel in profile.kernel_times(profiler, self._device, steps)])
+        return {"profiles": profiles}

@@ -1,0 +1,101 @@
+"""Functions for `fastpath bench`, whose steps take a known time."""
+
+import os
+import time
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+FORWARD_MS, BACKWARD_MS, OPTIMIZER_MS, LOADER_MS = 20, 40, 10, 5
+
+
+def sleep(ms):
+    time.sleep(ms / 1e3)
+
+
+class SlowSGD(torch.optim.SGD):
+    def step(self, closure=None):
+        loss = super().step(closure)
+        sleep(OPTIMIZER_MS)
+        return loss
+
+
+class Sleeper(L.LightningModule):
+    def __init__(self, diary=None):
+        super().__init__()
+        self.net, self.diary = nn.Linear(3, 2), diary
+
+    def training_step(self, batch, batch_idx):
+        print("what a module prints is no answer")
+        if self.diary:
+            with open(self.diary, "a") as file:
+                print(os.getpid(), file=file)
+        sleep(FORWARD_MS)
+        loss = self.net(batch["x"]).square().mean()
+        loss.register_hook(lambda _: sleep(BACKWARD_MS))
+        return loss
+
+    def configure_optimizers(self):
+        return SlowSGD(self.parameters(), lr=0.01)
+
+
+class TwoUpdates(Sleeper):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for _ in range(2):
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+
+
+def collate(rows):
+    sleep(LOADER_MS)
+    return {"x": torch.stack(rows)}
+
+
+def sleeper(batch_size=4, diary=None):
+    return Sleeper(diary), DataLoader(torch.randn(5 * batch_size, 3), batch_size, collate_fn=collate)
+
+
+def manual():
+    return TwoUpdates(), sleeper()[1]
+
+
+def other_namespace():
+    import pytorch_lightning as pl
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(3, 2)
+
+        def training_step(self, batch, batch_idx):
+            return self.net(batch["x"]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    return Module(), sleeper()[1]
+
+
+def crashes_when_large(batch_size):
+    module, loader = sleeper(batch_size)
+    if batch_size > 4:
+        module.on_train_start = lambda: os._exit(7)
+    return module, loader
+
+
+def only_a_module():
+    return Sleeper()
+
+
+def raises():
+    raise KeyError("weights")
+
+
+def spent_loader():
+    return Sleeper(), iter([{"x": torch.randn(4, 3)}] * 2)
