@@ -27,8 +27,7 @@ def table(rows: list[dict[str, Any]], ours_is: str = "fastpath") -> str:
     ]
     lines.append("|---|---|--:|--:|--:|--:|--:|--:|")
     ours = {row["workload"]: row.get("step_ms") for row in rows if row["peer"] == ours_is}
-    workloads = [*WORKLOADS, *sorted(ours)]
-    for row in sorted(rows, key=lambda row: (workloads.index(row["workload"]), list(PEERS).index(row["peer"]))):
+    for row in sorted(rows, key=lambda row: (list(WORKLOADS).index(row["workload"]), list(PEERS).index(row["peer"]))):
         if "error" in row:
             cells = [f"not run: {row['error']}", *[""] * 5]
         else:
@@ -54,10 +53,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     jobs = dict.fromkeys(Job(workload, peer) for workload in arguments.workloads for peer in arguments.peers)
-    run_and_save(jobs, arguments.output, arguments.parallel, arguments.profile)
+    print(table(run_and_save(jobs, arguments.output, arguments.parallel, arguments.profile)["results"]))
 
 
-def run_and_save(jobs: Iterable[Job], output: Path, parallel: int, profile: bool) -> None:
+def run_and_save(jobs: Iterable[Job], output: Path, parallel: int, profile: bool) -> dict[str, Any]:
     memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else 16
     record: dict[str, Any] = {"date": str(datetime.date.today()), "parallel": parallel, "results": []}
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +68,8 @@ def run_and_save(jobs: Iterable[Job], output: Path, parallel: int, profile: bool
             output.write_text(json.dumps(record, indent=1) + "\n")
             outcome = result.get("error") or f"{result['step_ms']:.1f} ms"
             print(f"{job.workload}, {job.peer}: {outcome}", flush=True)
-    print(f"\n{table(record['results'])}\n\n{record.get('environment', '')}\nSaved to {output}")
+    print(f"{record.get('environment', '')}\nSaved to {output}\n")
+    return record
 
 
 if __name__ == "__main__":

@@ -46,9 +46,11 @@ def compiled_graphs(workload: Workload) -> Setup:
 def expert(workload: Workload) -> Setup:
     if not torch.cuda.is_available():
         raise Unavailable("a CUDA graph needs a GPU")
+    if workload.varies:
+        raise Unavailable("a CUDA graph needs fixed sizes")
     _use_apex_norms(workload.module.to(memory_format=torch.channels_last))
     _compile_parts(workload, "default")
-    return _WholeStepGraph(workload.module), {"benchmark": True}
+    return _WholeStepGraph(workload.module, workload.clip), {"benchmark": True, "gradient_clip_val": None}
 
 
 PEERS: dict[str, Callable[[Workload], Setup]] = {
@@ -65,7 +67,7 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
 
 def _compile_parts(workload: Workload, mode: str) -> None:
     for path in workload.parts:
-        workload.module.get_submodule(path).compile(mode=mode, dynamic=False)
+        workload.module.get_submodule(path).compile(mode=mode, dynamic=workload.varies)
 
 
 def _adamw(module: nn.Module, **options: Any) -> torch.optim.AdamW:
@@ -73,7 +75,11 @@ def _adamw(module: nn.Module, **options: Any) -> torch.optim.AdamW:
 
 
 def _with_fused_adamw(module: L.LightningModule) -> L.LightningModule:
-    module.configure_optimizers = partial(_adamw, module)
+    def clip(optimizer: Any, gradient_clip_val: float | None = None, **_: Any) -> None:
+        if gradient_clip_val:  # by hand, because Lightning refuses to clip for a fused optimizer
+            nn.utils.clip_grad_norm_(module.parameters(), gradient_clip_val, foreach=True)
+
+    module.configure_optimizers, module.configure_gradient_clipping = partial(_adamw, module), clip
     return module
 
 
@@ -88,9 +94,9 @@ class _NewGraphStep(L.Callback):
 class _WholeStepGraph(L.LightningModule):
     """Forward, backward and update in one graph. All that is left to Lightning is to hand over the batch."""
 
-    def __init__(self, inner: L.LightningModule) -> None:
+    def __init__(self, inner: L.LightningModule, clip: float | None) -> None:
         super().__init__()
-        self.inner, self.automatic_optimization = inner, False
+        self.inner, self.clip, self.automatic_optimization = inner, clip, False
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def configure_optimizers(self) -> None:
@@ -111,6 +117,8 @@ class _WholeStepGraph(L.LightningModule):
             loss = self.inner.loss(self.batch)
         with torch.autocast("cuda", enabled=False):
             loss.backward()
+            if self.clip:
+                nn.utils.clip_grad_norm_(self.inner.parameters(), self.clip, foreach=True)
             self.adamw.step()
         return loss.detach()
 

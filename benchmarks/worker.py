@@ -45,11 +45,15 @@ class Stopwatch(L.Callback):
 
     def _run(self, profile: bool, warm_up_steps: int) -> Generator:
         started, losses = _now(), []
-        while len(losses) < warm_up_steps or (self._fastpath and not self._fastpath.warmed_up):
+        for _ in range(warm_up_steps):
             losses.append((yield).item())
-        result = {"warm_up_s": _now() - started, "warm_up_losses": losses, "warm_up_reserved_gib": _peak_reserved_gib()}
+        result = {"warm_up_s": _now() - started, "warm_up_losses": losses}
         (self._folder / "ready").touch()
         sys.stdin.readline()
+        started = _now()
+        while self._fastpath and not self._fastpath.warmed_up:  # it times itself against eager, and needs the machine
+            yield
+        result.update(warm_up_s=result["warm_up_s"] + _now() - started, warm_up_reserved_gib=_peak_reserved_gib())
 
         steps = math.ceil(WINDOW_SECONDS * 1e3 / (yield from _milliseconds_a_step(SETTLING_STEPS)))
         windows = []
@@ -115,7 +119,7 @@ def measure(workload_name: str, peer: str, folder: Path, profile: bool) -> None:
     L.seed_everything(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         workload = WORKLOADS[workload_name]()
-        batches = [workload.make_batch() for _ in range(4)]  # on the device, so that no loader is timed
+        batches = [workload.make_batch() for _ in range(workload.batches)]  # on the device, so that no loader is timed
     try:
         module, extra = PEERS[peer](workload)
     except Unavailable as reason:
@@ -126,11 +130,11 @@ def measure(workload_name: str, peer: str, folder: Path, profile: bool) -> None:
         devices=1,
         max_epochs=1,
         logger=TensorBoardLogger(folder),
-        callbacks=[Stopwatch(folder, profile), *extra.pop("callbacks", [])],
+        callbacks=[Stopwatch(folder, profile, max(WARM_UP_STEPS, 2 * workload.batches)), *extra.pop("callbacks", [])],
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **extra,
+        **{"gradient_clip_val": workload.clip, **extra},
     )
     trainer.fit(module, itertools.cycle(batches))
 

@@ -17,6 +17,9 @@ class Workload:
     module: L.LightningModule  # with a method `loss(batch)`
     parts: tuple[str, ...]  # the sub-models that a peer compiles
     make_batch: Callable[[], Batch]
+    clip: float | None = None  # the gradients' norm
+    batches: int = 4
+    varies: bool = False  # in size, from batch to batch
 
 
 class Supervised(L.LightningModule):
@@ -74,7 +77,7 @@ def gpt2() -> Workload:
     model = GPT2LMHeadModel(GPT2Config(n_embd=1024, n_layer=24, n_head=16, use_cache=False))
     model.loss_type = "ForCausalLM"
     module = Supervised(model, lambda model, batch: model(batch["tokens"], labels=batch["tokens"]).loss)
-    return Workload(module, ("model",), lambda: {"tokens": torch.randint(model.config.vocab_size, (4, 1024))})
+    return Workload(module, ("model",), lambda: {"tokens": torch.randint(model.config.vocab_size, (4, 1024))}, clip=1.0)
 
 
 def deepvit() -> Workload:
@@ -84,10 +87,34 @@ def deepvit() -> Workload:
         image_size=256, patch_size=32, num_classes=1000, dim=1024, depth=6, heads=16, mlp_dim=2048,
         dropout=0.1, emb_dropout=0.1,
     )  # fmt: skip
-    module = Supervised(model, lambda model, batch: F.cross_entropy(model(batch["image"]), batch["label"]))
-    return Workload(
-        module, ("model",), lambda: {"image": torch.randn(64, 3, 256, 256), "label": torch.randint(1000, (64,))}
-    )
+    return Workload(Supervised(model, _classification_loss), ("model",), partial(_images, 64, 256))
+
+
+def resnet50() -> Workload:
+    import timm
+
+    module = Supervised(timm.create_model("resnet50"), _classification_loss)
+    return Workload(module, ("model",), partial(_images, 64, 224))
+
+
+def t5_small() -> Workload:
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    def make_batch() -> Batch:
+        source, target = (int(torch.randint(*span, ())) for span in ((64, 257), (16, 65)))
+        return {"input_ids": torch.randint(32128, (16, source)), "labels": torch.randint(32128, (16, target))}
+
+    model = T5ForConditionalGeneration(T5Config(decoder_start_token_id=0, use_cache=False))
+    module = Supervised(model, lambda model, batch: model(**batch).loss)
+    return Workload(module, ("model",), make_batch, batches=32, varies=True)
+
+
+def _classification_loss(model: nn.Module, batch: Batch) -> Tensor:
+    return F.cross_entropy(model(batch["image"]), batch["label"])
+
+
+def _images(samples: int, size: int) -> Batch:
+    return {"image": torch.randn(samples, 3, size, size), "label": torch.randint(1000, (samples,))}
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -96,5 +123,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "vae-encoder": vae_encoder,
     "gpt2": gpt2,
     "deepvit": deepvit,
+    "resnet50": resnet50,
+    "t5-small": t5_small,
     "tiny": partial(diffusion, "tiny"),
 }

@@ -2,6 +2,7 @@
 
 import weakref
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from lightning_fastpath.observe.intercept import Interceptor, swapped
 from lightning_fastpath.plan import has_forward, resolve
 from lightning_fastpath.precision import Precision, autocast, autocast_dtype, parse_precision
 from lightning_fastpath.report import Report
+from lightning_fastpath.tune import check_files, create_advisor
 
 __all__ = ["accelerate", "report"]
 
@@ -41,6 +43,7 @@ def accelerate(module: M, *, precision: str | int | None = None, **options: Any)
     if not methods or not members.has_parameters(module):
         raise ConfigError(f"{type(module).__name__} has no `forward` or no parameters. Accelerate the parts that do.")
     check_model(module, parsed, _device(module))
+    check_files(parsed, _device(module).type)
     if chosen.weights:
         module.to(chosen.weights)
     _accelerated[id(module)] = _Accelerated(module, parsed, chosen, list(dict.fromkeys(methods)))
@@ -59,10 +62,15 @@ class _Accelerated:
 
     def __init__(self, module: nn.Module, options: Options, precision: Precision, methods: list[str]) -> None:
         self._module, self._precision, self._device = module, precision, _device(module)
-        self._new_engine = partial(Engine, module, options, entry_points=methods)
+        self._options, self._methods = options, methods
         self.engine = self._new_engine(self._device)
         self._interceptors = {name: Interceptor(module, name, partial(self._call, name)) for name in methods}
         vars(module).update(self._interceptors)
+
+    def _new_engine(self, device: torch.device) -> Engine:
+        # Nothing tells when the user's loop ends, so a thread count could never be put back.
+        advisor = create_advisor(self._module, self._options, device, Path(), sets_threads=False)
+        return Engine(self._module, self._options, device, advisor, self._methods)
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if (device := _device(self._module)) != self._device:

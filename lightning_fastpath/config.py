@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,7 @@ Switch = Literal["auto"] | bool
 Backend = str | Callable[..., Any]
 
 _WORDS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
+TUNE_SECONDS = 300.0
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "cuda_graphs": ("auto", True, False),
     "channels_last": ("auto", True, False),
@@ -21,7 +23,6 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "optimizer": ("auto", "torch", "apex", False),
     "verify": (True, False),
     "strict": (True, False),
-    "tune": (True, False),
 }
 
 
@@ -36,6 +37,7 @@ class RegionOptions:
     group_norm: str | Literal[False] = "auto"
     verify: bool = True
     strict: bool = False
+    is_named: bool = False  # the user has asked for the region or for something in it, so it stays even if slower
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Options:
     regions: tuple[RegionRule, ...] | None = None  # None: find them
     exclude: tuple[str, ...] = ()
     optimizer: str | Literal[False] = "auto"
+    tune_seconds: float | None = None
+    plan: str | None = None
 
     @property
     def region_options(self) -> list[RegionOptions]:
@@ -57,23 +61,39 @@ class Options:
         return [self.defaults] if self.regions is None else [rule.options for rule in self.regions]
 
 
-_REGION_KEYS = tuple(option.name for option in fields(RegionOptions))
+_REGION_KEYS = tuple(option.name for option in fields(RegionOptions) if option.name != "is_named")
 _KEYS = ("regions", "exclude", *_REGION_KEYS, "optimizer", "tune", "plan")
 
 
 def parse_options(values: Mapping[str, Any], also_valid: Iterable[str] = ()) -> Options:
     """``also_valid`` names the caller's own options, so that a misspelt one gets a suggestion."""
     _reject_unknown(values, [*_KEYS, *also_valid], "FastPath option")
-    for name in ("tune", "plan"):
-        if _as_switch(values.get(name)):
-            raise ConfigError(f"This release cannot search for plans or replay them. Remove `{name}`.")
     defaults = _region_options(RegionOptions(), values)
     return Options(
         defaults=defaults,
         regions=_rules(values.get("regions", "auto"), defaults),
         exclude=tuple(_pattern(entry, "exclude") for entry in _entries(values.get("exclude"), "exclude")),
         optimizer=parse_choice("optimizer", values.get("optimizer", "auto")),
+        tune_seconds=_tune_seconds(values.get("tune")),
+        plan=_plan_path(values.get("plan")),
     )
+
+
+def _tune_seconds(value: Any) -> float | None:
+    if value is None or isinstance(switch := _as_switch(value), bool):
+        return TUNE_SECONDS if value is not None and switch else None
+    with suppress(TypeError, ValueError):
+        if float(value) >= 0:
+            return _tune_seconds(float(value) == 1) if value in ("0", "1") else float(value) or None
+    raise ConfigError(f"`tune` is true, false or the seconds that the search may take, not {value!r}.")
+
+
+def _plan_path(value: Any) -> str | None:
+    if value is None or value == "" or is_switched_off(value):
+        return None
+    if not isinstance(value, str | os.PathLike) or _as_switch(value) is True:
+        raise ConfigError(f"`plan` is the path of a file, not {value!r}. `tune=True` makes one.")
+    return os.path.expanduser(value)
 
 
 def parse_choice(name: str, value: Any, choices: Sequence[Any] = ()) -> Any:
@@ -147,7 +167,10 @@ def _region_options(base: RegionOptions, values: Mapping[str, Any]) -> RegionOpt
         if not isinstance(backend_options, Mapping):
             raise ConfigError(f"`backend_options` is a mapping, not {backend_options!r}.")
         changes["backend_options"] = _plain(backend_options)
-    return replace(base, **changes)
+    options = replace(base, **changes)
+    wishes = (options.cuda_graphs, options.channels_last, options.group_norm, options.backend)
+    is_named = options.is_named or bool(options.backend_options) or any(wish not in ("auto", False) for wish in wishes)
+    return replace(options, is_named=is_named)
 
 
 def _entries(value: Any, name: str) -> list[Any]:
@@ -181,5 +204,7 @@ def _rules(value: Any, defaults: RegionOptions) -> tuple[RegionRule, ...] | None
         _reject_unknown(entry, ["path", *_REGION_KEYS], "region option")
         if "path" not in entry:
             raise ConfigError(f"The entry {dict(entry)!r} of `regions` needs a `path`.")
-        rules.append(RegionRule(_pattern(entry["path"], "regions"), _region_options(defaults, entry)))
+        rules.append(
+            RegionRule(_pattern(entry["path"], "regions"), _region_options(replace(defaults, is_named=True), entry))
+        )
     return tuple(rules)

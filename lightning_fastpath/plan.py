@@ -15,6 +15,7 @@ from lightning_fastpath.sharding import holds_units, modules_by_path, named_chil
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _LARGE_MAP = 1 << 20
+LARGE_HEAD = 1 << 22
 _LOOSE_LAYERS = 3  # a root `forward` that calls so many bare layers is better kept in one piece
 _MAX_LAYER_REGIONS = 8  # regions of one layer cost more than they save once there are many
 
@@ -141,6 +142,20 @@ def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.M
 
     survey(module)
     return list(dict.fromkeys(collect(module))) if repeats[id(module)] else []
+
+
+def find_shell(module: nn.Module, blocks: Sequence[nn.Module], output_sizes: Mapping[int, int]) -> list[nn.Module]:
+    """The children that hold the blocks, if the module's own code around them is worth compiling. Otherwise empty.
+
+    It is where it calls a layer with a large output, as a language model's head is, with the loss after it.
+    """
+    compiled, children = set(blocks), [child for child in module.children() if id(child) in output_sizes]
+    if not any(type(child) is nn.Linear and output_sizes[id(child)] >= LARGE_HEAD for child in children):
+        return []
+    holders = [
+        child for child in module.children() if child not in compiled and not compiled.isdisjoint(child.modules())
+    ]
+    return holders if all(child in children for child in holders) else []
 
 
 def has_forward(module: nn.Module) -> bool:

@@ -37,6 +37,7 @@ class RegionRecord:
     verified: bool = False
     fast_calls: int = 0
     graph_replays: int = 0
+    difference: float | None = None  # from eager's outputs or gradients when it was verified, relative to their size
 
 
 @dataclass(frozen=True)
@@ -52,3 +53,19 @@ class Decision:
     path: str
     what: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How a run went. What has not been measured is None."""
+
+    step_ms: float | None = None
+    eager_step_ms: float | None = None
+    speed_up: float | None = None
+    largest_difference: float | None = None
+    peak_memory_gib: float | None = None
+    warm_up_s: float | None = None
+    paid_off_at_step: int | None = None
+    data_wait_share: float | None = None
+    validation_s: float | None = None
+    checkpoint_s: float | None = None

@@ -1,5 +1,6 @@
 import logging
 import os
+import types
 
 import pytest
 import torch
@@ -24,6 +25,16 @@ def quiet_and_tidy(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # so that fp32 can be compared tightly
     for name in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Stands in for the host's clock. The test advances ``now``."""
+    from lightning_fastpath.measure import timing
+
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    return clock
 
 
 @pytest.fixture

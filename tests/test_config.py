@@ -21,7 +21,9 @@ from tests.training import Task, fit
         ({"regions": [{"backend": "eager"}]}, "needs a `path`"),
         ({"regions": [{"path": "net", "bakend": "eager"}]}, "Did you mean 'backend'"),
         ({"regions": [Task()]}, "dotted path"),
-        ({"tune": True}, "Remove `tune`"),
+        ({"tune": "quickly"}, "the seconds that the search may take"),
+        ({"tune": -5}, "the seconds that the search may take"),
+        ({"plan": True}, "`tune=True` makes one"),
     ],
     ids=lambda value: value if isinstance(value, str) else "options",
 )

@@ -4,6 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from lightning_fastpath import plan
+from lightning_fastpath.rewrites.padded_heads import PaddedHeads, pad_heads
+from lightning_fastpath.rewrites.protocol import Edit
 from tests.training import Target, Task, compare
 
 COMPILED = {"backend": "aot_eager"}
@@ -84,3 +87,31 @@ def test_a_vision_transformer_with_dropout(target):
         return Vision(deepvit.DeepViT(**sizes, dim_head=8, dropout=0.1, emb_dropout=0.1))
 
     compare(make, target, {"backend": "auto"} if target.accelerator == "cuda" else COMPILED, 2e-4).assert_fast(target)
+
+
+def test_a_language_models_head_and_loss_are_compiled_around_its_blocks(target, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr(plan, "LARGE_HEAD", 1 << 14)
+    monkeypatch.setattr(PaddedHeads, "prepare", lambda self, site: Edit(graph_pass=pad_heads))  # on a CPU too
+    sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "vocab_size": 2051, "use_cache": False}
+    graphs = []
+
+    class Language(Task):
+        def __init__(self):
+            super().__init__(transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).train())
+            self.net.loss_type = "ForCausalLM"  # or it logs a warning, at which Dynamo stops
+
+        def loss(self, x, y):
+            tokens = (x.flatten(1)[:, :8].abs() * 500).long()
+            return self.net(tokens, labels=tokens).loss
+
+    def recording(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    run = compare(Language, target, {"backend": recording}, tolerance=2e-2, precision="bf16-mixed")
+    run.assert_fast(target)
+    assert (run.region()["compiled_blocks"], run.rewrites["padded_heads"]) == (3, 1)
+    assert sum("cross_entropy" in code and "linear" in code for code in graphs) == 1
+    assert sum(code.count("scaled_dot_product_attention(") for code in graphs) == 1
+    assert not run.cause("left to eager")

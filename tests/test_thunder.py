@@ -126,6 +126,20 @@ def test_each_call_has_eagers_dtype_values_and_gradients_under_autocast(device, 
     torch.testing.assert_close(gradients, wanted, rtol=3e-2, atol=0.1)
 
 
+def test_precision_holds_after_a_graph_break(device, traces):
+    class Broken(Block):
+        def forward(self, x):
+            x = x.float().sin()
+            torch._dynamo.graph_break()
+            return self.conv(x) + torch.bmm(x.flatten(0, 1), x.flatten(0, 1)).view_as(x)
+
+    target = Target(device, graphs=device == "cuda")
+    compare(lambda: Task(ConvNet(Broken)), target, UNFUSED, tolerance=2e-2, precision="bf16-mixed").assert_fast(target)
+    assert (
+        dtypes_of(traces(), "convolution") == dtypes_of(traces(), "matmul") | dtypes_of(traces(), "bmm") == {"bfloat16"}
+    )
+
+
 class OwnActivation(Block):
     def __init__(self, norm=GroupNorm, channels=8, groups=2):
         super().__init__(channels)
@@ -182,7 +196,7 @@ class Stateful(nn.Module):
 def test_dropout_statistics_and_writes_are_left_to_torch_and_reported(target):
     run = compare(lambda: Task(ConvNet(Stateful)), target, UNFUSED, tolerance=1e-4)
     run.assert_fast(target)
-    assert run.skipped("compiling some operators") == "left to eager: add_, batch_norm, dropout, iadd, relu"
+    assert run.cause("left to eager") == "the backend does not compile add_, batch_norm, dropout, iadd, relu"
 
 
 def test_a_wrong_trace_is_caught_and_the_region_falls_back():

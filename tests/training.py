@@ -131,6 +131,9 @@ class Fit:
     def skipped(self, what):
         return " ".join(row["reason"] for row in self.report["skipped"] if row["what"] == what)
 
+    def cause(self, what):
+        return " ".join(row["reason"] for row in self.report["causes"] if row["what"] == what)
+
     def assert_fast(self, target=CPU, path="net"):
         region = self.region(path)
         assert region["status"] == "active", self.fastpath.report()

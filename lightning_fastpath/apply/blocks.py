@@ -1,6 +1,7 @@
 """Compiles blocks one by one. Blocks of one class and shape share their compiled code."""
 
 import itertools
+import os
 import types
 import warnings
 from collections import Counter
@@ -109,6 +110,7 @@ class BlockCompiler:
     def _backend(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         _LazyGraphModule.force_recompile(graph)
         as_traced, serial_number = graph.forward, next(_serial_numbers)
+        breaks = _break_after(graph)
         try:
             counts = sum((graph_pass(graph) for graph_pass in self._passes), Counter[str]())
             compiled = self._compiler(graph, example_inputs)
@@ -120,16 +122,30 @@ class BlockCompiler:
         def run(*args: Any) -> Any:
             if self._ledger.on_trial:
                 self._ledger.tried.add(serial_number)
-                self._ledger.left_to_eager |= compiled.left_to_eager if isinstance(compiled, Compiled) else set()
             elif serial_number not in self._ledger.tried:
                 self._ledger.met_untried = True
                 return as_traced(*args)
             self._graph_runs += 1
             result = compiled(*args)
             count(counts)
+            if self._ledger.on_trial:
+                self._ledger.left_to_eager |= breaks | (
+                    compiled.left_to_eager if isinstance(compiled, Compiled) else set()
+                )
             return result
 
         return run
+
+
+def _break_after(graph: fx.GraphModule) -> set[str]:
+    """The line that Dynamo could not trace, if this graph ends at one."""
+    reason: Any = getattr(graph, "compile_subgraph_reason", None)
+    frames = (
+        reason.user_stack[-1:] if reason is not None and reason.graph_break and "disable" not in reason.reason else []
+    )
+    return {
+        f"line {frame.lineno} of {os.path.basename(frame.filename)}" for frame in frames if frame.filename != __file__
+    }
 
 
 def _is_for_dynamo(error: Exception) -> bool:

@@ -1,7 +1,7 @@
 """One run: observe the first step, plan, and route the later steps through the regions."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_fastpath.apply.advice import Advisor
 from lightning_fastpath.apply.program import Method
 from lightning_fastpath.apply.region import Region
 from lightning_fastpath.apply.workshop import Workshop, check_options
@@ -21,7 +22,7 @@ from lightning_fastpath.records import Call, Decision, RewriteRecord
 from lightning_fastpath.report import Report
 from lightning_fastpath.sharding import find_submodule, modules_by_path, submodule
 
-_MAX_WARM_UP_STEPS = 16
+MAX_WARM_UP_STEPS = 16
 MAX_REPLACEMENTS = 8
 
 
@@ -34,11 +35,18 @@ class Engine:
     """The model is changed only inside ``step``. Between steps it is exactly the user's."""
 
     def __init__(
-        self, root: nn.Module, options: Options, device: torch.device, entry_points: Sequence[str] = ()
+        self,
+        root: nn.Module,
+        options: Options,
+        device: torch.device,
+        advisor: Advisor,
+        entry_points: Sequence[str] = (),
     ) -> None:
         """``entry_points`` are methods of the root that are regions in themselves, unless the options name others."""
         self._root, self._options, self._entry_points = root, options, entry_points
-        self._workshop = Workshop(device)
+        self._workshop, self._advisor = Workshop(device), advisor
+        self._off: Collection[str] = ()  # the paths of regions that sit out for now
+        self._has_stepped_aside = False
         self._regions: dict[Call, Region] = {}
         self._running: dict[Region, list[Region]] = {}  # each with the regions inside its module, itself included
         self._interceptors: dict[Region, Interceptor] = {}
@@ -49,6 +57,9 @@ class Engine:
 
     @contextmanager
     def step(self) -> Iterator[None]:
+        if self._has_stepped_aside or (self._off and all(region.path in self._off for region in self._applied())):
+            yield
+            return
         self._steps += 1
         if self._steps == 1:
             observer = CallObserver(self._root, ["forward", *self._entry_points])
@@ -68,11 +79,41 @@ class Engine:
             yield
         for blocked in [region for region in self._running if region.obstacle]:
             self._split(blocked)
+        self._advisor.step_ends(sum(region.calls > 0 for region in self._running))
+        if self._advisor.declined:
+            self._drop(self._advisor.declined)
+            self._advisor.declined = {}
+
+    def applied(self) -> dict[str, bool]:
+        """The paths of the regions that run fast, each with whether the user has named it."""
+        return {region.path: region.planned.options.is_named for region in self._applied()}
+
+    def switch_off(self, paths: Collection[str]) -> None:
+        """Until the next call of this. Eager cannot use the graphs' memory, so they are captured anew."""
+        if set(paths) != set(self._off):
+            self._workshop.memory.give_way()
+        self._off = paths
+
+    def drop(self, reasons: Mapping[str, str]) -> None:
+        self.switch_off(())
+        self._drop(reasons)
+        self._advisor.on_dropped(reasons.keys())
+        named = any(region.planned.options.is_named for region in self._running)
+        self._has_stepped_aside = bool(reasons) and not named and not self._applied()
+
+    def _drop(self, reasons: Mapping[str, str]) -> None:
+        for region in self._running:
+            if region.path in reasons:
+                region.drop(reasons[region.path])
+        self._list_running()
+
+    def _applied(self) -> list[Region]:
+        return [region for region in self._running if region.is_applied]
 
     @property
     def warmed_up(self) -> bool:
         settled = self._steps > 2 and all(region.settled for region in self._running) and not self._awaits_parts()
-        return settled or self._steps >= _MAX_WARM_UP_STEPS
+        return settled or self._steps >= MAX_WARM_UP_STEPS
 
     def make_room(self) -> None:
         self._workshop.memory.make_room()
@@ -83,7 +124,11 @@ class Engine:
     def report(self) -> Report:
         regions = [region for region in self._regions.values() if region.calls or region.planned.expected]
         counts = sum((region.rewrite_counts() for region in regions), Counter[str]())
-        skipped = [*self._skipped, *(decision for region in regions for decision in region.decisions())]
+        skipped = [
+            *self._skipped,
+            *self._advisor.notes,
+            *(decision for region in regions for decision in region.decisions()),
+        ]
         if not regions:
             reason = "the step calls no sub-module with parameters that is free to be changed"
             skipped.append(Decision("", "regions", reason if self._steps else "no training step has run"))
@@ -91,6 +136,8 @@ class Engine:
             tuple(region.record() for region in regions),
             tuple(RewriteRecord(name, count) for name, count in counts.items()),
             tuple(skipped),
+            tuple(cause for region in regions for cause in region.causes()),
+            plan=self._advisor.saved_to,
         )
 
     def _plan(self, observed: Sequence[Call]) -> None:
@@ -106,16 +153,19 @@ class Engine:
     def _add(self, planned: Sequence[PlannedRegion], told: str | None = None) -> None:
         for each in planned:
             method = Method(submodule(self._root, each.call.module_path), each.call.method)
-            self._regions.setdefault(each.call, Region(self._workshop, each, method, told))
+            self._regions.setdefault(each.call, Region(self._workshop, self._advisor, each, method, told))
+        self._list_running()
+        self._planned_at = self._steps
+
+    def _list_running(self) -> None:
         by_module: dict[int, list[Region]] = {}
-        running = [region for region in self._regions.values() if region.obstacle is None]
+        running = [region for region in self._regions.values() if region.obstacle is None and not region.dropped]
         for region in running:
             by_module.setdefault(id(region.method.module), []).append(region)
         self._running = {
             region: [inner for member in region.method.module.modules() for inner in by_module.get(id(member), ())]
             for region in running
         }
-        self._planned_at = self._steps
 
     def _follow_replaced_modules(self) -> None:
         """A step may put another module at a region's path, such as a fresh copy of a teacher."""
@@ -142,6 +192,8 @@ class Engine:
     def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:
         original = self._interceptors[region].__wrapped__
         if torch.compiler.is_compiling() or self._busy or region.obstacle or torch._C._current_graph_task_id() != -1:
+            return original(*args, **kwargs)
+        if region.path in self._off:
             return original(*args, **kwargs)
         region.calls += 1
         if reason := _foreign_context(self._workshop.device):

@@ -67,10 +67,15 @@ class GraphMemory:
 
     def clear_for_trial(self) -> None:
         """A trial needs as much memory as an eager step, so the graphs of other regions give way."""
-        if self._pools():
+        self._displaced |= self.give_way()
+
+    def give_way(self) -> bool:
+        """Whether there were graphs to give up."""
+        had_graphs = bool(self._pools())
+        if had_graphs:
             self._displace()
             cuda_capture.make_space(self.device)
-            self._displaced = True
+        return had_graphs
 
     def step_begins(self) -> None:
         """After trials, capture everything anew in the step's own order, in which the pools pack as eager does."""

@@ -88,7 +88,9 @@ class Program:
         edits: Sequence[Edit] = (),
         compiler: BlockCompiler | None = None,
         blocks: Sequence[Method] = (),
+        untraced: Sequence[Method] = (),
     ) -> None:
+        """The compiler steps over the ``untraced`` methods where a block calls them."""
         self.method, self.ambient, self.output_orders = method, ambient, output_orders
         self.trainable = [parameter for parameter in parameters if parameter.requires_grad and ambient.grad_enabled]
         # Held so that autograd does not build them anew in every step.
@@ -103,6 +105,11 @@ class Program:
             (vars(block.module), block.name, compiler.stand_in(block.module, block.name, ambient.device_type))
             for block in blocks
             if compiler and has_own_method(block.module, block.name)
+        ]
+        self._stand_ins += [
+            (vars(each.module), each.name, torch.compiler.disable(getattr(each.module, each.name)))
+            for each in untraced
+            if compiler and has_own_method(each.module, each.name)
         ]
         mixins: dict[nn.Module, tuple[type, ...]] = {}
         for module, mixin in (pair for edit in edits for pair in edit.mixins):

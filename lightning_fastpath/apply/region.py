@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
+from lightning_fastpath.apply.advice import Advisor
 from lightning_fastpath.apply.blocks import COMPILED_BLOCKS
 from lightning_fastpath.apply.program import Method
 from lightning_fastpath.apply.variant import RARE, Variant
 from lightning_fastpath.apply.workshop import Subject, Workshop
 from lightning_fastpath.backends import NO_COMPILER, backend_name
 from lightning_fastpath.errors import FallbackError, FastPathWarning
+from lightning_fastpath.observe.causes import Cause, InputHistory, causes_in
 from lightning_fastpath.observe.tree import OpaqueValue, Spec, flatten, listed_text, outline
 from lightning_fastpath.observe.watch import Arguments, watch
 from lightning_fastpath.plan import PlannedRegion
@@ -30,14 +32,19 @@ _TEXT = "it takes text, which changes from batch to batch"
 
 
 class Region:
-    def __init__(self, workshop: Workshop, planned: PlannedRegion, method: Method, told: str | None) -> None:
+    def __init__(
+        self, workshop: Workshop, advisor: Advisor, planned: PlannedRegion, method: Method, told: str | None
+    ) -> None:
         """``told`` is an obstacle that the user has been warned of, for the region that this is a part of."""
         self.planned, self.method = planned, method
         self.path = planned.call.path
         self.calls = 0
         self.obstacle: str | None = None  # why it cannot be a region as a whole
         self.notes: dict[str, None] = {}  # why some calls ran in eager
-        self._workshop = workshop
+        self.dropped: str | None = None  # why it is left to eager although it works
+        self._workshop, self._advisor = workshop, advisor
+        self._inputs = InputHistory()
+        self._causes: dict[Cause, None] = {}
         self._sharded = is_sharded(method.module)
         self._variants: dict[Hashable, list[Variant]] = defaultdict(list)  # by signature, or by family if dynamic
         self._births: dict[Hashable, list[int]] = defaultdict(list)  # by family
@@ -84,25 +91,41 @@ class Region:
                 self._refuse(findings.obstacle, step)
             return result
         self._unsettled = 0
+        expects_16_bits = ambient.device_type == "cuda" or ambient.autocast is not None
+        causes = [*self._inputs.causes(tensors), *causes_in(findings.footprint, expects_16_bits)]
+        self._causes.update(dict.fromkeys(causes))
         births = self._births[family]
         dynamic = len(births) >= MAX_EXACT_VARIANTS or sum(step - b <= RARE for b in births) >= MAX_RECENT_VARIANTS
         births.append(step)
         subject = Subject(replace(self.method, lent=lent), label, self.planned.options, ambient, findings, dynamic)
-        self._variants[family if dynamic else signature].append(Variant(self._workshop, subject, step, self._fall_back))
+        variant = Variant(self._workshop, self._advisor, subject, step, self._fall_back)
+        self._variants[family if dynamic else signature].append(variant)
         return result
 
     @property
     def settled(self) -> bool:
         return not self.calls or self.obstacle is not None or self._main_variant() is not None
 
+    @property
+    def is_applied(self) -> bool:
+        return any(variant.outcome and variant.outcome.program for variant in self._all_variants())
+
+    def drop(self, reason: str) -> None:
+        self.dropped = reason
+        self._variants.clear()
+
     def record(self) -> RegionRecord:
         variant = self._main_variant()
         outcome = variant.outcome if variant else None
-        if outcome is None or outcome.program is None:
+        if variant is None or outcome is None or outcome.program is None:
             waiting = "it has not yet been called often enough to be prepared" if self.calls else "it was not called"
-            reason = "; ".join(outcome.faults) if outcome else self.obstacle or next(iter(self.notes), waiting)
+            reason = (
+                "; ".join(outcome.faults)
+                if outcome
+                else self.dropped or self.obstacle or next(iter(self.notes), waiting)
+            )
             return RegionRecord(self.path, NO_COMPILER, "fallback", _names(self._eager_dtypes), reason)
-        options, variants = self.planned.options, self._all_variants()
+        options, variants = variant.subject.options, self._all_variants()
         wanted = backend_name(options.backend)
         as_wanted = outcome.compiled or wanted == NO_COMPILER
         return RegionRecord(
@@ -116,6 +139,7 @@ class Region:
             verified=options.verify,
             fast_calls=sum(each.fast_calls for each in variants),
             graph_replays=sum(each.graph_replays for each in variants),
+            difference=outcome.difference,
         )
 
     def rewrite_counts(self) -> Counter[str]:
@@ -132,16 +156,22 @@ class Region:
                 rows += [("some calls", fault) for fault in variant.outcome.faults if variant is not main]
             elif main is not None:
                 rows.append(("some calls", "their sizes or settings are too rare to be worth preparing"))
-            ledger = variant.outcome.program.ledger if variant.outcome and variant.outcome.program else None
-            if ledger and ledger.left_to_eager:
-                rows.append(("compiling some operators", f"left to eager: {', '.join(sorted(ledger.left_to_eager))}"))
-            if ledger and ledger.met_untried:
+            if variant.outcome and variant.outcome.program and variant.outcome.program.ledger.met_untried:
                 rows.append(("some calls", "they take a path that no trial has covered, which runs as it was traced"))
             if variant.ran_out_of_graphs:
                 rows.append(("some calls", "no graph was free, and no more could be captured"))
             if variant.detour_cause and variant.outcome and variant.outcome.program:
                 rows.append(("some backward passes", variant.detour_cause))
         return [Decision(self.path, what, why) for what, why in dict.fromkeys(rows)]
+
+    def causes(self) -> list[Decision]:
+        programs = [each.outcome.program for each in self._all_variants() if each.outcome and each.outcome.program]
+        left = sorted({name for program in programs for name in program.ledger.left_to_eager})
+        rows = [
+            *self._causes,
+            *([("left to eager", f"the backend does not compile {', '.join(left)}")] if left else []),
+        ]
+        return [Decision(self.path, *row) for row in rows]
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(variant.graph_replays for variant in self._all_variants()):

@@ -27,6 +27,7 @@ class Outcome:
     program: Program | None = None  # None: the region stays untouched
     replayer: graphs.Replayer | None = None
     dtypes: set[torch.dtype] = field(default_factory=set)
+    difference: float | None = None
     declined: dict[str, str] = field(default_factory=dict)  # what "auto" left out, and why
     faults: list[str] = field(default_factory=list)  # what was wanted and did not work
 
@@ -144,6 +145,7 @@ class _Trial:
             self._outcome.replayer = replayer
         program.ledger.on_trial = False
         self._outcome.program, self._outcome.dtypes = program, probe.dtypes
+        self._outcome.difference = verifier.difference
         return build
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from lightning_fastpath.apply.advice import Advisor
 from lightning_fastpath.apply.bridge import Crossing
 from lightning_fastpath.apply.graphs import Replayer
 from lightning_fastpath.apply.program import Flight, Program
@@ -23,7 +24,9 @@ _MAX_TRIALS = 16
 
 
 class Variant:
-    def __init__(self, workshop: Workshop, subject: Subject, step: int, on_fault: Callable[[str], None]) -> None:
+    def __init__(
+        self, workshop: Workshop, advisor: Advisor, subject: Subject, step: int, on_fault: Callable[[str], None]
+    ) -> None:
         self.subject = subject
         method = subject.method
         self.guard = structure_guard(method.module, bool(method.lent)) if subject.dynamic else subject.findings.guard
@@ -32,7 +35,7 @@ class Variant:
         self.fast_calls = self.graph_replays = self.detours = 0
         self.detour_cause: str | None = None
         self.ran_out_of_graphs = False
-        self._workshop, self._on_fault = workshop, on_fault
+        self._workshop, self._advisor, self._on_fault = workshop, advisor, on_fault
         self._steps = 1
         self._learning_steps = 0
         self._no_graph: str | None = None
@@ -86,6 +89,9 @@ class Variant:
             before.restore()
         earlier = self.outcome.program if self.outcome else None
         used = self._used or self.subject.findings.differentiable_outputs
+        if (options := self._advisor.options_for(self._workshop, self.subject, arguments, used)) is None:
+            return eager()
+        self.subject = replace(self.subject, options=options)
         self.outcome = run_trial(self._workshop, self.subject, arguments, used, self._no_graph, self._failures)
         self._verified_sizes.add(_sizes(arguments))
         if earlier and self.outcome.program:

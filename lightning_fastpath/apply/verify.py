@@ -34,6 +34,7 @@ class Verifier:
 
     def __init__(self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]) -> None:
         self._subject, self._arguments, self._used, self._device = subject, arguments, used, workshop.device
+        self.difference: float | None = None  # of the last candidate that passed
         self._before = Snapshot(subject.state, workshop.device)
         self._names = {id(parameter): name for name, parameter in members.named_parameters(subject.method.module)}
         findings, tensors = subject.findings, arguments.tensors
@@ -76,6 +77,8 @@ class Verifier:
             raise Mismatch(fault)
         if not all(map(torch.equal, results.random_state, reference.random_state)):
             raise Mismatch("it draws other random numbers than eager")
+        passes = ((results.forward, reference.forward), (results.backward, reference.backward))
+        self.difference = max(numerics.relative_difference(*each) for each in passes)
 
     def _gradient_names(self, program: Program | None) -> list[str]:
         """Those of one program, or all that any could give."""

@@ -18,8 +18,9 @@ from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.observe.ops import storage_id
 from lightning_fastpath.observe.tree import plain_buffers
 from lightning_fastpath.observe.watch import Findings
-from lightning_fastpath.plan import find_blocks
+from lightning_fastpath.plan import find_blocks, find_shell
 from lightning_fastpath.precision import Ambient
+from lightning_fastpath.records import Call
 from lightning_fastpath.rewrites import REWRITES
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
 
@@ -34,6 +35,10 @@ class Subject:
     ambient: Ambient
     findings: Findings
     dynamic: bool  # it stands for calls of any size, and with any values in the module's attributes
+
+    @property
+    def path(self) -> str:
+        return Call(self.label, self.method.name).path
 
     @property
     def may_branch(self) -> bool:
@@ -113,6 +118,7 @@ class Workshop:
                     declined.update(answer.declined)
         repeated = find_blocks(method.module, findings.called)
         blocks = [Method(block, "forward") for block in repeated if id(block) in findings.called]
+        holders = [Method(each, "forward") for each in find_shell(method.module, repeated, findings.called)]
         program = Program(
             method,
             subject.ambient,
@@ -120,7 +126,8 @@ class Workshop:
             findings.output_orders,
             list(edits.values()),
             self._compiler(subject, edits) if recipe.compiler else None,
-            blocks or [method],
+            [*blocks, method] if holders or not blocks else blocks,
+            holders,
         )
         return Build(program, frozenset(edits), declined)
 

@@ -8,7 +8,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Compiled:
     run: Callable[..., Any]
-    left_to_eager: frozenset[str]  # the operators that it calls as eager would, for the report
+    left_to_eager: set[str]  # the operators that it calls as eager would. Its first run may add to them
 
     def __call__(self, *args: Any) -> Any:
         return self.run(*args)

@@ -1,13 +1,17 @@
 """Inductor, set to give eager's results."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.errors import ConfigError, nearest
 
+_LIBRARY = re.compile(r"attention|convolution|mm\b|empty|zero|clone|copy")  # and what its autotuner calls
 _DEFAULTS = {
     "fallback_random": True,  # dropout draws eager's masks
     "comprehensive_padding": False,  # a mask is drawn in memory order, which padded strides would shift
@@ -35,4 +39,36 @@ def create(options: Mapping[str, Any]) -> Callable[..., Any]:
 def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(graph, example_inputs, config_patches=settings)
+    compiled: Any = compile_fx(graph, example_inputs, config_patches=settings)
+    probes = [_Fallbacks()]
+
+    def run(*args: Any) -> Any:
+        if not probes:
+            return compiled(*args)
+        with probes.pop():
+            return compiled(*args)
+
+    return Compiled(run, probes[0].names)
+
+
+class _Fallbacks(TorchDispatchMode):
+    """Notes the operators for which Inductor makes no code. Only a run shows them if the code came from the cache."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch._inductor.lowering import fallbacks
+
+        # Random operators and attention are meant to be eager's.
+        is_missing = op in fallbacks and op.namespace == "aten" and not op.is_view
+        if is_missing and torch.Tag.nondeterministic_seeded not in op.tags and not _LIBRARY.search(op.name()):
+            self.names.add(op.overloadpacket.__name__)
+        return op(*args, **(kwargs or {}))

@@ -130,16 +130,34 @@ def step_is_complete(trainer: Any) -> bool:
     return not trainer.fit_loop._should_accumulate()
 
 
-def log_scalars(logger: Any, scalars: dict[str, float], step: int) -> None:
+def data_parallel_size(trainer: Any) -> int:
+    """The ranks that get batches of their own. Under tensor parallelism several share one."""
+    sampler = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+    return int(sampler.get("num_replicas") or trainer.world_size)
+
+
+def scalar_writer(logger: Any) -> Callable[[dict[str, float], int], None]:
     """TensorBoard's logger writes an event for each scalar, and reopens its file each time. One can hold them all."""
     is_stock = any(type(logger) is namespace.loggers.TensorBoardLogger for namespace in NAMESPACES)
-    if is_stock and not logger._prefix and type(logger.experiment).__module__ == "torch.utils.tensorboard.writer":
-        from tensorboard.compat.proto.summary_pb2 import Summary
+    if not is_stock or logger._prefix or type(logger.experiment).__module__ != "torch.utils.tensorboard.writer":
+        return lambda scalars, step: logger.log_metrics(scalars, step=step)
+    from tensorboard.compat.proto.event_pb2 import Event
 
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-        logger.experiment._get_file_writer().add_summary(Summary(value=values), step)
-    else:
-        logger.log_metrics(scalars, step=step)
+    board = logger.experiment
+
+    def write(scalars: dict[str, float], step: int) -> None:
+        event = Event()
+        for tag, value in scalars.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        board._get_file_writer().add_event(event, step)
+
+    return write
+
+
+def log_text(logger: Any, tag: str, text: str, step: int) -> None:
+    """Indented, because TensorBoard reads Markdown."""
+    if any(isinstance(logger, namespace.loggers.TensorBoardLogger) for namespace in NAMESPACES):
+        logger.experiment.add_text(tag, "\n".join(f"    {line}" for line in text.splitlines()), step)
 
 
 def calling_before_fetch(trainer: Any, notify: Callable[[], None]) -> AbstractContextManager[None]:

@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning_fastpath.apply.engine import check_model
 from lightning_fastpath.apply.workshop import check_options
 from lightning_fastpath.config import parse_choice, parse_options, read_config
 from lightning_fastpath.integrations import internals
+from lightning_fastpath.integrations.closing import publish
+from lightning_fastpath.integrations.fit import Fit
+from lightning_fastpath.integrations.meter import StepMeter
 from lightning_fastpath.integrations.namespaces import Callback, register_as_plugin
-from lightning_fastpath.integrations.run import Run
 from lightning_fastpath.integrations.throughput import ThroughputLogger
 from lightning_fastpath.records import Decision
 from lightning_fastpath.report import Report
+from lightning_fastpath.tune import check_files
 
 
 class FastPath(Callback, internals.PluginStandIn):
@@ -30,8 +34,8 @@ class FastPath(Callback, internals.PluginStandIn):
         optimizer: "auto", "torch", "apex" or False.
         verify: Compare each region with eager on a real batch before it goes live.
         strict: Raise where a region would otherwise step down with a warning.
-        tune: Reserved. Must be False.
-        plan: Reserved. Must be None.
+        tune: Search for each region's fastest options and save them as a plan. A number limits it to so many seconds.
+        plan: The file of a plan to replay, or with ``tune`` to save to.
         throughput: True, False, or a ThroughputLogger.
     """
 
@@ -48,8 +52,8 @@ class FastPath(Callback, internals.PluginStandIn):
         optimizer: bool | str = "auto",
         verify: bool = True,
         strict: bool = False,
-        tune: bool = False,
-        plan: str | None = None,
+        tune: bool | float = False,
+        plan: str | os.PathLike[str] | None = None,
         throughput: bool | ThroughputLogger = True,
         **unknown: Any,
     ) -> None:
@@ -69,11 +73,11 @@ class FastPath(Callback, internals.PluginStandIn):
         }
         self._options = parse_options({**given, **unknown}, ["throughput"])
         check_options(self._options, device_type=None)
+        check_files(self._options, device_type=None)
         if not isinstance(throughput, ThroughputLogger):
             throughput = parse_choice("throughput", throughput, (True, False)) and ThroughputLogger()
         self._throughput = throughput or None
-        self._timer: ThroughputLogger | None = None
-        self._run: Run | None = None
+        self._fit: Fit | None = None
         self._announced = False
         self._report = Report(skipped=(Decision("", "everything", "no training step has run in this process"),))
 
@@ -84,78 +88,73 @@ class FastPath(Callback, internals.PluginStandIn):
 
     def report(self) -> Report:
         """What is applied in the current ``fit``, or was in the last one. It prints as a table."""
-        return self._run.report() if self._run else self._report
+        return self._fit.report() if self._fit else self._report
 
     @property
     def warmed_up(self) -> bool:
-        """Whether the current ``fit`` has reached its steady steps."""
-        return self._announced
+        """Whether the current ``fit`` has compiled, has been timed against eager, and runs its steady steps."""
+        return self._fit is not None and self._fit.referee.is_over
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None, "_timer": None}
+        return {**vars(self), "_fit": None}
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if not internals.unsupported_engine(trainer):
             check_model(pl_module, self._options, trainer.strategy.root_device)
+            check_files(self._options, trainer.strategy.root_device.type)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._stop()
-        self._run, self._announced = Run(trainer, self._options), False
-        has_own_timer = any(isinstance(callback, ThroughputLogger) for callback in trainer.callbacks)
-        self._timer = None if has_own_timer else self._throughput
-        if self._timer:
-            self._timer.on_train_start(trainer, pl_module)
+        has_own_logger = any(isinstance(callback, ThroughputLogger) for callback in trainer.callbacks)
+        meter = StepMeter() if has_own_logger or self._throughput is None else self._throughput
+        self._fit, self._announced = Fit(trainer, self._options, meter), False
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._timer:
-            self._timer.on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self._run:
-            self._run.adopt_optimizers()
+        if self._fit:
+            self._fit.meter.on_train_batch_start(trainer, pl_module, batch, batch_idx)
+            self._fit.run.adopt_optimizers()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._timer:
-            self._timer.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        if self._run and not self._announced and self._run.warmed_up:
-            self._announce(pl_module)
+        if self._fit:
+            self._fit.meter.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+            self._fit.batch_ended()
+            if not self._announced and self.warmed_up:
+                self._announced = True
+                pl_module.print(replace(self.report(), summary=None))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._timer:
-            self._timer.on_validation_start(trainer, pl_module)
-        if self._run:
-            self._run.make_room()
+        if self._fit:
+            self._fit.meter.on_validation_start(trainer, pl_module)
+            self._fit.run.make_room()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._timer:
-            self._timer.on_save_checkpoint(trainer, pl_module, checkpoint)
+        if self._fit:
+            self._fit.meter.on_save_checkpoint(trainer, pl_module, checkpoint)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._timer:
-            self._timer.on_train_epoch_end(trainer, pl_module)
+        if self._fit:
+            self._fit.meter.on_train_epoch_end(trainer, pl_module)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._timer:
-            self._timer.on_train_end(trainer, pl_module)
-        if not self._announced:
-            self._announce(pl_module)
+        if self._fit:
+            self._fit.meter.on_train_end(trainer, pl_module)
+            report = self._fit.report()
+            pl_module.print(Report(causes=report.causes, summary=report.summary) if self._announced else report)
+            if trainer.is_global_zero:
+                publish(report, trainer, self._fit.referee)
         self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.teardown(trainer, pl_module, "fit")
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if self._timer:
-            self._timer.teardown(trainer, pl_module, stage)
         self._stop()
 
-    def _announce(self, pl_module: Any) -> None:
-        self._announced = True
-        pl_module.print(self.report())
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._stop()
 
     def _stop(self) -> None:
-        run, self._run = self._run, None
-        if run:
-            self._report = run.report()
-            run.close()
+        fit, self._fit = self._fit, None
+        if fit:
+            self._report = fit.report()
+            fit.close()
 
 
 register_as_plugin(FastPath)

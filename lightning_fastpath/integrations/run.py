@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lightning_fastpath.apply.advice import Advisor
 from lightning_fastpath.apply.engine import Engine
 from lightning_fastpath.config import Options
 from lightning_fastpath.errors import ConfigError, FallbackError, FastPathWarning
@@ -21,10 +23,13 @@ from lightning_fastpath.rewrites.fused_optimizer import FusedOptimizer
 from lightning_fastpath.rewrites.fused_optimizer.apex import ApexOptimizer, why_not_on_apex
 from lightning_fastpath.rewrites.fused_optimizer.fitness import FUSED_ALREADY, why_not_fusable
 
+_OPTIMIZER, _ALL_REGIONS = "(optimizer)", "(regions)"  # parts that are not one region's path
+_MAX_PARTS = 4
+
 
 class Run:
-    def __init__(self, trainer: Any, options: Options) -> None:
-        self._trainer, self._options = trainer, options
+    def __init__(self, trainer: Any, options: Options, advisor: Advisor) -> None:
+        self._trainer, self._options, self._advisor = trainer, options, advisor
         self._optimizers: dict[Any, FusedOptimizer | ApexOptimizer | str] = {}  # or why it is not fused
         self._engine: Engine | None = None
         self._cleanup = ExitStack()
@@ -36,7 +41,7 @@ class Run:
             warnings.warn(message, FastPathWarning, stacklevel=1)
             return
         self.adopt_optimizers()
-        self._engine = Engine(trainer.lightning_module, options, trainer.strategy.root_device)
+        self._engine = Engine(trainer.lightning_module, options, trainer.strategy.root_device, advisor)
         # Around the strategy's step rather than between hooks, so that other callbacks see the plain model.
         strategy = trainer.strategy
         self._step_method, self._backward_method = strategy.training_step, strategy.backward
@@ -52,6 +57,43 @@ class Run:
         stepped = self._trainer.global_step > 0
         return self._engine is None or (self._engine.warmed_up and stepped)
 
+    @property
+    def follows_plan(self) -> bool:
+        return self._advisor.is_final
+
+    def parts(self) -> tuple[list[str], frozenset[str]]:
+        """What is applied and can be switched off: that which "auto" chose, and that which the user named."""
+        applied = self._engine.applied() if self._engine else {}
+        if sum(not named for named in applied.values()) > _MAX_PARTS:
+            applied = {**{path: True for path, named in applied.items() if named}, _ALL_REGIONS: False}
+        if any(fused.fused_steps for fused in self._switchable().values()):
+            applied[_OPTIMIZER] = self._options.optimizer != "auto"
+        named_parts = frozenset(part for part, named in applied.items() if named)
+        return [part for part in applied if part not in named_parts], named_parts
+
+    def switch_off(self, parts: frozenset[str]) -> None:
+        if self._engine:
+            self._engine.switch_off(self._by_path(dict.fromkeys(parts, "")))
+        for fused in self._switchable().values():
+            fused.is_off = _OPTIMIZER in parts
+
+    def drop(self, reasons: Mapping[str, str]) -> None:
+        for optimizer, fused in self._switchable().items():
+            fused.is_off = False
+            if _OPTIMIZER in reasons:
+                fused.remove()
+                self._optimizers[optimizer], self._advisor.fuses_optimizer = reasons[_OPTIMIZER], False
+        if self._engine:
+            self._engine.drop(self._by_path(reasons))
+
+    def _by_path(self, by_part: Mapping[str, str]) -> dict[str, str]:
+        applied = self._engine.applied() if self._engine else {}
+        parts = {path: path if named or path in by_part else _ALL_REGIONS for path, named in applied.items()}
+        return {path: by_part[part] for path, part in parts.items() if part in by_part}
+
+    def _switchable(self) -> dict[Any, FusedOptimizer]:
+        return {key: fused for key, fused in self._optimizers.items() if isinstance(fused, FusedOptimizer)}
+
     def adopt_optimizers(self) -> None:
         """Also those that a callback has put in since training began."""
         for optimizer in self._trainer.optimizers if self._options.optimizer and not self._unsupported else ():
@@ -65,6 +107,7 @@ class Run:
     def close(self) -> None:
         if self._engine:
             self._engine.close()
+        self._advisor.close()
         self._cleanup.close()
         for fused in self._optimizers.values():
             if not isinstance(fused, str):
@@ -94,6 +137,8 @@ class Run:
 
     def _fuse(self, optimizer: Any) -> FusedOptimizer | ApexOptimizer | str:
         choice, reason = self._options.optimizer, why_not_fusable(optimizer)
+        if choice == "auto" and not self._advisor.fuses_optimizer:
+            return "it was found to gain nothing here"
         if choice == "apex":
             reason = next(filter(None, map(why_not_on_apex, optimizer.param_groups)), reason)
         if reason and reason != FUSED_ALREADY and choice != "auto":

@@ -1,104 +1,91 @@
 """Logs the time of every optimizer step."""
 
-from collections.abc import Mapping
+import warnings
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
-
+from lightning_fastpath.errors import ConfigError, FastPathWarning, summarize
 from lightning_fastpath.integrations import internals
-from lightning_fastpath.integrations.namespaces import Callback
-from lightning_fastpath.measure.timing import StepClock, peak_memory_gib
+from lightning_fastpath.integrations.meter import StepMeter
+from lightning_fastpath.measure import flops
+from lightning_fastpath.measure.batches import Load
+from lightning_fastpath.measure.timing import StepTime, peak_memory_gib
+from lightning_fastpath.observe.calls import is_precompiled
+
+_MEMORY_EVERY = 32  # steps, after as many at the start. Reading it costs more than all else
 
 
-class ThroughputLogger(Callback):
-    """Sends step time, samples a second, data wait and peak memory to the Trainer's loggers.
+class ThroughputLogger(StepMeter):
+    """Sends step time, samples and tokens a second, data wait, peak memory and MFU to the Trainer's loggers.
 
     It never waits for the device. Validation and checkpoints are not counted. Use it alone to time a baseline.
+
+    Args:
+        peak_tflops: What one device can do at best, for MFU. It is known for NVIDIA's data centre cards in 16 bits.
     """
 
-    def __init__(self) -> None:
-        self._clock: StepClock | None = None
-        self._cleanup = ExitStack()
-        self._updates = 0
+    def __init__(self, peak_tflops: float | None = None) -> None:
+        super().__init__()
+        if peak_tflops is not None and not (isinstance(peak_tflops, int | float) and peak_tflops > 0):
+            raise ConfigError(f"`peak_tflops` is a positive number such as 989, not {peak_tflops!r}.")
+        self._given_peak = peak_tflops
+        self._counting = ExitStack()
+        self._counter: flops.FlopCounter | None = None
+        self._memory: float | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_clock": None, "_cleanup": ExitStack()}
+        return {**super().__getstate__(), "_counting": ExitStack(), "_counter": None, "_writers": []}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._stop()
-        if trainer.loggers and trainer.is_global_zero:
-            self._clock, self._updates = StepClock(trainer.strategy.root_device), trainer.global_step
-            self._cleanup.enter_context(internals.calling_before_fetch(trainer, self._fetch_begins))
+        super().on_train_start(trainer, pl_module)
+        self._writers = [internals.scalar_writer(each) for each in trainer.loggers] if trainer.is_global_zero else []
+        self._replicas, self._steps = internals.data_parallel_size(trainer), 0
+        in_16_bits = "16" in str(trainer.precision)
+        self._peak = self._given_peak or (flops.peak_tflops(trainer.strategy.root_device) if in_16_bits else None)
+        self._sample_flops: dict[tuple[int, ...], float] = {}  # by a sample's shape
+        hidden = internals.unsupported_engine(trainer) or any(map(is_precompiled, pl_module.modules()))
+        self._counter = flops.FlopCounter() if self._writers and self._peak and not hidden else None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._clock:
-            self._clock.batch_begins()
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self._counter:  # for the first batch, which runs in eager under FastPath too
+            self._counting.close()
+            self._counting.enter_context(self._counter)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._clock and batch is not None:
-            self._clock.batch_ends(batch_size(batch))
-            # Under manual optimization only the count of updates shows a step, unless the module keeps none.
-            updated, self._updates = trainer.global_step != self._updates, trainer.global_step
-            manual = not pl_module.automatic_optimization and trainer.global_step > 0
-            if updated if manual else internals.step_is_complete(trainer):
-                self._clock.step_ends(internals.logging_step(trainer))
-            self._log(trainer)
+    def _flops_of(self, load: Load) -> float | None:
+        if self._counter:
+            self._counting.close()
+            if self._counter.flops and load.samples:
+                self._sample_flops[load.sample_shape] = self._counter.flops / load.samples
+            self._counter = None
+        each = self._sample_flops.get(load.sample_shape)
+        return each * load.samples if each and load.samples else None
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._pause()
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._pause()
-
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._pause()
-
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._log(trainer, wait=True)
-        self._stop()
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._stop()
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._stop()
-
-    def _fetch_begins(self) -> None:
-        if self._clock:
-            self._clock.fetch_begins()
-
-    def _pause(self) -> None:
-        if self._clock:
-            self._clock.pause()
+    def _on_step(self, trainer: Any, time: StepTime) -> None:
+        super()._on_step(trainer, time)
+        if not self._writers:
+            return
+        self._steps += 1
+        if self._steps <= _MEMORY_EVERY or self._steps % _MEMORY_EVERY == 0:
+            self._memory = peak_memory_gib(trainer.strategy.root_device)
+        per_second = 1e3 / time.milliseconds if time.milliseconds > 0 else None
+        values = {
+            "fastpath/step_time_ms": time.milliseconds,
+            "fastpath/data_wait_ms": time.data_wait_milliseconds,
+            "fastpath/samples_per_sec": per_second and time.samples and time.samples * self._replicas * per_second,
+            "fastpath/tokens_per_sec": per_second and time.tokens and time.tokens * self._replicas * per_second,
+            "fastpath/mfu": per_second and time.flops and self._peak and time.flops * per_second / (self._peak * 1e12),
+            "fastpath/peak_memory_gib": self._memory,
+        }
+        scalars = {name: value for name, value in values.items() if value is not None}
+        for write in self._writers:
+            try:
+                write(scalars, time.step)
+            except Exception as error:
+                self._writers = [each for each in self._writers if each is not write]
+                message = f"A logger refused the throughput, and gets no more of it ({summarize(error)})"
+                warnings.warn(message, FastPathWarning, stacklevel=1)
 
     def _stop(self) -> None:
-        self._cleanup.close()
-        self._clock = None
-
-    def _log(self, trainer: Any, wait: bool = False) -> None:
-        for time in self._clock.finished(wait) if self._clock else ():
-            metrics = {
-                "fastpath/step_time_ms": time.milliseconds,
-                "fastpath/data_wait_ms": time.data_wait_milliseconds,
-            }
-            if time.samples is not None and time.milliseconds > 0:
-                metrics["fastpath/samples_per_sec"] = time.samples * trainer.world_size * 1e3 / time.milliseconds
-            if (memory := peak_memory_gib(trainer.strategy.root_device)) is not None:
-                metrics["fastpath/peak_memory_gib"] = memory
-            for logger in trainer.loggers:
-                internals.log_scalars(logger, metrics, time.step)
-
-
-def batch_size(batch: Any, depth: int = 0) -> int | None:
-    """The length of the first tensor, array or list of texts in the batch."""
-    if isinstance(batch, Tensor) or hasattr(batch, "__array__"):
-        return len(batch) if getattr(batch, "ndim", 0) else None
-    if isinstance(batch, list | tuple) and batch and all(isinstance(item, str) for item in batch):
-        return len(batch)
-    if isinstance(batch, Mapping):
-        parts = batch.values()
-    else:
-        parts = batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values()  # type: ignore[assignment]
-    sizes = (batch_size(part, depth + 1) for part in parts) if depth < 4 else ()
-    return next((size for size in sizes if size is not None), None)
+        self._counting.close()
+        super()._stop()

@@ -106,6 +106,13 @@ def disagreement(actual: Sketches, reference: Sketches, rerun: Sketches, step: f
     return worst
 
 
+def relative_difference(actual: Sketches, reference: Sketches) -> float:
+    """Over all the tensors together, so that one that is only rounding error does not speak for the rest."""
+    pairs = [(got, expected) for name, got in actual.items() if got and (expected := reference[name])]
+    size = math.hypot(*(_rms(expected.sample) for _, expected in pairs))
+    return math.hypot(*(_distance(*pair) for pair in pairs)) / size if size else 0.0
+
+
 def _rms(values: Tensor) -> float:
     finite = values[values.isfinite()]
     return finite.square().mean().sqrt().item() if finite.numel() else 0.0

@@ -6,12 +6,14 @@ still queued is not blamed on the data loader. A step is handed out once its las
 
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from lightning_fastpath.measure.batches import Load
 
 Mark = Any  # a CUDA event, or seconds on the host
 
@@ -21,13 +23,15 @@ class StepTime:
     step: int
     milliseconds: float
     data_wait_milliseconds: float
-    samples: int | None
+    samples: int | None = None
+    tokens: int | None = None
+    flops: float | None = None
 
 
 @dataclass
 class _OpenStep:
     step: int = 0
-    samples: int | None = 0
+    amounts: list[tuple[int | None, int | None, float | None]] = field(default_factory=list)  # as in StepTime
     spans: list[tuple[Mark, Mark]] = field(default_factory=list)
     waits: list[tuple[Mark, Mark]] = field(default_factory=list)
 
@@ -41,30 +45,40 @@ class StepClock:
         self._closed: deque[_OpenStep] = deque()
         self._start: Mark | None = None
         self._fetch: Mark | None = None
+        self._pause: tuple[str, float] | None = None
+        self.paused_seconds: dict[str, float] = defaultdict(float)  # by cause, on the host's clock
+        self.ended_steps = 0
 
-    def pause(self) -> None:
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._closed)
+
+    def pause(self, cause: str) -> None:
         """What happens from here to the next fetch is not training."""
-        self._start = self._fetch = None
+        self._end_pause()
+        self._start, self._fetch, self._pause = None, None, (cause, time.perf_counter())
 
     def fetch_begins(self) -> None:
         if self._fetch is None:
+            self._end_pause()
             self._fetch = self._mark()
 
     def batch_begins(self) -> None:
+        self._end_pause()
         now = self._mark()
         fetch = now if self._fetch is None else self._fetch
         self._open.waits.append((fetch, now))
         if self._start is None:
             self._start = fetch
 
-    def batch_ends(self, samples: int | None) -> None:
+    def batch_ends(self, load: Load, flops: float | None) -> None:
         now, step = self._mark(), self._open
         step.spans.append((step.waits[-1][0] if self._start is None else self._start, now))
-        step.samples = None if samples is None or step.samples is None else step.samples + samples
+        step.amounts.append((load.samples, load.tokens, flops))
         self._start, self._fetch = now, None
 
     def step_ends(self, step: int) -> None:
-        self._open.step = step
+        self._open.step, self.ended_steps = step, self.ended_steps + 1
         self._closed.append(self._open)
         self._open = _OpenStep()
 
@@ -77,13 +91,19 @@ class StepClock:
                 elif not last.query():
                     return
             step = self._closed.popleft()
-            yield StepTime(step.step, _milliseconds(step.spans), _milliseconds(step.waits), step.samples)
+            totals = (None if None in amounts else sum(amounts) for amounts in zip(*step.amounts, strict=True))
+            yield StepTime(step.step, _milliseconds(step.spans), _milliseconds(step.waits), *totals)
+
+    def _end_pause(self) -> None:
+        if self._pause:
+            (cause, since), self._pause = self._pause, None
+            self.paused_seconds[cause] += time.perf_counter() - since
 
     def _mark(self) -> Mark:
         if self._device.type != "cuda":
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
+        event = torch.Event(self._device, enable_timing=True)  # unlike torch.cuda.Event, it finds its stream in C++
+        event.record()
         return event
 
 

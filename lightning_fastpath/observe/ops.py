@@ -39,6 +39,7 @@ class Footprint:
     product_dtypes: set[torch.dtype] = field(default_factory=set)
     draws_random: bool = False
     draws_random_maps: bool = False  # in the shape of an image, where the layout decides which element gets what
+    slow_attention: bool = False
     reads_values: bool = False  # into Python, where they may steer the code
     obstacle: str | None = None  # why the call cannot be repeated or replaced
     graph_obstacle: str | None = None
@@ -141,6 +142,7 @@ class OpProbe(_Passive):
         footprint = self._footprint
         if op.overloadpacket in _PRODUCTS:
             footprint.product_dtypes.add(inputs[1].dtype)
+        footprint.slow_attention |= op is aten._safe_softmax.default  # only the math path has it
         if op.overloadpacket in (aten.embedding, aten._embedding_bag) and arguments.get("sparse"):
             footprint.obstacle = "it has sparse gradients"
         if torch.Tag.nondeterministic_seeded in op.tags and not _has_no_dropout(op, arguments):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lightning_fastpath.records import Decision, RegionRecord, RewriteRecord
+from lightning_fastpath.records import Decision, RegionRecord, RewriteRecord, Summary
 
 _MAX_ROWS = 20
 
@@ -14,9 +14,12 @@ class Report:
     regions: tuple[RegionRecord, ...] = ()
     rewrites: tuple[RewriteRecord, ...] = ()
     skipped: tuple[Decision, ...] = ()
+    causes: tuple[Decision, ...] = ()  # known causes of a slow run
+    summary: Summary | None = None
+    plan: str | None = None  # where a search has saved its plan
 
-    def to_dict(self) -> dict[str, list[dict[str, Any]]]:
-        return {name: list(rows) for name, rows in asdict(self).items()}
+    def to_dict(self) -> dict[str, Any]:
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
 
     def __repr__(self) -> str:
         lines = ["FastPath"]
@@ -30,7 +33,26 @@ class Report:
         for decision in self.skipped:
             paths.setdefault((decision.what, decision.reason), []).append(decision.path)
         lines += _limited([f"skipped {what}{_where(names)}: {reason}" for (what, reason), names in paths.items()])
-        return "\n  ".join(lines)
+        lines += _limited([f"slow, {cause.what}{_where([cause.path])}: {cause.reason}" for cause in self.causes])
+        lines += [f"plan saved to {self.plan}"] if self.plan else []
+        return "\n  ".join([*lines, *summary_lines(self.summary or Summary())])
+
+
+def summary_lines(summary: Summary) -> list[str]:
+    sentences = {
+        "step": [("step_ms", "{:.1f} ms"), ("speed_up", "{:.2f}x eager"), ("eager_step_ms", "which takes {:.1f} ms")],
+        "agreement": [("largest_difference", "outputs and gradients are within {:.1e} of eager's")],
+        "peak memory": [("peak_memory_gib", "{:.2f} GiB")],
+        "warm-up": [("warm_up_s", "{:.1f} s"), ("paid_off_at_step", "paid off at step {}")],
+        "not counted": [("validation_s", "{:.1f} s of validation"), ("checkpoint_s", "{:.1f} s of checkpoints")],
+    }
+    values = asdict(summary)
+    values.update({name: values[name] or None for name in ("validation_s", "checkpoint_s")})
+    said = {
+        label: ", ".join(words.format(values[name]) for name, words in parts if values[name] is not None)
+        for label, parts in sentences.items()
+    }
+    return [f"{label}: {text}" for label, text in said.items() if text]
 
 
 def _row(region: RegionRecord) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from lightning_fastpath.rewrites.channels_last import ChannelsLast
 from lightning_fastpath.rewrites.frozen_weights import FrozenWeights
 from lightning_fastpath.rewrites.gated_activation import GatedActivation
 from lightning_fastpath.rewrites.group_norm import FusedGroupNorm
+from lightning_fastpath.rewrites.padded_heads import PaddedHeads
 from lightning_fastpath.rewrites.protocol import Rewrite
 from lightning_fastpath.rewrites.sibling_linears import SiblingLinears
 
@@ -19,4 +20,5 @@ REWRITES: tuple[Callable[[], Rewrite], ...] = (
     AttentionShapes,
     GatedActivation,
     SiblingLinears,
+    PaddedHeads,
 )

@@ -6,18 +6,12 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
 
 from lightning_fastpath import FastPath, ThroughputLogger
-from lightning_fastpath.integrations.throughput import batch_size
-from lightning_fastpath.measure import timing
+from lightning_fastpath.measure.batches import load_of
+from lightning_fastpath.measure.flops import peak_tflops
 from tests.training import Scalars, Target, Task, batches, fit
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
-    return clock
 
 
 def test_a_step_covers_all_its_batches_and_neither_validation_nor_checkpoints(clock):
@@ -103,4 +97,79 @@ def test_a_step_is_logged_at_most_once(throughput, own, rows):
     ],
 )
 def test_the_batch_size_is_found_in_nested_batches(batch, size):
-    assert batch_size(batch) == size
+    assert load_of(batch).samples == size
+
+
+class Words(Task):
+    """Two products forward and four backward, each of 2 x 8 x 8 operations for a token."""
+
+    def __init__(self, clock):
+        super().__init__(nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 8), nn.Linear(8, 8)))
+        self.tick = lambda: setattr(clock, "now", clock.now + 0.010)
+
+    def training_step(self, batch, batch_idx):
+        self.tick()
+        return self.net(batch["input_ids"]).square().mean()
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_tokens_and_mfu_cover_a_whole_step_and_mfu_is_left_out_for_other_shapes(clock, device, fast):
+    lengths = [6] * 8 + [7] * 2
+    data = [{"input_ids": torch.zeros(3, n, dtype=torch.long), "weights": torch.ones(3)} for n in lengths]
+    logger, meter = Scalars(), ThroughputLogger(peak_tflops=1e-6)
+    run = fit(
+        lambda: Words(clock),
+        FastPath(backend="eager", throughput=meter) if fast else None,
+        Target(device, graphs=device == "cuda"),
+        data=torch.utils.data.DataLoader(data, batch_size=None),
+        callbacks=lambda: [] if fast else [meter],
+        logger=logger,
+        accumulate_grad_batches=2,
+    )
+    seconds = [milliseconds / 1e3 for _, milliseconds in logger.series("fastpath/step_time_ms")]
+    tokens = [rate * time for (_, rate), time in zip(logger.series("fastpath/tokens_per_sec"), seconds, strict=True)]
+    assert tokens == pytest.approx([36] * 4 + [42])
+    flops = [share * 1e6 * time for (_, share), time in zip(logger.series("fastpath/mfu"), seconds, strict=False)]
+    assert flops == pytest.approx([36 * 6 * 2 * 8 * 8] * 4)
+    if fast:
+        assert run.region()["fast_calls"] > 0
+
+
+def test_two_optimizers_make_one_step(clock):
+    class Pair(Task):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters(), lr=0.1) for part in (self.net.stem, self.net.head)]
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                clock.now += 0.010
+                self.manual_backward(self.loss(*batch))
+                optimizer.step()
+
+    logger = Scalars()
+    fit(Pair, logger=logger, callbacks=lambda: [ThroughputLogger()])
+    assert logger.series("fastpath/samples_per_sec") == [(step, pytest.approx(200)) for step in range(8)]
+
+
+def test_neither_a_failing_logger_nor_an_odd_batch_stops_a_run():
+    class Refusing(Scalars):
+        def log_metrics(self, metrics, step=None):
+            raise OSError("disk full")
+
+    class Odd(dict):
+        def values(self):
+            raise NotImplementedError
+
+    logger = Scalars()
+    run = fit(Task, logger=[Refusing(), logger], callbacks=lambda: [ThroughputLogger()])
+    assert len(logger.series("fastpath/step_time_ms")) == 8
+    assert len(run.warnings) == 1 and "disk full" in run.warnings[0]
+    assert load_of(Odd(x=torch.ones(2))).samples is None
+
+
+@pytest.mark.parametrize(("card", "peak"), [("NVIDIA H100 PCIe", 756.5), ("NVIDIA A100-SXM4-80GB", 312), ("L40", None)])
+def test_a_cards_peak_is_known_by_whole_words(monkeypatch, card, peak):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: card)
+    assert peak_tflops(torch.device("cuda")) == peak

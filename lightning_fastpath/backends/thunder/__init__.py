@@ -1,6 +1,7 @@
 """Thunder, behind Dynamo. It gets graphs in which autocast's casts are written out."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import fx
 
 from lightning_fastpath.backends.thunder.importing import import_thunder
 from lightning_fastpath.errors import ConfigError, nearest
+from lightning_fastpath.precision import autocast_dtype
 
 
 def create(options: Mapping[str, Any]) -> Callable[..., Any]:
@@ -24,7 +26,7 @@ def _executors(named: Any) -> list[Any]:
     import thunder
     from thunder.executors.torch_compile import torch_compile_ex
 
-    known = {executor.name: executor for executor in thunder.get_all_executors()}
+    known = {str(executor.name): executor for executor in thunder.get_all_executors()}
     if named is None:
         return [known.get("nvfuser", torch_compile_ex)]
     names = [name.strip() for name in named.split(",")] if isinstance(named, str) else named
@@ -39,7 +41,12 @@ def _executors(named: Any) -> list[Any]:
 def _compile(settings: dict[str, Any], graph: fx.GraphModule, example_inputs: list[Any]) -> Any:
     import thunder
 
-    from lightning_fastpath.backends.thunder.casts import write_out_casts
+    from lightning_fastpath.backends.thunder.casts import UnderAutocast, write_out_casts
     from lightning_fastpath.backends.thunder.pieces import in_pieces
 
-    return in_pieces(write_out_casts(graph), partial(thunder.jit, **settings))
+    # After a graph break, autocast is already on where the graph is called.
+    around = {device_type: dtype for device_type in ("cpu", "cuda") if (dtype := autocast_dtype(device_type))}
+    off = dict.fromkeys(around)
+    explicit = UnderAutocast(write_out_casts, off)(graph, around)
+    compiled = UnderAutocast(in_pieces, off)(explicit, partial(thunder.jit, **settings))
+    return replace(compiled, run=UnderAutocast(compiled.run, off))

@@ -24,7 +24,7 @@ Autocasts = dict[str, torch.dtype | None]  # by device type
 
 
 class UnderAutocast:
-    """A call that casts somewhere inside itself, as ``cross_entropy`` and an activation checkpoint do."""
+    """In a graph, it stands for a call that casts somewhere inside itself, as an activation checkpoint does."""
 
     def __init__(self, function: Callable[..., Any], autocasts: Autocasts) -> None:
         self.__name__ = getattr(function, "__name__", str(function))
@@ -67,16 +67,16 @@ def function_of(node: fx.Node) -> Callable[..., Any]:
     return name
 
 
-def write_out_casts(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy that computes the same with autocast off. Its calls carry VALUE, OPERATORS and WRITES."""
+def write_out_casts(module: fx.GraphModule, autocasts: Autocasts) -> fx.GraphModule:
+    """A copy that computes with autocast off what it did under ``autocasts``. Its calls are annotated."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     inputs = [node.meta.get(VALUE) for node in graph.find_nodes(op="placeholder")]
     if any(isinstance(each, torch.SymInt | torch.SymFloat) for each in inputs):
         raise NotImplementedError("Thunder would compile again for each size, and this call's sizes keep changing")
-    autocasts: Autocasts = {}
     outer: dict[Any, Autocasts] = {}
-    fake_mode = next((each.fake_mode for each in tensors_in(inputs)), None) or torch._guards.detect_fake_mode()
+    fakes: list[Any] = tensors_in(inputs)
+    fake_mode: Any = fakes[0].fake_mode if fakes else torch._guards.detect_fake_mode()
     with fake_mode, torch.set_grad_enabled(torch.is_grad_enabled()), _without_error_logs():
         for node in list(graph.nodes):
             if node.target is _enter_autocast:
@@ -133,7 +133,7 @@ def _write_out(node: fx.Node, autocasts: Autocasts) -> None:
 
 
 def _is_cast(node: fx.Node, autocasts: Autocasts, dtype: torch.dtype | None) -> bool:
-    value = node.meta.get(VALUE)
+    value: Any = node.meta.get(VALUE)
     eligible = isinstance(value, Tensor) and value.is_floating_point() and value.device.type in autocasts
     return eligible and value.dtype not in (dtype, torch.float64)
 

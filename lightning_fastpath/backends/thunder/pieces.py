@@ -33,7 +33,7 @@ def in_pieces(module: fx.GraphModule, jit: Callable[[Any], Callable[..., Any]]) 
         if any(map(_computes, nodes)):
             _hand_over(nodes, jit)
     module.recompile()
-    return Compiled(module.forward, frozenset(left))
+    return Compiled(module.forward, left)
 
 
 def _suits_thunder(node: fx.Node, written: set[int]) -> bool:

@@ -24,6 +24,7 @@ _DTYPES = {
 class FusedOptimizer:
     def __init__(self, optimizer: Optimizer, own_kernel: bool) -> None:
         self.optimizer, self._own_kernel = optimizer, own_kernel
+        self.is_off = False  # while eager is being timed
         self.fused_steps = self.adjusted_steps = 0
         self.adjustment: Adjustment | None = None  # for the next update, once `can_adjust` has agreed
         self._under_way = Adjustment()
@@ -71,6 +72,9 @@ class FusedOptimizer:
         for group in self.optimizer.param_groups:
             if group["fused"] is not None:
                 self._approved.pop(id(group), None)
+            elif self.is_off:
+                if self._approved.pop(id(group), None):
+                    self._place_counters(group, fused=False)
             elif id(group) not in self._approved or not self._approved[id(group)].holds():
                 self._approved.pop(id(group), None)
                 obstacle = fitness.obstacle(self.optimizer, group, _DTYPES) or self._late_gradient(group)

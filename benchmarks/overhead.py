@@ -1,0 +1,108 @@
+"""What FastPath costs where it has nothing to gain, and what logging the throughput costs in a step."""
+
+import argparse
+import itertools
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
+
+from benchmarks.worker import environment
+from lightning_fastpath import FastPath, ThroughputLogger
+
+ON_GPU = torch.cuda.is_available()
+
+
+class Products(L.LightningModule):
+    """Nothing but matrix products, which no compiler can improve, and an optimizer that is not fused."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.net = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(3)))
+
+    def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
+        return self.net(batch).float().square().mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.RMSprop(self.parameters(), lr=1e-6)
+
+
+class Steady(L.Callback):
+    """Times so many steps, once FastPath has warmed up."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self.first = steps, None
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+        step = trainer.global_step
+        if self.first is None and step > 5 and all(getattr(each, "warmed_up", True) for each in trainer.callbacks):
+            self.first, self.started = step, _now()
+        elif self.first is not None and step == self.first + self.steps:
+            trainer.logger.experiment.flush()  # so that its writer thread's work is counted
+            self.step_ms, trainer.should_stop = (_now() - self.started) * 1e3 / self.steps, True
+
+
+def _now() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def step_ms(width: int, samples: int, steps: int, callbacks: list[L.Callback]) -> float:
+    batch, steady = torch.randn(samples, width, device="cuda" if ON_GPU else "cpu"), Steady(steps)
+    quiet = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    with tempfile.TemporaryDirectory() as folder:
+        logger = TensorBoardLogger(folder)
+        trainer = L.Trainer(devices=1, max_epochs=1, logger=logger, callbacks=[*callbacks, steady], **quiet)
+        trainer.fit(Products(width), itertools.repeat(batch))
+    return steady.step_ms
+
+
+def in_turns(rounds: int, sizes: tuple[int, int, int], callback: Callable[[], L.Callback]) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {"without": [], "with": []}
+    for round_ in range(rounds):
+        for name in sorted(times, reverse=round_ % 2 == 1):
+            times[name].append(step_ms(*sizes, [callback()] if name == "with" else []))
+    return times
+
+
+def table(record: dict[str, Any]) -> str:
+    lines = [
+        "| Device | Added | Step without, ms | With, ms | Median difference, µs | Ratio, by round |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
+    for name in ("FastPath()", "ThroughputLogger()"):
+        without, added = record[name]["without"], record[name]["with"]
+        ratios = [b / a for a, b in zip(without, added, strict=True)]
+        difference = statistics.median(b - a for a, b in zip(without, added, strict=True)) * 1e3
+        spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+        cells = [f"{statistics.median(without):.2f}", f"{statistics.median(added):.2f}", f"{difference:.0f}", spread]
+        lines.append("| " + " | ".join([record["environment"]["device"], f"`{name}`", *cells]) + " |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--output", type=Path, default=Path("runs/overhead.json"))
+    arguments = parser.parse_args()
+    record = {
+        "environment": environment(),
+        "FastPath()": in_turns(arguments.rounds, (2048, 8192, 40) if ON_GPU else (512, 2048, 30), FastPath),
+        "ThroughputLogger()": in_turns(3 * arguments.rounds, (8, 8, 150), ThroughputLogger),
+    }
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    arguments.output.write_text(json.dumps(record, indent=1) + "\n")
+    print(table(record))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""A saved plan: what was chosen for each region, and for which model, shapes and hardware."""
+
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from lightning_fastpath import storage
+
+FILE_NAME = "fastpath-plan.json"
+SEARCHED = ("backend", "cuda_graphs", "channels_last", "group_norm")
+_KIND, _VERSION = "plan", 1
+_MAX_THREADS = 4096
+
+
+@dataclass(frozen=True)
+class Choice:
+    """It sets only the options that the user has left at "auto"."""
+
+    path: str
+    inputs: str  # the dtypes and sizes that it was made for
+    applied: bool = True
+    backend: Literal["auto", "inductor", "thunder", "eager"] = "auto"
+    cuda_graphs: Literal["auto"] | bool = "auto"
+    channels_last: Literal["auto"] | bool = "auto"
+    group_norm: Literal["auto", "triton", "apex", False] = "auto"
+    ms: float | None = None
+    eager_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class SavedPlan:
+    model: str  # a hash of its parameters' names, sizes and dtypes
+    hardware: dict[str, str | int | None]
+    regions: tuple[Choice, ...]
+    threads: int | None = None
+    fused_optimizer: bool = True
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and not 1 <= self.threads <= _MAX_THREADS:
+            raise ValueError(f"`threads` is {self.threads}, and not between 1 and {_MAX_THREADS}")
+
+    def save(self, path: storage.FilePath) -> None:
+        storage.save(path, _KIND, _VERSION, asdict(self))
+
+    @classmethod
+    def load(cls, path: storage.FilePath) -> "SavedPlan":
+        return storage.load(path, _KIND, _VERSION, cls)

@@ -1,0 +1,43 @@
+"""What a plan was made for."""
+
+import hashlib
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from lightning_fastpath import members
+from lightning_fastpath.config import RegionOptions
+from lightning_fastpath.measure.environment import environment
+from lightning_fastpath.observe.watch import Arguments
+from lightning_fastpath.plans import SEARCHED, Choice
+from lightning_fastpath.precision import dtype_name
+
+
+def model_hash(root: nn.Module) -> str:
+    weights = [
+        (name, "lazy" if nn.parameter.is_lazy(each) else (tuple(each.shape), each.dtype, each.requires_grad))
+        for name, each in members.named_parameters(root)
+    ]
+    return hashlib.sha256(repr(weights).encode()).hexdigest()[:16]
+
+
+def hardware(device: torch.device) -> dict[str, str | int | None]:
+    found = environment(device)
+    return {key: found[key] for key in ("device", "torch", *(["cores"] if device.type == "cpu" else []))}
+
+
+def inputs_of(arguments: Arguments) -> str:
+    tensors = ", ".join(f"{dtype_name(each.dtype)}{list(each.shape)}" for each in arguments.tensors)
+    autocast = arguments.ambient.autocast
+    return f"{tensors} under {dtype_name(autocast)} autocast" if autocast else tensors
+
+
+def chosen(options: RegionOptions, choice: Choice) -> RegionOptions:
+    return replace(options, **{name: getattr(choice, name) for name in open_options(options)})
+
+
+def open_options(options: RegionOptions) -> list[str]:
+    """``backend_options`` tie a region to the backend that they are for."""
+    names = [name for name in SEARCHED if getattr(options, name) == "auto"]
+    return [name for name in names if name != "backend" or not options.backend_options]

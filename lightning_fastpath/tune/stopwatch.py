@@ -1,0 +1,54 @@
+"""Times a region's forward and backward pass on the user's batch, and leaves no trace of it."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from lightning_fastpath.apply.program import Flight, Program
+from lightning_fastpath.apply.snapshot import Snapshot
+from lightning_fastpath.apply.trial import Outcome
+from lightning_fastpath.apply.workshop import Subject, Workshop
+from lightning_fastpath.observe.watch import Arguments
+
+_MIN_CALLS, _MAX_CALLS = 3, 25
+_SECONDS = 0.2
+
+
+def eager_ms(workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]) -> float:
+    workshop.memory.clear_for_trial()
+    return outcome_ms(workshop, subject, arguments, used, Outcome(workshop.eager(subject)))
+
+
+def outcome_ms(
+    workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...], outcome: Outcome
+) -> float:
+    assert outcome.program is not None
+    runner, before = outcome.replayer or outcome.program, Snapshot(subject.state, workshop.device)
+    seconds: list[float] = []
+    try:
+        while len(seconds) <= _MIN_CALLS or (len(seconds) <= _MAX_CALLS and sum(seconds[1:]) < _SECONDS):
+            started = _now(workshop.device)
+            _call(outcome.program, lambda: runner.start(arguments.tensors, arguments.spec), used)
+            seconds.append(_now(workshop.device) - started)
+            before.restore()
+    finally:
+        before.restore()
+    return statistics.median(seconds[1:]) * 1e3
+
+
+def _call(program: Program, start: Callable[[], Flight | None], used: tuple[bool, ...]) -> None:
+    program.before_call()
+    flight = start()
+    assert flight is not None
+    flags = zip(flight.take_outputs(), used, flight.differentiable, strict=True)
+    gradients = [torch.ones_like(output) if wanted and possible else None for output, wanted, possible in flags]
+    if any(gradient is not None for gradient in gradients):
+        flight.backward(gradients)
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
