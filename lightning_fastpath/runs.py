@@ -39,7 +39,7 @@ class Measurement:
     memory_gib: tuple[float, ...] = ()  # the peak in each round
     value: int | None = None  # of what a sweep varies
     group: int | None = None  # the measurements of one group took turns, round by round
-    host_ms: tuple[float, ...] = ()  # a fixed Python loop after each round, which shows how busy the machine was
+    host_ms: tuple[float, ...] = ()  # a fixed Python loop around each round, which shows the pace of the machine
 
     def __post_init__(self) -> None:
         phases = [ms for series in self.phases_ms.values() for ms in series]

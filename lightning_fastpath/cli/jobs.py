@@ -1,6 +1,7 @@
 """What one process trains, from the words on the command line."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -42,10 +43,9 @@ def parse_target(text: str) -> tuple[str, str]:
     file, _, function = text.rpartition(":")
     if not file or not function.isidentifier():
         raise ConfigError(f"{text!r} names no function. Write FILE.py:FUNCTION, such as train.py:build.")
-    path = Path(file).expanduser()
-    if not path.is_file():
+    if not os.path.isfile(path := os.path.expanduser(file)):
         raise ConfigError(f"There is no file {file}. Check the path in FILE.py:FUNCTION.")
-    return str(path), function
+    return path, function
 
 
 def parse_assignments(texts: Sequence[str], flag: str) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def _variant(job: Job, text: str) -> Job:
     if re.match(r"\w+\s*=", text):
         assignments = re.split(r",(?=\s*\w+\s*=)", text)  # other commas belong to a list
         return replace(job, name=text, options=parse_assignments(assignments, "--variant"))
-    if text.endswith((".yaml", ".yml")) or Path(text).is_file():
+    if text.endswith((".yaml", ".yml")) or os.path.isfile(text):
         return replace(job, name=Path(text).stem, options=_json_ready(read_config(text), text))
     hint = nearest(text, ["eager", "fastpath", *COMPILE_MODES])
     raise ConfigError(f"Unknown variant {text!r}. {hint} FastPath's options also do, as KEY=VALUE,... or a YAML file.")

@@ -2,7 +2,6 @@
 
 import statistics
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -12,8 +11,6 @@ from typing import Any
 from lightning_fastpath.cli.jobs import Job
 from lightning_fastpath.cli.process import Worker, WorkerError, started
 from lightning_fastpath.runs import Kernel, Measurement
-
-_YARDSTICK_LOOPS = 400_000  # part of the record's format: host_ms of two runs are compared
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ class _Turns:
                 print(f"fastpath: {notes.job.label} has not finished warming up, and is timed anyway.", file=sys.stderr)
         for index in range(rounds):
             for notes, answer in self._each("round", backwards=index % 2 == 1):
-                notes.rounds.append({**answer, "host_ms": _yardstick_ms()})
+                notes.rounds.append(answer)
         for worker, notes in self._members:  # last, because a profiler slows its process for good
             try:
                 if not notes.has_failed:
@@ -111,13 +108,6 @@ class _Turns:
 def _progress(text: str) -> None:
     if sys.stderr.isatty():
         print(text, file=sys.stderr)
-
-
-def _yardstick_ms() -> float:
-    began, total = time.perf_counter(), 0
-    for number in range(_YARDSTICK_LOOPS):
-        total += number * number % 7
-    return (time.perf_counter() - began) * 1e3
 
 
 def _measurement(notes: _Notes, processes: int) -> Measurement:

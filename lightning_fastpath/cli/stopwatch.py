@@ -10,13 +10,14 @@ import torch
 
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.integrations.namespaces import Callback
-from lightning_fastpath.integrations.throughput import batch_size
 from lightning_fastpath.measure import profile
+from lightning_fastpath.measure.batches import load_of
 from lightning_fastpath.measure.environment import environment
 
 _MIN_WARM_UP_STEPS, _MAX_WARM_UP_STEPS = 5, 300
 _PROBE_STEPS = 3
-_ROUND_SECONDS = 0.25
+_ROUND_MS = 250
+_NOTABLE_WAIT = 0.05  # of a step
 _PROFILED_STEPS = 3
 
 Answer = dict[str, Any]
@@ -31,13 +32,11 @@ class Stopwatch(Callback):
         self._exchange, self._fastpath, self._steps = exchange, fastpath, steps or 0
         self._clock: profile.PhaseClock | None = None
         self._epoch_is_new = False
-        self._settling_steps = 1
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._device = trainer.strategy.root_device
-        # While it waits, a loader's queue fills up. Timing those batches would hide a slow loader.
         loader = trainer.train_dataloader
-        self._settling_steps += getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0)
+        self._queue = getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0)
         if not pl_module.automatic_optimization:  # another forward pass may follow an update
             for optimizer in trainer.optimizers:
                 optimizer.register_step_post_hook(lambda *_: self._mark("optimizer"))
@@ -73,8 +72,6 @@ class Stopwatch(Callback):
     def _serve(self) -> Script:
         answer = yield from self._warm_up()
         while (request := self._exchange(answer)) != "finish":
-            for _ in range(self._settling_steps):
-                yield
             answer = yield from (self._round() if request == "round" else self._profile())
         return {}
 
@@ -86,12 +83,7 @@ class Stopwatch(Callback):
         seconds = profile.synchronized_time(self._device) - started
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # what compiling has reserved is no part of a steady step
-        yield
-        probed = profile.synchronized_time(self._device)
-        for _ in range(_PROBE_STEPS):
-            yield
-        step_seconds = (profile.synchronized_time(self._device) - probed) / _PROBE_STEPS
-        self._steps = self._steps or max(2, math.ceil(_ROUND_SECONDS / step_seconds))
+        yield from self._size_rounds()
         return {
             "warm_up_s": seconds,
             "is_warm": self._is_warm,
@@ -101,33 +93,51 @@ class Stopwatch(Callback):
 
     @property
     def _is_warm(self) -> bool:
-        return bool(getattr(self._fastpath, "warmed_up", True))
+        return self._fastpath is None or self._fastpath.warmed_up
+
+    def _size_rounds(self) -> Generator[None, Any, None]:
+        """While a Trainer waits, its loader's queue fills up. Timing those batches would hide a slow loader."""
+        yield from _skip(2 * self._queue + 1)
+        phases = (yield from self._timed(max(_PROBE_STEPS, self._queue)))["phases_ms"]
+        step_ms = sum(phases.values())
+        queue = self._queue if phases["data_wait"] > _NOTABLE_WAIT * step_ms else 0
+        self._settling_steps = 2 * queue + 1
+        burst = queue or 1  # workers deliver together, so only whole queues give a fair mean
+        self._steps = self._steps or max(2, math.ceil(_ROUND_MS / step_ms / burst) * burst)
 
     def _round(self) -> Script:
+        host_ms = profile.yardstick_ms()
+        yield from _skip(self._settling_steps)
         profile.reset_peak_memory(self._device)
+        timed = yield from self._timed(self._steps)
+        memory = profile.recent_peak_memory_gib(self._device)
+        return {**timed, "memory_gib": memory, "host_ms": (host_ms + profile.yardstick_ms()) / 2}
+
+    def _timed(self, steps: int) -> Script:
         clock = self._clock = profile.PhaseClock(self._device)
         sizes = []
-        for _ in range(self._steps):
-            sizes.append(batch_size((yield)))
+        for _ in range(steps):
+            sizes.append(load_of((yield)).samples)
         self._clock = None
         spans = clock.spans_ms()
-        phases = {phase: sum(spans[phase]) / self._steps for phase in ("forward", "backward", "optimizer")}
+        phases = {phase: sum(spans[phase]) / steps for phase in ("forward", "backward", "optimizer")}
         phases["data_wait"] = statistics.fmean(spans["data_wait"] or [0.0])
-        return {
-            "phases_ms": phases,
-            "samples": None if None in sizes else statistics.fmean(size or 0 for size in sizes),
-            "memory_gib": profile.recent_peak_memory_gib(self._device),
-        }
+        return {"phases_ms": phases, "samples": None if None in sizes else statistics.fmean(n or 0 for n in sizes)}
 
     def _profile(self) -> Script:
+        yield from _skip(self._settling_steps)
         profiles = []
         # Other programs disturb a CPU's operators, but not a GPU's kernels, whose profiler dislikes being restarted.
         for _ in range(1 if self._device.type == "cuda" else 3):
             steps = min(self._steps, _PROFILED_STEPS)
             profile.synchronized_time(self._device)
             with profile.profiler(self._device) as profiler:
-                for _ in range(steps):
-                    yield
+                yield from _skip(steps)
                 profile.synchronized_time(self._device)
             profiles.append([asdict(kernel) for kernel in profile.kernel_times(profiler, self._device, steps)])
         return {"profiles": profiles}
+
+
+def _skip(steps: int) -> Generator[None, Any, None]:
+    for _ in range(steps):
+        yield

@@ -14,11 +14,21 @@ from torch.profiler import ProfilerActivity
 from lightning_fastpath.measure.timing import peak_memory_gib
 from lightning_fastpath.runs import Kernel
 
+_YARDSTICK_LOOPS = 200_000  # part of the record's format, since two runs' host_ms are compared
+
 
 def synchronized_time(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
+
+
+def yardstick_ms() -> float:
+    """The time of fixed work that no library has a part in. Cores differ in pace, so call it in the timed thread."""
+    began, total = time.perf_counter(), 0
+    for number in range(_YARDSTICK_LOOPS):
+        total += number * number % 7
+    return (time.perf_counter() - began) * 1e3
 
 
 class PhaseClock:
@@ -71,6 +81,8 @@ def kernel_times(profile: torch.profiler.profile, device: torch.device, steps: i
 def _operator_name(event: Any) -> str:
     if "Compiled" in event.key:  # Inductor's C++ kernels have no events, and their graph's name is a hash
         return "(compiled code)"
+    if event.key.startswith("enumerate(DataLoader)"):
+        return "(data loader)"
     if event.is_user_annotation:  # Optimizer.step's spans the whole closure, so its name would mislead
         return "(Python between operators)"
     return str(event.key).removeprefix("autograd::engine::evaluate_function: ")

@@ -20,6 +20,8 @@ _SUMMARY_LABELS = {
     "largest_difference": "largest difference from eager",
     "peak_memory_gib": "peak memory, GiB",
     "warm_up_s": "warm-up, s",
+    "validation_s": "validation, s",
+    "checkpoint_s": "checkpoints, s",
     "data_wait_share": "share of data wait",
 }
 
@@ -28,11 +30,10 @@ def describe(run: Run) -> list[Section]:
     settings = "".join(f", {key}={value}" for key, value in run.settings.items())
     sections = [Section(f"{run.command} {run.name}", (f"{run.created}{settings}",))]
     if run.swept and cliffs.curves(run):
-        sections += _sweep(run)
+        sections += [*_sweep(run), *_decisions(run)]
     else:
         sections += [Section("Step times", tuple(_step_times(run))), Section("Breakdown", tuple(_breakdown(run)))]
-        sections += [_kernels(each) for each in run.variants if each.kernels]
-    sections += _decisions(run)
+        sections += [*_decisions(run), *(_kernels(each) for each in run.variants if each.kernels)]
     known = [(key, str(value)) for key, value in run.environment.items() if value is not None]
     return [section for section in (*sections, Section("Environment", (Table((), known),))) if section.parts]
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 FORWARD_MS, BACKWARD_MS, OPTIMIZER_MS, LOADER_MS = 20, 40, 10, 5
+SLOW_LOADER_MS = 80
 
 
 def sleep(ms):
@@ -59,6 +60,17 @@ def collate(rows):
 
 def sleeper(batch_size=4, diary=None):
     return Sleeper(diary), DataLoader(torch.randn(5 * batch_size, 3), batch_size, collate_fn=collate)
+
+
+def collate_slowly(rows):
+    sleep(SLOW_LOADER_MS)
+    return {"x": torch.stack(rows)}
+
+
+def slow_loader():
+    module = Sleeper()
+    module.training_step = lambda batch, batch_idx: module.net(batch["x"]).sum()
+    return module, DataLoader(torch.randn(400, 3), 4, num_workers=1, collate_fn=collate_slowly)
 
 
 def manual():

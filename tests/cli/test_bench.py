@@ -1,5 +1,6 @@
 import itertools
 import sys
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -63,11 +64,13 @@ class Script:
 
     def exchange(self, answer):
         self.answers.append(answer)
+        time.sleep(0.2)  # another variant's turn
         return next(self.requests)
 
 
 @pytest.fixture
 def train(monkeypatch, tmp_path):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that the worker's seed is gone before the next test
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
 
@@ -94,6 +97,11 @@ def test_each_phase_gets_its_own_time(train, device, function, passes):
     assert min(sum(answer["phases_ms"].values()) for answer in answers) < sum(expected.values()) * 1.9
 
 
+def test_batches_that_were_loaded_between_rounds_do_not_hide_a_slow_loader(train):
+    answers = train("slow_loader", "round", "round", "round")
+    assert median(sum(answer["phases_ms"].values()) for answer in answers) > models.SLOW_LOADER_MS * 0.8
+
+
 def test_a_pytorch_lightning_module_gets_its_own_trainer(train):
     pytest.importorskip("pytorch_lightning")
     (answer,) = train("other_namespace", "round", options={"backend": "eager"})
@@ -109,7 +117,7 @@ def test_a_slower_layer_norm_backward_comes_first(train, device):
         return [Kernel(**kernel) for kernel in answer["profiles"][-1]]
 
     first = ranked_changes(kernels(1), kernels(100), slower=True)[0]
-    assert any(part in first.name for part in ("layer_norm_backward", "layer_norm_grad", "GammaBetaBackward"))
+    assert any(part in first.name for part in ("layer_norm_backward", "layer_norm_grad", "GammaBeta"))
     assert first.after.calls > 50 * first.before.calls > 0
 
 
@@ -181,7 +189,7 @@ def test_groups_and_fresh_processes_follow_each_other_and_a_failed_profile_keeps
             if request == "profile":
                 raise WorkerError("no profiler.")
             warm_up = {"warm_up_s": 1, "is_warm": True, "environment": {}, "report": None}
-            return {**warm_up, "phases_ms": {"forward": self.serial}, "samples": None, "memory_gib": None}
+            return {**warm_up, "phases_ms": {"forward": self.serial}, "samples": None, "memory_gib": None, "host_ms": 1}
 
     @contextmanager
     def started(job, verbose):
