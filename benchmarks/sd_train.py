@@ -18,7 +18,7 @@ JOBS = [Job(workload, peer, "benchmarks.sd_train_worker") for workload in WORKLO
 def table(record: dict[str, Any]) -> str:
     rows = {(row["workload"], row["peer"]): row for row in record["results"]}
     lines = [
-        "| Precision | Run | Step, ms | Speed-up | Mean loss, first ten steps | Last ten | Largest gap to eager's loss |",
+        "| Precision | Run | Step, ms | Speed-up | Mean loss, first ten steps | Last ten | Largest gap to eager |",
         "|---|---|--:|--:|--:|--:|--:|",
     ]
     for workload, peer in itertools.product(WORKLOADS, sorted(PEERS)):

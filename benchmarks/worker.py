@@ -19,8 +19,8 @@ from benchmarks.peers import PEERS, Unavailable
 from benchmarks.workloads import WORKLOADS
 from lightning_fastpath import FastPath
 
-WARM_UP_STEPS = 10
-SETTLING_STEPS = 4
+WARM_UP_STEPS = 4
+SETTLING_STEPS = 10
 WINDOWS = 5
 WINDOW_SECONDS = 0.5
 PROFILED_STEPS = 2
@@ -29,7 +29,7 @@ PROFILED_STEPS = 2
 class Stopwatch(L.Callback):
     """Resumes its script after every step."""
 
-    def __init__(self, folder: Path, profile: bool, warm_up_steps: int = WARM_UP_STEPS) -> None:
+    def __init__(self, folder: Path, profile: bool, warm_up_steps: int) -> None:
         self._folder, self._fastpath = folder, None
         self._script = self._run(profile, warm_up_steps)
 
@@ -47,13 +47,14 @@ class Stopwatch(L.Callback):
         started, losses = _now(), []
         for _ in range(warm_up_steps):
             losses.append((yield).item())
-        result = {"warm_up_s": _now() - started, "warm_up_losses": losses}
+        compiling = _now() - started
         (self._folder / "ready").touch()
         sys.stdin.readline()
         started = _now()
         while self._fastpath and not self._fastpath.warmed_up:  # it times itself against eager, and needs the machine
             yield
-        result.update(warm_up_s=result["warm_up_s"] + _now() - started, warm_up_reserved_gib=_peak_reserved_gib())
+        result = {"warm_up_s": compiling + _now() - started, "warm_up_losses": losses}
+        result["warm_up_reserved_gib"] = _peak_reserved_gib()
 
         steps = math.ceil(WINDOW_SECONDS * 1e3 / (yield from _milliseconds_a_step(SETTLING_STEPS)))
         windows = []
@@ -130,7 +131,10 @@ def measure(workload_name: str, peer: str, folder: Path, profile: bool) -> None:
         devices=1,
         max_epochs=1,
         logger=TensorBoardLogger(folder),
-        callbacks=[Stopwatch(folder, profile, max(WARM_UP_STEPS, 2 * workload.batches)), *extra.pop("callbacks", [])],
+        callbacks=[
+            Stopwatch(folder, profile, 2 * workload.batches if workload.varies else WARM_UP_STEPS),
+            *extra.pop("callbacks", []),
+        ],
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -1,12 +1,15 @@
 """Each known cause of a slow run is named where it is present, and only there."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_fastpath import FastPath
+from lightning_fastpath import FastPath, accelerate
+from lightning_fastpath.api import report
 from lightning_fastpath.integrations import closing
 from tests.training import Block, ConvNet, Target, Task, fit
 
@@ -92,3 +95,17 @@ def test_an_operator_that_inductor_has_no_code_for(device):
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_whole_run_in_fp32_on_a_gpu(device):
     assert list(causes(Task, target=Target(device))) == ["fp32"]
+
+
+def test_a_warning_does_not_cut_a_block_and_is_still_issued():
+    class Warns(Block):
+        def forward(self, x):
+            x = super().forward(x)
+            warnings.warn("slow path", UserWarning, stacklevel=1)
+            return x.tanh()
+
+    net = accelerate(ConvNet(Warns), backend="aot_eager")
+    with pytest.warns(UserWarning, match="slow path"):
+        for _ in range(4):
+            net(torch.ones(1, 3, 6, 6))
+    assert report(net).regions[0].compiled_blocks == 2 and not report(net).causes

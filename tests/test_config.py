@@ -2,7 +2,7 @@ import pytest
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.errors import ConfigError
-from tests.training import Task, fit
+from tests.training import ROOT, Task, fit
 
 
 @pytest.mark.parametrize(
@@ -73,3 +73,27 @@ def test_backend_options_reach_the_backend():
 
     fit(Task, FastPath(backend=backend, backend_options={"level": 3})).assert_fast()
     assert seen == [{"level": 3}]
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs/fastpath").iterdir()), ids=lambda path: path.stem)
+def test_each_ready_config_sets_options(path):
+    assert FastPath.from_config(path)._options != FastPath()._options
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("True", 300),
+        ('"true"', 300),
+        ("on", 300),
+        ("1", 300),
+        ("90", 90),
+        ('"90"', 90),
+        ("off", None),
+        ('"0"', None),
+        ("", None),
+    ],
+)
+def test_tune_as_people_type_it(tmp_path, text, seconds):
+    (tmp_path / "config.yaml").write_bytes(f"\ufefffastpath:\r\n  tune: {text}\r\n  plan:\r\n".encode())
+    assert FastPath.from_config(tmp_path / "config.yaml")._options.tune_seconds == seconds

@@ -21,10 +21,10 @@ torch.testing.assert_close(fast.decoder.state_dict(), plain.decoder.state_dict()
 """
 
 
-def python(environment, *arguments):
+def python(environment, *arguments, **extra):
     command = [Path(ENVIRONMENTS, environment, "bin/python"), *arguments]
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    run = subprocess.run(command, env={**variables, "OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+    run = subprocess.run(command, env={**variables, "OMP_NUM_THREADS": "1", **extra}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
 
 
@@ -62,3 +62,13 @@ def test_stable_diffusion_trains_as_before_with_options_from_a_mapping():
     )
     assert set(regions) == {"model.encode_first_stage", "model.cond_stage_model.transformer", "model.apply_model"}
     assert all(region["compiled_blocks"] > 1 for region in regions.values())
+
+
+def test_nemos_own_inductor_keeps_the_unet_and_a_ready_config_sets_the_rest():
+    ready = ["--config-dir", ROOT / "configs", "+fastpath=no_compiler"]
+    overrides = ["model.inductor=true", "trainer.max_steps=10", f"+exp_manager.explicit_log_dir={Path.cwd()}"]
+    python("nemo2", ROOT / "examples/nemo/stable_diffusion.py", *ready, *overrides, TORCH_COMPILE_DISABLE="1")
+    report = json.loads(Path("summary.json").read_text())["report"]
+    active = {each["path"]: each["backend"] for each in report["regions"] if each["status"] == "active"}
+    assert active["model.encode_first_stage"] == "eager" and not any("apply_model" in path for path in active)
+    assert any("diffusion_model" in row["path"] and "compiled it" in row["reason"] for row in report["skipped"])

@@ -21,12 +21,14 @@ from lightning_fastpath import __version__
 from lightning_fastpath.backends import GraphCompiler
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.errors import summarize
+from lightning_fastpath.observe.intercept import Swap, swapped
 from lightning_fastpath.precision import autocast, autocast_dtype
 from lightning_fastpath.rewrites.protocol import Deferred, GraphPass, count, resolve
 
 COMPILED_BLOCKS = "compiled_blocks"
 MAX_COMPILES = {False: 64, True: 16}  # for each class of block, by whether shapes are dynamic
 _serial_numbers = itertools.count()
+_warn = warnings.warn
 
 
 def _in_precision(
@@ -55,11 +57,17 @@ class Ledger:
     left_to_eager: set[str] = field(default_factory=set)  # operators
 
 
+def _warn_unless_traced(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
+    """Dynamo's own setting for this makes torch 2.11 log a traceback for each compile."""
+    if not torch.compiler.is_dynamo_compiling():
+        _warn(message, category, stacklevel + 1, *args, **kwargs)
+
+
 class BlockCompiler:
     def __init__(self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool, may_branch: bool) -> None:
         self._compiler, self._passes, self._dynamic = compiler, passes, dynamic
         # A warning would cut its block in two. On a path that cannot branch, the eager steps have issued it already.
-        self._ignored = set() if may_branch else {warnings.warn}
+        self._quiet: list[Swap] = [] if may_branch else [(vars(warnings), "warn", _warn_unless_traced)]
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
         self._graph_runs = 0
         self._ledger = Ledger()
@@ -68,10 +76,10 @@ class BlockCompiler:
     def settings(self, ledger: Ledger) -> Iterator[None]:
         self._ledger = ledger
         with (
+            swapped(self._quiet),
             torch._dynamo.config.patch(
                 recompile_limit=MAX_COMPILES[self._dynamic],
                 optimize_ddp=False,
-                ignore_logging_functions=torch._dynamo.config.ignore_logging_functions | self._ignored,
                 skip_fsdp_guards=False,  # blocks share code, so it has to be told apart by their weights
             ),
             torch._functorch.config.patch(

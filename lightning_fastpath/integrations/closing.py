@@ -1,19 +1,17 @@
 """What a ``fit`` leaves behind: the summary, its text in TensorBoard, and the run record."""
 
 import math
-import os
 import statistics
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightning_fastpath import runs
 from lightning_fastpath.errors import FastPathWarning, summarize
-from lightning_fastpath.integrations import internals
+from lightning_fastpath.integrations import internals, loggers
 from lightning_fastpath.integrations.referee import Referee
 from lightning_fastpath.measure.environment import environment, usable_cores
 from lightning_fastpath.measure.timing import peak_memory_gib
@@ -68,21 +66,12 @@ def _causes(trainer: Any, summary: Summary) -> list[Decision]:
     return causes
 
 
-def log_folder(trainer: Any) -> Path | None:
-    """Not ``trainer.log_dir``, which is a collective."""
-    for logger in trainer.loggers:
-        folder = getattr(logger, "log_dir", None) or logger.save_dir
-        if isinstance(folder, str | os.PathLike) and "://" not in str(folder):
-            return Path(folder)
-    return None
-
-
 def publish(report: Report, trainer: Any, referee: Referee) -> None:
     """Training is done by now, and must not be lost to a full disk."""
     try:
         for logger in trainer.loggers:
-            internals.log_text(logger, "fastpath/report", str(report), internals.logging_step(trainer))
-        if folder := log_folder(trainer):
+            loggers.log_text(logger, "fastpath/report", str(report), internals.logging_step(trainer))
+        if folder := loggers.folder_of(trainer):
             _record(report, trainer, referee).save(folder / runs.FILE_NAME)
     except Exception as error:
         warnings.warn(f"FastPath could not save its report ({summarize(error)})", FastPathWarning, stacklevel=1)

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_fastpath.config import Options
-from lightning_fastpath.integrations.closing import log_folder, with_summary
+from lightning_fastpath.integrations.closing import with_summary
+from lightning_fastpath.integrations.loggers import folder_of
 from lightning_fastpath.integrations.meter import StepMeter
 from lightning_fastpath.integrations.referee import Referee
 from lightning_fastpath.integrations.run import Run
@@ -18,7 +19,7 @@ class Fit:
         self._trainer, self.meter = trainer, meter
         module, device = trainer.lightning_module, trainer.strategy.root_device
         saves = trainer.is_global_zero and options.tune_seconds is not None
-        folder = (log_folder(trainer) or Path(trainer.default_root_dir)) if saves else None
+        folder = (folder_of(trainer) or Path(trainer.default_root_dir)) if saves else None
         advisor = create_advisor(module, options, device, folder, sets_threads=True)
         try:
             self.run = Run(trainer, options, advisor)

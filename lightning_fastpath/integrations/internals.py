@@ -136,30 +136,6 @@ def data_parallel_size(trainer: Any) -> int:
     return int(sampler.get("num_replicas") or trainer.world_size)
 
 
-def scalar_writer(logger: Any) -> Callable[[dict[str, float], int], None]:
-    """TensorBoard's logger writes an event for each scalar, and reopens its file each time. One can hold them all."""
-    is_stock = any(type(logger) is namespace.loggers.TensorBoardLogger for namespace in NAMESPACES)
-    if not is_stock or logger._prefix or type(logger.experiment).__module__ != "torch.utils.tensorboard.writer":
-        return lambda scalars, step: logger.log_metrics(scalars, step=step)
-    from tensorboard.compat.proto.event_pb2 import Event
-
-    board = logger.experiment
-
-    def write(scalars: dict[str, float], step: int) -> None:
-        event = Event()
-        for tag, value in scalars.items():
-            event.summary.value.add(tag=tag, simple_value=value)
-        board._get_file_writer().add_event(event, step)
-
-    return write
-
-
-def log_text(logger: Any, tag: str, text: str, step: int) -> None:
-    """Indented, because TensorBoard reads Markdown."""
-    if any(isinstance(logger, namespace.loggers.TensorBoardLogger) for namespace in NAMESPACES):
-        logger.experiment.add_text(tag, "\n".join(f"    {line}" for line in text.splitlines()), step)
-
-
 def calling_before_fetch(trainer: Any, notify: Callable[[], None]) -> AbstractContextManager[None]:
     """No hook lies before the data loader. The loop hands this method to its fetcher at the start of each epoch."""
     loop = trainer.fit_loop.epoch_loop

@@ -1,7 +1,8 @@
 """Times every optimizer step of a ``fit``."""
 
+import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from lightning_fastpath.integrations import internals
@@ -9,13 +10,15 @@ from lightning_fastpath.integrations.namespaces import Callback
 from lightning_fastpath.measure.batches import Load, load_of
 from lightning_fastpath.measure.timing import StepClock, StepTime
 
+_SECONDS_BETWEEN_READINGS = 1.0  # reading and logging many steps at once costs a fraction of doing so for each
+
 
 class StepMeter(Callback):
     def __init__(self) -> None:
         self._clock: StepClock | None = None
         self._listener: Callable[[StepTime], None] | None = None
         self._cleanup = ExitStack()
-        self._updates = 0
+        self._updates, self._next_reading = 0, 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_clock": None, "_listener": None, "_cleanup": ExitStack()}
@@ -37,7 +40,8 @@ class StepMeter(Callback):
             manual = not pl_module.automatic_optimization and trainer.global_step > 0
             if updated if manual else internals.step_is_complete(trainer):
                 self._clock.step_ends(internals.logging_step(trainer))
-            self._collect(trainer)
+            if time.monotonic() >= self._next_reading:
+                self._collect(trainer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._pause("validation")
@@ -54,6 +58,8 @@ class StepMeter(Callback):
         self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        with suppress(RuntimeError):  # the device may be what has failed
+            self._collect(trainer)
         self._stop()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -62,13 +68,15 @@ class StepMeter(Callback):
     def _flops_of(self, load: Load) -> float | None:
         return None
 
-    def _on_step(self, trainer: Any, time: StepTime) -> None:
+    def _on_steps(self, trainer: Any, steps: list[StepTime]) -> None:
         if self._listener:
-            self._listener(time)
+            for step in steps:
+                self._listener(step)
 
     def _collect(self, trainer: Any, wait: bool = False) -> None:
-        for time in self._clock.finished(wait) if self._clock else ():
-            self._on_step(trainer, time)
+        if steps := list(self._clock.finished(wait)) if self._clock else []:
+            self._next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
+            self._on_steps(trainer, steps)
 
     def _pause(self, cause: str) -> None:
         if self._clock:

@@ -145,6 +145,8 @@ class FastPath(Callback, internals.PluginStandIn):
         self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit:
+            self._fit.meter.on_exception(trainer, pl_module, exception)
         self._stop()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -114,4 +114,4 @@ class Referee:
 
 
 def _median(times: list[StepTime] | None) -> float | None:
-    return statistics.median(time.milliseconds for time in times) if times else None
+    return statistics.median(time.milliseconds for time in times) if times and len(times) >= race.TIMED_STEPS else None

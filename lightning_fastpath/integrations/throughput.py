@@ -5,14 +5,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning_fastpath.errors import ConfigError, FastPathWarning, summarize
-from lightning_fastpath.integrations import internals
+from lightning_fastpath.integrations import internals, loggers
 from lightning_fastpath.integrations.meter import StepMeter
 from lightning_fastpath.measure import flops
 from lightning_fastpath.measure.batches import Load
 from lightning_fastpath.measure.timing import StepTime, peak_memory_gib
 from lightning_fastpath.observe.calls import is_precompiled
-
-_MEMORY_EVERY = 32  # steps, after as many at the start. Reading it costs more than all else
 
 
 class ThroughputLogger(StepMeter):
@@ -31,20 +29,19 @@ class ThroughputLogger(StepMeter):
         self._given_peak = peak_tflops
         self._counting = ExitStack()
         self._counter: flops.FlopCounter | None = None
-        self._memory: float | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_counting": ExitStack(), "_counter": None, "_writers": []}
+        return {**super().__getstate__(), "_counting": ExitStack(), "_counter": None, "_loggers": []}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
-        self._writers = [internals.scalar_writer(each) for each in trainer.loggers] if trainer.is_global_zero else []
-        self._replicas, self._steps = internals.data_parallel_size(trainer), 0
+        self._loggers = list(trainer.loggers) if trainer.is_global_zero else []
+        self._replicas = internals.data_parallel_size(trainer)
         in_16_bits = "16" in str(trainer.precision)
         self._peak = self._given_peak or (flops.peak_tflops(trainer.strategy.root_device) if in_16_bits else None)
         self._sample_flops: dict[tuple[int, ...], float] = {}  # by a sample's shape
         hidden = internals.unsupported_engine(trainer) or any(map(is_precompiled, pl_module.modules()))
-        self._counter = flops.FlopCounter() if self._writers and self._peak and not hidden else None
+        self._counter = flops.FlopCounter() if self._loggers and self._peak and not hidden else None
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
@@ -61,13 +58,21 @@ class ThroughputLogger(StepMeter):
         each = self._sample_flops.get(load.sample_shape)
         return each * load.samples if each and load.samples else None
 
-    def _on_step(self, trainer: Any, time: StepTime) -> None:
-        super()._on_step(trainer, time)
-        if not self._writers:
+    def _on_steps(self, trainer: Any, steps: list[StepTime]) -> None:
+        super()._on_steps(trainer, steps)
+        if not self._loggers:
             return
-        self._steps += 1
-        if self._steps <= _MEMORY_EVERY or self._steps % _MEMORY_EVERY == 0:
-            self._memory = peak_memory_gib(trainer.strategy.root_device)
+        memory = peak_memory_gib(trainer.strategy.root_device)
+        rows = [(time.step, self._scalars(time, memory)) for time in steps]
+        for logger in self._loggers:
+            try:
+                loggers.log_scalars(logger, rows)
+            except Exception as error:
+                self._loggers = [each for each in self._loggers if each is not logger]
+                message = f"A logger refused the throughput, and gets no more of it ({summarize(error)})"
+                warnings.warn(message, FastPathWarning, stacklevel=1)
+
+    def _scalars(self, time: StepTime, memory: float | None) -> dict[str, float]:
         per_second = 1e3 / time.milliseconds if time.milliseconds > 0 else None
         values = {
             "fastpath/step_time_ms": time.milliseconds,
@@ -75,16 +80,9 @@ class ThroughputLogger(StepMeter):
             "fastpath/samples_per_sec": per_second and time.samples and time.samples * self._replicas * per_second,
             "fastpath/tokens_per_sec": per_second and time.tokens and time.tokens * self._replicas * per_second,
             "fastpath/mfu": per_second and time.flops and self._peak and time.flops * per_second / (self._peak * 1e12),
-            "fastpath/peak_memory_gib": self._memory,
+            "fastpath/peak_memory_gib": memory,
         }
-        scalars = {name: value for name, value in values.items() if value is not None}
-        for write in self._writers:
-            try:
-                write(scalars, time.step)
-            except Exception as error:
-                self._writers = [each for each in self._writers if each is not write]
-                message = f"A logger refused the throughput, and gets no more of it ({summarize(error)})"
-                warnings.warn(message, FastPathWarning, stacklevel=1)
+        return {name: value for name, value in values.items() if value is not None}
 
     def _stop(self) -> None:
         self._counting.close()

@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 from lightning_fastpath import FastPath, ThroughputLogger
+from lightning_fastpath.integrations import loggers
 from lightning_fastpath.measure.batches import load_of
 from lightning_fastpath.measure.flops import peak_tflops
 from tests.training import Scalars, Target, Task, batches, fit
@@ -68,6 +69,7 @@ def test_every_step_reaches_tensorboard_and_a_second_logger(device):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     board, other = TensorBoardLogger("logs"), Scalars()
+    assert loggers._event_file(board)
     fit(Task, FastPath(backend="eager"), Target(device), logger=[board, other])
     events = EventAccumulator(board.log_dir).Reload()
     for name in ("step_time_ms", "samples_per_sec", "data_wait_ms", "peak_memory_gib"):

@@ -1,0 +1,62 @@
+"""Writing to the Trainer's loggers."""
+
+import io
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning_fastpath.integrations.namespaces import NAMESPACES
+
+Rows = Sequence[tuple[int, dict[str, float]]]  # steps with their scalars
+
+
+def folder_of(trainer: Any) -> Path | None:
+    """The first local folder of logs. Not ``trainer.log_dir``, which is a collective."""
+    for logger in trainer.loggers:
+        folder = getattr(logger, "log_dir", None) or logger.save_dir
+        if isinstance(folder, str | os.PathLike) and "://" not in str(folder):
+            return Path(folder)
+    return None
+
+
+def log_text(logger: Any, tag: str, text: str, step: int) -> None:
+    """Indented, because TensorBoard reads Markdown."""
+    if any(isinstance(logger, namespace.loggers.TensorBoardLogger) for namespace in NAMESPACES):
+        logger.experiment.add_text(tag, "\n".join(f"    {line}" for line in text.splitlines()), step)
+
+
+def log_scalars(logger: Any, rows: Rows) -> None:
+    if path := _event_file(logger):
+        _append_events(path, rows)
+        return
+    for step, scalars in rows:
+        logger.log_metrics(scalars, step=step)
+
+
+def _event_file(logger: Any) -> str | None:
+    """Only where TensorBoard itself appends by opening the file anew, as it does for each scalar."""
+    if not any(type(logger) is namespace.loggers.TensorBoardLogger for namespace in NAMESPACES):
+        return None
+    try:
+        writer = logger.experiment._get_file_writer().event_writer
+        appends = type(writer._general_file_writer.fs).__name__ == "LocalFileSystem"
+        return writer._file_name if appends and not logger._prefix else None
+    except AttributeError:
+        return None
+
+
+def _append_events(path: str, rows: Rows) -> None:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    records = io.BytesIO()
+    writer, now = RecordWriter(records), time.time()
+    for step, scalars in rows:
+        event = Event(wall_time=now, step=step)
+        for tag, value in scalars.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        writer.write(event.SerializeToString())
+    with open(path, "ab") as file:
+        file.write(records.getvalue())
