@@ -83,6 +83,8 @@ def _details(compared: Comparison) -> Iterator[Part]:
         yield f"A step has {sizes[0]:g} samples in A and {sizes[1]:g} in B. Per sample, the change is {per_sample}."
     if abs(compared.host_ratio - 1) > _NOTABLE_HOST_CHANGE:
         yield f"Fixed work took {compared.host_ratio - 1:+.0%} in B: the machine's pace changed. That counts as noise."
+    if compared.change.verdict != "within noise" and not (before.host_ms and after.host_ms):
+        yield "A fit does not record how busy the machine was. If it is shared, confirm this with `fastpath bench`."
     if not compared.kernels:
         yield "Kernel times are missing from one or both. `fastpath bench` records them."
     elif compared.change.verdict != "within noise":  # a ranking of noise would only send people searching

@@ -65,7 +65,9 @@ def test_variants_are_matched_by_name_or_picked(capsys):
     out = run(capsys, "compare", "a:1.json", "logs")[1]
     assert out.startswith("fastpath: within noise")
     assert "In one run only: eager, compile" in out
-    assert run(capsys, "compare", "a:1.json:eager", "logs")[1].startswith("eager -> fastpath: faster, -50.0%")
+    assert "how busy" not in out
+    out = run(capsys, "compare", "a:1.json:eager", "logs")[1]
+    assert out.startswith("eager -> fastpath: faster, -50.0%") and "how busy" in out
     assert_refused(capsys, "compare", "a:1.json:eagre", "logs", saying="Did you mean 'eager'")
     record(measurement(5, "other")).save("other.json")
     assert_refused(capsys, "compare", "a:1.json", "other.json", saying="RUN:VARIANT")
