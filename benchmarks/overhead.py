@@ -6,7 +6,6 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +43,17 @@ class Steady(L.Callback):
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
         step = trainer.global_step
         if self.first is None and step > 5 and all(getattr(each, "warmed_up", True) for each in trainer.callbacks):
+            self._log_all(trainer)
             self.first, self.started = step, _now()
         elif self.first is not None and step == self.first + self.steps:
-            trainer.logger.experiment.flush()  # so that its writer thread's work is counted
+            self._log_all(trainer)
             self.step_ms, trainer.should_stop = (_now() - self.started) * 1e3 / self.steps, True
+
+    def _log_all(self, trainer: L.Trainer) -> None:
+        """So that the logging of just the timed steps is timed."""
+        for callback in trainer.callbacks:
+            if isinstance(callback, ThroughputLogger):
+                callback._collect(trainer, wait=True)
 
 
 def _now() -> float:
@@ -66,26 +72,28 @@ def step_ms(width: int, samples: int, steps: int, callbacks: list[L.Callback]) -
     return steady.step_ms
 
 
-def in_turns(rounds: int, sizes: tuple[int, int, int], callback: Callable[[], L.Callback]) -> dict[str, list[float]]:
-    times: dict[str, list[float]] = {"without": [], "with": []}
+def in_turns(rounds: int, sizes: tuple[int, int, int], *callbacks: type[L.Callback]) -> dict[str, list[float]]:
+    setups = {"nothing": [], **{callback.__name__: [callback] for callback in callbacks}}
+    times: dict[str, list[float]] = {name: [] for name in setups}
     for round_ in range(rounds):
-        for name in sorted(times, reverse=round_ % 2 == 1):
-            times[name].append(step_ms(*sizes, [callback()] if name == "with" else []))
+        for name in sorted(setups, reverse=round_ % 2 == 1):
+            times[name].append(step_ms(*sizes, [callback() for callback in setups[name]]))
     return times
 
 
-def table(record: dict[str, Any]) -> str:
+def table(records: list[dict[str, Any]]) -> str:
     lines = [
-        "| Device | Added | Step without, ms | With, ms | Median difference, µs | Ratio, by round |",
-        "|---|---|--:|--:|--:|--:|",
+        "| Device | Model | Added | Step without, ms | Cost, µs | Ratio, median and range |",
+        "|---|---|---|--:|--:|--:|",
     ]
-    for name in ("FastPath()", "ThroughputLogger()"):
-        without, added = record[name]["without"], record[name]["with"]
-        ratios = [b / a for a, b in zip(without, added, strict=True)]
-        difference = statistics.median(b - a for a, b in zip(without, added, strict=True)) * 1e3
-        spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-        cells = [f"{statistics.median(without):.2f}", f"{statistics.median(added):.2f}", f"{difference:.0f}", spread]
-        lines.append("| " + " | ".join([record["environment"]["device"], f"`{name}`", *cells]) + " |")
+    for record, model in itertools.product(records, ("products", "trivial")):
+        without = record[model]["nothing"]
+        for name, added in list(record[model].items())[1:]:
+            ratios = [b / a for a, b in zip(without, added, strict=True)]
+            cost = statistics.median(b - a for a, b in zip(without, added, strict=True)) * 1e3
+            spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+            cells = [model, f"`{name}()`", f"{statistics.median(without):.2f}", f"{cost:.0f}", spread]
+            lines.append("| " + " | ".join([record["environment"]["device"], *cells]) + " |")
     return "\n".join(lines)
 
 
@@ -96,12 +104,12 @@ def main() -> None:
     arguments = parser.parse_args()
     record = {
         "environment": environment(),
-        "FastPath()": in_turns(arguments.rounds, (2048, 8192, 40) if ON_GPU else (512, 2048, 30), FastPath),
-        "ThroughputLogger()": in_turns(3 * arguments.rounds, (8, 8, 150), ThroughputLogger),
+        "products": in_turns(arguments.rounds, (2048, 8192, 40) if ON_GPU else (512, 2048, 30), FastPath),
+        "trivial": in_turns(3 * arguments.rounds, (8, 8, 200), L.Callback, ThroughputLogger),
     }
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     arguments.output.write_text(json.dumps(record, indent=1) + "\n")
-    print(table(record))
+    print(table([record]))
 
 
 if __name__ == "__main__":

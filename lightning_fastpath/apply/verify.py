@@ -46,6 +46,7 @@ class Verifier:
             weights = [*findings.parameters, *{id(weight): weight for weight in lent}.values()]
             dtypes = findings.footprint.product_dtypes | {weight.dtype for weight in weights}
             self._step = numerics.rounding_step(dtypes, workshop.device.type == "cuda" and any(subject.ambient.tf32))
+            self._floor = numerics.underflow(dtypes)
             nudged = numerics.nudged(weights, self._step)
             moved = {id(weight): copy.requires_grad_(weight.requires_grad) for weight, copy in nudged if lent}
             program = workshop.eager(subject, Edit(weights=None if lent else nudged.copy))
@@ -72,7 +73,7 @@ class Verifier:
             raise Mismatch("it returns another structure than eager")
         if fault := (
             numerics.disagreement(results.forward, reference.forward, rerun.forward, self._step)
-            or numerics.disagreement(results.backward, reference.backward, rerun.backward, self._step)
+            or numerics.disagreement(results.backward, reference.backward, rerun.backward, self._step, self._floor)
         ):
             raise Mismatch(fault)
         if not all(map(torch.equal, results.random_state, reference.random_state)):

@@ -1,8 +1,6 @@
 """Writing to the Trainer's loggers."""
 
-import io
 import os
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,7 +27,9 @@ def log_text(logger: Any, tag: str, text: str, step: int) -> None:
 
 def log_scalars(logger: Any, rows: Rows) -> None:
     if path := _event_file(logger):
-        _append_events(path, rows)
+        from lightning_fastpath.integrations import event_files  # it needs TensorBoard
+
+        event_files.append(path, rows)
         return
     for step, scalars in rows:
         logger.log_metrics(scalars, step=step)
@@ -45,18 +45,3 @@ def _event_file(logger: Any) -> str | None:
         return writer._file_name if appends and not logger._prefix else None
     except AttributeError:
         return None
-
-
-def _append_events(path: str, rows: Rows) -> None:
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
-    records = io.BytesIO()
-    writer, now = RecordWriter(records), time.time()
-    for step, scalars in rows:
-        event = Event(wall_time=now, step=step)
-        for tag, value in scalars.items():
-            event.summary.value.add(tag=tag, simple_value=value)
-        writer.write(event.SerializeToString())
-    with open(path, "ab") as file:
-        file.write(records.getvalue())

@@ -1,8 +1,8 @@
 """How much a batch holds, whatever its structure."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,7 @@ _MAX_DEPTH = 4
 _TOKEN_DTYPES = (torch.int64, torch.int32)
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(NamedTuple):
     samples: int | None = None
     tokens: int | None = None  # padding included
     sample_shape: tuple[int, ...] = ()
@@ -21,24 +20,26 @@ class Load:
 def load_of(batch: Any) -> Load:
     """By its first tensor, array or list of texts. Tokens are ``input_ids``, or that tensor if it is 2-D integers."""
     try:
-        first = next(_parts(batch, 0), None)
+        first: Any = _first_part(batch, 0)
         if first is None:
             return Load()
-        ids = batch.get("input_ids", first) if isinstance(batch, Mapping) else first
-        is_text = isinstance(ids, Tensor) and ids.dim() == 2 and ids.dtype in _TOKEN_DTYPES
-        return Load(len(first), ids.numel() if is_text else None, tuple(getattr(first, "shape", ())[1:]))
+        ids = batch.get("input_ids", first) if hasattr(batch, "get") else first
+        is_text = isinstance(ids, Tensor) and ids.dtype in _TOKEN_DTYPES and ids.dim() == 2
+        samples, *rest = (len(first),) if isinstance(first, list | tuple) else first.shape
+        return Load(samples, ids.numel() if is_text else None, tuple(rest))
     except Exception:  # a metric must not stop a run, and a batch can be any object
         return Load()
 
 
-def _parts(batch: Any, depth: int) -> Iterator[Any]:
-    if isinstance(batch, Tensor) or hasattr(batch, "__array__"):
-        yield from [batch] if getattr(batch, "ndim", 0) else []
-    elif isinstance(batch, list | tuple) and batch and all(isinstance(item, str) for item in batch):
-        yield batch
-    elif depth < _MAX_DEPTH:
-        for member in _members(batch):
-            yield from _parts(member, depth + 1)
+def _first_part(batch: Any, depth: int) -> Any:
+    if hasattr(batch, "__array__"):
+        return batch if getattr(batch, "ndim", 0) else None
+    if isinstance(batch, list | tuple) and batch and all(isinstance(item, str) for item in batch):
+        return batch
+    for member in _members(batch) if depth < _MAX_DEPTH else ():
+        if (part := _first_part(member, depth + 1)) is not None:
+            return part
+    return None
 
 
 def _members(batch: Any) -> Any:

@@ -22,6 +22,7 @@ _FEW_ELEMENTS = 32
 # Wide types are limited by the order of long sums, not by their last bit.
 _MIN_STEP = {torch.float32: 1e-5, torch.float64: 1e-12}
 _TF32_STEP = 2.0**-10
+_FP16_UNDERFLOW = 2.0**-20  # what a sum can lose whose terms are each too small for fp16
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ def rounding_step(dtypes: set[torch.dtype], tf32: bool) -> float:
     return max(steps, default=_MIN_STEP[torch.float32])
 
 
+def underflow(dtypes: set[torch.dtype]) -> float:
+    """Eager flushes tiny fp16 values to zero where a compiler keeps them in fp32."""
+    return _FP16_UNDERFLOW if torch.float16 in dtypes else 0.0
+
+
 def nudged(parameters: Sequence[Weight], step: float) -> list[tuple[Weight, Tensor]]:
     """Copies of the smallest weights, each element moved by up to half a step. Later roundings all fall anew."""
     copies, budget = [], _NUDGED_BYTES
@@ -73,7 +79,7 @@ def nudged(parameters: Sequence[Weight], step: float) -> list[tuple[Weight, Tens
     return copies
 
 
-def disagreement(actual: Sketches, reference: Sketches, rerun: Sketches, step: float) -> str | None:
+def disagreement(actual: Sketches, reference: Sketches, rerun: Sketches, step: float, floor: float = 0.0) -> str | None:
     """The worst way in which ``actual`` is further from ``reference`` than ``rerun`` explains, or None."""
     if actual.keys() != reference.keys():
         return "it returns other tensors than eager"
@@ -95,7 +101,7 @@ def disagreement(actual: Sketches, reference: Sketches, rerun: Sketches, step: f
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
             return f"{name} is {got.dtype} {list(got.shape)}, but {expected.dtype} {list(expected.shape)} in eager"
         noise = max(noises[name], level * sizes[name], typical_noise if got.shape.numel() < _FEW_ELEMENTS else 0.0)
-        allowed = _NOISE_FACTOR * noise + (step * sizes[name] if expected.dtype.is_floating_point else 0.0)
+        allowed = _NOISE_FACTOR * noise + (step * sizes[name] + floor if expected.dtype.is_floating_point else 0.0)
         distance = _distance(got, expected)
         if distance > allowed * worst_excess:
             worst_excess = distance / allowed if allowed else math.inf

@@ -48,6 +48,7 @@ class StepClock:
         self._pause: tuple[str, float] | None = None
         self.paused_seconds: dict[str, float] = defaultdict(float)  # by cause, on the host's clock
         self.ended_steps = 0
+        self._spare: list[Mark] = []  # events that have been read
 
     @property
     def is_behind(self) -> bool:
@@ -93,6 +94,9 @@ class StepClock:
             step = self._closed.popleft()
             totals = (None if None in amounts else sum(amounts) for amounts in zip(*step.amounts, strict=True))
             yield StepTime(step.step, _milliseconds(step.spans), _milliseconds(step.waits), *totals)
+            if not isinstance(last, float):  # which starts the next step, and so is still needed
+                marks = {id(mark): mark for span in (*step.spans, *step.waits) for mark in span if mark is not last}
+                self._spare += marks.values()
 
     def _end_pause(self) -> None:
         if self._pause:
@@ -102,7 +106,8 @@ class StepClock:
     def _mark(self) -> Mark:
         if self._device.type != "cuda":
             return time.perf_counter()
-        event = torch.Event(self._device, enable_timing=True)  # unlike torch.cuda.Event, it finds its stream in C++
+        # Unlike torch.cuda.Event, this one finds its stream in C++.
+        event = self._spare.pop() if self._spare else torch.Event(self._device, enable_timing=True)
         event.record()
         return event
 

@@ -1,6 +1,11 @@
+import warnings
+
 import pytest
 import torch
+from torch import nn
 
+from lightning_fastpath import accelerate
+from lightning_fastpath.api import report
 from tests.training import Block, ConvNet, Target, Task, compare
 
 COMPILED = {"backend": "aot_eager"}
@@ -69,3 +74,25 @@ def test_inductor_is_the_default(device):
     fast = compare(Task, target, {"backend": "auto"}, 2e-2, precision="bf16-mixed")
     fast.assert_fast(target)
     assert (fast.region()["backend"], fast.region()["dtype"]) == ("inductor", "bfloat16")
+
+
+@pytest.mark.parametrize(("error", "passes"), [(2e-8, True), (1e-4, False)])
+def test_a_gradient_that_underflows_in_eagers_fp16_may_be_tiny_but_not_wrong(error, passes):
+    def off_by_a_little(graph, inputs):
+        def run(*args):
+            for weight in (each for each in args if isinstance(each, nn.Parameter)):
+                weight.register_hook(lambda gradient: gradient + error)
+            return graph(*args)
+
+        return run
+
+    class Faint(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.flatten(1)) * 1e-4 * 1e-4
+
+    net = accelerate(Faint(12, 2), precision="16-mixed", backend=off_by_a_little)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(3):
+            net(torch.ones(2, 3, 4)).sum().backward()
+    assert (report(net).regions[0].status == "active") == passes
