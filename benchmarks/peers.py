@@ -61,6 +61,7 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
     "expert": expert,
     "fastpath": fastpath,
     "fastpath-no-compiler": partial(fastpath, backend="eager"),
+    "fastpath-unlogged": partial(fastpath, throughput=False),
     "fastpath-thunder": partial(fastpath, backend="thunder"),
 }
 

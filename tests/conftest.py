@@ -27,6 +27,15 @@ def quiet_and_tidy(tmp_path, monkeypatch):
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
+@pytest.fixture(autouse=True)
+def racing_only_on_request(request, monkeypatch):
+    """The race against eager depends on the time, so only a test that controls the clock, or asks, has one."""
+    from tests.training import skip_the_race
+
+    if "clock" not in request.fixturenames and not request.node.get_closest_marker("races"):
+        skip_the_race(monkeypatch)
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Stands in for the host's clock. The test advances ``now``."""

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from lightning_fastpath.measure.race import TIMED_STEPS
+from lightning_fastpath.measure.timing import StepClock
 from tests.training import Task, batches, compare
 
 WIDTH = 8
@@ -114,7 +116,9 @@ class Random(Task):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_small_model_trains_as_in_eager(target, seed):
+@pytest.mark.races
+def test_any_small_model_trains_as_in_eager(target, seed, monkeypatch):
+    monkeypatch.setattr(StepClock, "_mark", lambda self: 0.0)  # so that the race against eager is a tie
     draw = random.Random(f"settings {seed}")
     precision = draw.choice(["32-true", "32-true", *TOLERANCES])
     options = {"backend": draw.choice(["eager", "aot_eager"]), "channels_last": draw.choice(["auto", True, False])}
@@ -127,7 +131,7 @@ def test_any_small_model_trains_as_in_eager(target, seed):
         "max_epochs": 2,
     }
     fast = compare(partial(Random, seed), target, {**options, "strict": True}, TOLERANCES[precision], **settings)
-    assert fast.region()["status"] == "active" and fast.region()["fast_calls"] >= 8
+    assert fast.region()["status"] == "active" and fast.region()["fast_calls"] >= 8 - (TIMED_STEPS + 1)
     assert (
         not target.graphs
         or fast.region()["graph_replays"]

@@ -54,6 +54,7 @@ def tuned(**options):
     return fit(Task, FastPath(tune=True, **options))
 
 
+@pytest.mark.races
 def test_the_search_leaves_training_as_it_was_and_its_plan_replays_without_one(times, target, capsys):
     def model():
         return Task(ConvNet(Noisy))

@@ -14,6 +14,8 @@ from torch.nn import functional as F
 from lightning_fastpath import FastPath
 from lightning_fastpath.apply import graphs, stages
 from lightning_fastpath.errors import FastPathWarning
+from lightning_fastpath.integrations import referee
+from lightning_fastpath.integrations.referee import Referee
 from tests import simulated_graphs
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -36,6 +38,10 @@ def prepare_target(name, monkeypatch):
         monkeypatch.setattr(stages, "MIN_STAGE_BYTES", 1)
         monkeypatch.setattr(graphs, "is_distributed", lambda: True)
     return Target("cuda" if name.startswith("cuda") else "cpu", graphs=name != "cpu")
+
+
+def skip_the_race(monkeypatch):
+    monkeypatch.setattr(Referee, "_start", lambda self: setattr(self, "_stage", referee._STEADY))
 
 
 class Block(nn.Module):

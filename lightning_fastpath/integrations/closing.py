@@ -14,7 +14,6 @@ from lightning_fastpath.errors import FastPathWarning, summarize
 from lightning_fastpath.integrations import internals, loggers
 from lightning_fastpath.integrations.referee import Referee
 from lightning_fastpath.measure.environment import environment, usable_cores
-from lightning_fastpath.measure.profile import yardstick_ms
 from lightning_fastpath.measure.timing import peak_memory_gib
 from lightning_fastpath.records import Decision, Summary
 from lightning_fastpath.report import Report
@@ -89,7 +88,6 @@ def _record(report: Report, trainer: Any, referee: Referee) -> runs.Run:
         warm_up_s=summary.warm_up_s,
         phases_ms={"data_wait": tuple(step.data_wait_milliseconds for step in steps)},
         report=report.to_dict(),
-        host_ms=(yardstick_ms(),),
     )
     name, settings = type(trainer.lightning_module).__name__, {"precision": str(trainer.precision)}
     return runs.Run("fit", name, runs.timestamp(), environment(trainer.strategy.root_device), (measurement,), settings)

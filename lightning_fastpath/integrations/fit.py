@@ -38,6 +38,10 @@ class Fit:
     def report(self) -> Report:
         return with_summary(self.run.report(), self._trainer, self.referee, self._clock.paused_seconds)
 
+    def stop_timing(self) -> None:
+        self.meter._collect(self._trainer)
+        self.meter.teardown(self._trainer, self._trainer.lightning_module, "fit")
+
     def close(self) -> None:
         self.meter.teardown(self._trainer, self._trainer.lightning_module, "fit")
         self.run.close()

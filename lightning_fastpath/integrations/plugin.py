@@ -121,6 +121,8 @@ class FastPath(Callback, internals.PluginStandIn):
             if not self._announced and self.warmed_up:
                 self._announced = True
                 pl_module.print(replace(self.report(), summary=None))
+                if self._throughput is None:
+                    self._fit.stop_timing()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:

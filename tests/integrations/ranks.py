@@ -15,11 +15,13 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from lightning_fastpath import FastPath
+from lightning_fastpath import FastPath, backends
 from lightning_fastpath.apply import stages
+from lightning_fastpath.apply.variant import Variant
+from lightning_fastpath.measure.timing import StepClock
 from tests import simulated_graphs
 from tests.apply.test_faults import BACKENDS
-from tests.training import Block, ConvNet, Scalars, Target, Task, batches, fit
+from tests.training import Block, ConvNet, Scalars, Target, Task, batches, fit, skip_the_race
 
 TIMEOUT = datetime.timedelta(seconds=120)  # a rank that misses a collective fails instead of hanging
 
@@ -230,7 +232,11 @@ def tensor_parallel(ranks):
         net.head = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
         return Parallel(net)
 
-    fast = ranks.compare(make, engine={"data_parallel_size": 1, "tensor_parallel_size": ranks.count})
+    logger = Scalars()
+    fast = ranks.compare(make, engine={"data_parallel_size": 1, "tensor_parallel_size": ranks.count}, logger=logger)
+    if ranks.rank == 0:  # the ranks share one batch of four
+        row = next(row for _, row in logger.rows if "fastpath/step_time_ms" in row)
+        assert row["fastpath/samples_per_sec"] * row["fastpath/step_time_ms"] == pytest.approx(4000)
     assert fast.region("net.features")["fast_calls"] > 0 and fast.region()["status"] == "fallback"
 
 
@@ -243,7 +249,32 @@ def flattened_weights(ranks):
     assert len(fast.warnings) == 1 and "use_orig_params" in fast.warnings[0]
 
 
+def ranks_judge_the_race_differently(ranks):
+    """On rank 0 a fast call takes time off the clock. On the other it gains nothing."""
+    now, cross, logger = [0.0], Variant._cross, Scalars()
+
+    class Ticking(Task):
+        def on_after_backward(self):
+            now[0] += 0.1
+
+    def faster(self, *args):
+        now[0] -= 0.01 * (ranks.rank == 0)
+        return cross(self, *args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(StepClock, "_mark", lambda self: now[0])
+        patch.setattr(Variant, "_cross", faster)
+        patch.setitem(backends.BACKENDS, "inductor", lambda options: lambda graph, inputs: graph.forward)
+        engine = {"static_graph": True} if ranks.engine == "ddp" else None
+        options = {"backend": "auto", "channels_last": "auto", "optimizer": False}
+        fast = ranks.compare(Ticking, options, engine=engine, sizes=[4] * 60, tolerance=1e-3, logger=logger)
+    assert fast.region(ranks.region)["status"] == ("fallback" if ranks.rank else "active")
+    if ranks.rank == 0:
+        assert logger.series("fastpath/samples_per_sec")[0][1] == pytest.approx(40 * ranks.count)
+
+
 COMMON = [
+    ranks_judge_the_race_differently,
     accumulating,
     one_rank_falls_back,
     one_rank_sees_other_shapes,
@@ -273,7 +304,10 @@ def main(engine, how):
         simulated_graphs.install(pytest.MonkeyPatch())
     ranks = Ranks(engine, how)
     for scenario in SCENARIOS[engine]:
-        scenario(ranks)
+        with pytest.MonkeyPatch.context() as patch:
+            if scenario is not ranks_judge_the_race_differently:
+                skip_the_race(patch)
+            scenario(ranks)
     Path(f"passed{ranks.rank}").touch()
     distributed.barrier()
 

@@ -181,6 +181,7 @@ def test_ranks_take_the_same_turns_whatever_each_measures():
 
 
 @pytest.mark.gpu
+@pytest.mark.races
 def test_eagers_turn_needs_no_memory_beside_the_graphs():
     def peak(fastpath):
         torch.cuda.empty_cache()
