@@ -84,12 +84,12 @@ def test_a_line_that_dynamo_cannot_trace():
 
 
 def test_an_operator_that_inductor_has_no_code_for(device):
-    class Median(nn.Linear):
+    class Counting(nn.Linear):
         def forward(self, x):
-            return super().forward(x.flatten(1).kthvalue(2, 1, keepdim=True).values)
+            return super().forward(x.flatten(1)[:, :1] + torch.histc(x, 2)[0] / 400)
 
-    found = causes(lambda: Task(Median(1, 2)), "inductor", target=Target(device))
-    assert found["left to eager"] == "the backend does not compile kthvalue"
+    found = causes(lambda: Task(Counting(1, 2)), "inductor", target=Target(device))
+    assert found["left to eager"] == "the backend does not compile histc"
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])

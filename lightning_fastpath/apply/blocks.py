@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from lightning_fastpath import __version__
 from lightning_fastpath.backends import GraphCompiler
 from lightning_fastpath.backends.compiled import Compiled
+from lightning_fastpath.backends.traced import has_checkpoint, runnable
 from lightning_fastpath.errors import summarize
 from lightning_fastpath.observe.intercept import Swap, swapped
 from lightning_fastpath.precision import autocast, autocast_dtype
@@ -117,7 +118,8 @@ class BlockCompiler:
 
     def _backend(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         _LazyGraphModule.force_recompile(graph)
-        as_traced, serial_number = graph.forward, next(_serial_numbers)
+        as_traced = (runnable(graph) if has_checkpoint(graph) else graph).forward
+        serial_number = next(_serial_numbers)
         breaks = _break_after(graph)
         try:
             counts = sum((graph_pass(graph) for graph_pass in self._passes), Counter[str]())

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from lightning_fastpath.apply import cuda_capture, region
-from tests.training import CPU, ConvNet, Target, Task, batches, compare
+from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare
 
 GROWING = range(4, 20)  # the region goes over to one variant for any size at the sixth batch
 
@@ -146,3 +147,15 @@ def test_a_region_that_meets_ever_new_kinds_of_call_stops_watching_them(monkeypa
     fast = compare(lambda: Noting(Listed()))
     fast.assert_fast(CPU)
     assert "has met 3 kinds of call" in fast.skipped("some calls")
+
+
+def test_dropout_in_a_checkpoint_keeps_its_mask_on_a_path_that_runs_as_traced(device):
+    class Late(Block):
+        def forward(self, x):
+            if len(x) > 8:
+                return x + checkpoint(lambda y: self.conv(torch.nn.functional.dropout(y.sin())), x, use_reentrant=False)
+            return super().forward(x)
+
+    sizes = [2, 3, 4, 5, 6, 7, 8, 3, 9, 10, 11]
+    run = compare(lambda: Task(ConvNet(Late)), Target(device), {"backend": "aot_eager"}, data=batches(sizes))
+    assert run.region()["fast_calls"] >= 6

@@ -15,6 +15,7 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from lightning_fastpath.backends.traced import activation_checkpoint, runnable
 from lightning_fastpath.precision import autocast
 
 VALUE = "example_value"
@@ -69,8 +70,8 @@ def function_of(node: fx.Node) -> Callable[..., Any]:
 
 def write_out_casts(module: fx.GraphModule, autocasts: Autocasts) -> fx.GraphModule:
     """A copy that computes with autocast off what it did under ``autocasts``. Its calls are annotated."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    module = runnable(module)
+    graph = module.graph
     inputs = [node.meta.get(VALUE) for node in graph.find_nodes(op="placeholder")]
     if any(isinstance(each, torch.SymInt | torch.SymFloat) for each in inputs):
         raise NotImplementedError("Thunder would compile again for each size, and this call's sizes keep changing")
@@ -88,7 +89,8 @@ def write_out_casts(module: fx.GraphModule, autocasts: Autocasts) -> fx.GraphMod
     for target in (_exit_autocast, _enter_autocast):
         for node in graph.find_nodes(op="call_function", target=target):
             graph.erase_node(node)
-    return fx.GraphModule(module, graph)
+    module.recompile()
+    return module
 
 
 @contextmanager
@@ -109,7 +111,7 @@ def _entered(device_type: str, dtype: Any = None, enabled: bool = True, cache_en
 def _write_out(node: fx.Node, autocasts: Autocasts) -> None:
     function = function_of(node)
     as_in_eager = UnderAutocast(function, autocasts)
-    if isinstance(function, torch._ops.HigherOrderOperator):
+    if isinstance(function, torch._ops.HigherOrderOperator) or function is activation_checkpoint:
         node.target = as_in_eager
         node.meta.update({OPERATORS: [], WRITES: []})
         return
