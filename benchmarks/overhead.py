@@ -104,7 +104,7 @@ def main() -> None:
     arguments = parser.parse_args()
     record = {
         "environment": environment(),
-        "products": in_turns(arguments.rounds, (2048, 8192, 40) if ON_GPU else (512, 2048, 30), FastPath),
+        "products": in_turns(arguments.rounds, (2048, 8192, 40) if ON_GPU else (384, 1024, 30), FastPath),
         "trivial": in_turns(3 * arguments.rounds, (8, 8, 200), L.Callback, ThroughputLogger),
     }
     arguments.output.parent.mkdir(parents=True, exist_ok=True)

@@ -152,10 +152,10 @@ def test_a_region_that_meets_ever_new_kinds_of_call_stops_watching_them(monkeypa
 def test_dropout_in_a_checkpoint_keeps_its_mask_on_a_path_that_runs_as_traced(device):
     class Late(Block):
         def forward(self, x):
-            if len(x) > 8:
+            if len(x) > 10:
                 return x + checkpoint(lambda y: self.conv(torch.nn.functional.dropout(y.sin())), x, use_reentrant=False)
             return super().forward(x)
 
-    sizes = [2, 3, 4, 5, 6, 7, 8, 3, 9, 10, 11]
+    sizes = range(2, 14)  # the first three of the variant for any size are verified, and come before the branch
     run = compare(lambda: Task(ConvNet(Late)), Target(device), {"backend": "aot_eager"}, data=batches(sizes))
     assert run.region()["fast_calls"] >= 6
