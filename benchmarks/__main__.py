@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import json
 import os
 import tempfile
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.common import markdown, save
 from benchmarks.peers import PEERS
 from benchmarks.scheduler import Job, run_jobs
 from benchmarks.workloads import WORKLOADS
@@ -20,18 +20,16 @@ DEFAULT_WORKLOADS = ["sd", "gpt2", "sd-small", "deepvit"]
 DEFAULT_PEERS = ["expert", "compile-graphs", "compile", "fastpath", "eager", "apex"]
 
 
-def table(rows: list[dict[str, Any]], ours_is: str = "fastpath") -> str:
+def table(rows: list[dict[str, Any]]) -> str:
     """In Markdown, with each peer's step time as a multiple of FastPath's."""
-    lines = [
-        "| Workload | Peer | Step, ms | Windows, ms | FastPath is | Reserved, GiB | In warm-up, GiB | Warm-up, s |"
-    ]
-    lines.append("|---|---|--:|--:|--:|--:|--:|--:|")
-    ours = {row["workload"]: row.get("step_ms") for row in rows if row["peer"] == ours_is}
+    header = ["Step, ms", "Windows, ms", "FastPath is", "Reserved, GiB", "In warm-up, GiB", "Warm-up, s"]
+    lines = []
+    ours = {row["workload"]: row.get("step_ms") for row in rows if row["peer"] == "fastpath"}
     for row in sorted(rows, key=lambda row: (list(WORKLOADS).index(row["workload"]), list(PEERS).index(row["peer"]))):
         if "error" in row:
             cells = [f"not run: {row['error']}", *[""] * 5]
         else:
-            base = ours.get(row["workload"]) if row["peer"] != ours_is else None
+            base = ours.get(row["workload"]) if row["peer"] != "fastpath" else None
             cells = [
                 f"{row['step_ms']:.1f}",
                 f"{min(row['windows_ms']):.1f} to {max(row['windows_ms']):.1f}",
@@ -39,8 +37,8 @@ def table(rows: list[dict[str, Any]], ours_is: str = "fastpath") -> str:
                 *(f"{row[key]:.1f}" if row[key] else "" for key in ("reserved_gib", "warm_up_reserved_gib")),
                 f"{row['warm_up_s']:.0f}",
             ]
-        lines.append("| " + " | ".join([row["workload"], row["peer"], *cells]) + " |")
-    return "\n".join(lines)
+        lines.append([row["workload"], row["peer"], *cells])
+    return markdown(["Workload", "Peer", *header], lines, labels=2)
 
 
 def main() -> None:
@@ -59,13 +57,12 @@ def main() -> None:
 def run_and_save(jobs: Iterable[Job], output: Path, parallel: int, profile: bool) -> dict[str, Any]:
     memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else 16
     record: dict[str, Any] = {"date": str(datetime.date.today()), "parallel": parallel, "results": []}
-    output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for job, result in run_jobs(jobs, Path(scratch), parallel, memory_gib, profile):
             if "environment" in result:
                 record["environment"] = result.pop("environment")
             record["results"].append({"workload": job.workload, "peer": job.peer, **result})
-            output.write_text(json.dumps(record, indent=1) + "\n")
+            save(record, output)
             outcome = result.get("error") or f"{result['step_ms']:.1f} ms"
             print(f"{job.workload}, {job.peer}: {outcome}", flush=True)
     print(f"{record.get('environment', '')}\nSaved to {output}\n")

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -15,7 +14,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from benchmarks.worker import environment
+from benchmarks.common import environment, markdown, save
 from examples.latent_diffusion import build, model_config
 from examples.photographs import Crops, shipped_photographs
 from lightning_fastpath import FastPath
@@ -70,14 +69,12 @@ def train(run: str, workload: str, steps: int) -> dict[str, Any]:
 
 
 def table(record: dict[str, Any]) -> str:
-    lines = [
-        "| Step | Allocated, MiB | Reserved, MiB | Host, MiB | Loss | Eager's | Eager's, again |",
-        "|--:" * 7 + "|",
-    ]
+    header = ["Step", "Allocated, MiB", "Reserved, MiB", "Host, MiB", "Loss", "Eager's", "Eager's, again"]
+    lines = []
     for rows in zip(*(record[run]["rows"] for run in RUNS), strict=True):
         memory = [str(rows[0][key]) for key in ("step", "allocated_mib", "reserved_mib", "host_mib")]
-        lines.append("| " + " | ".join([*memory, *(f"{row['loss']:.4f}" for row in rows)]) + " |")
-    return "\n".join(lines)
+        lines.append([*memory, *(f"{row['loss']:.4f}" for row in rows)])
+    return markdown(header, lines, labels=0)
 
 
 def main() -> None:
@@ -92,8 +89,7 @@ def main() -> None:
         futures = {run: pool.submit(train, run, arguments.workload, arguments.steps) for run in RUNS}
     record = {"workload": arguments.workload, "environment": environment()}
     record |= {run: future.result() for run, future in futures.items()}
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(json.dumps(record, indent=1) + "\n")
+    save(record, arguments.output)
     print(table(record))
 
 

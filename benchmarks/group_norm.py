@@ -1,7 +1,6 @@
 """GroupNorm with SiLU against APEX, Inductor and eager: 32 groups, bf16 channels-last input, fp32 weights."""
 
 import argparse
-import json
 import math
 import statistics
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.worker import environment
+from benchmarks.common import environment, markdown, save
 from lightning_fastpath.apex_build import require_apex
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.nn import GroupNorm
@@ -123,17 +122,15 @@ def speed_ups(record: dict[str, Any], peer: str, kind: str) -> list[float]:
 
 def table(record: dict[str, Any]) -> str:
     peers = record["peers"]
-    lines = ["| " + " | ".join(["Shape", "One copy", *peers, "Of the read-twice limit"]) + " |"]
-    lines.append("|---" + "|--:" * (len(peers) + 2) + "|")
+    lines = []
     for row in record["results"]:
         us = {name: times[0] for name, times in row["us"].items()}
         cells = [" / ".join(f"{us[f'{peer} {kind}']:.1f}" for kind in PASSES) for peer in peers]
         limits = (us[f"fastpath {kind}"] / (us["copy"] * READ_TWICE_COPIES[kind]) for kind in PASSES)
-        cells = [label(row["shape"]), f"{us['copy']:.1f}", *cells, " / ".join(f"{each:.2f}" for each in limits)]
-        lines.append("| " + " | ".join(cells) + " |")
+        lines.append([label(row["shape"]), f"{us['copy']:.1f}", *cells, " / ".join(f"{each:.2f}" for each in limits)])
     means = ([statistics.geometric_mean(speed_ups(record, peer, kind)) for kind in PASSES] for peer in peers[:-1])
     cells = ["FastPath is, in geometric mean", "", *("{:.2f}x / {:.2f}x".format(*each) for each in means), "", ""]
-    return "\n".join([*lines, "| " + " | ".join(cells) + " |"])
+    return markdown(["Shape", "One copy", *peers, "Of the read-twice limit"], [*lines, cells])
 
 
 def plot(record: dict[str, Any], path: Path) -> None:
@@ -176,8 +173,7 @@ def main() -> None:
         list(pool.map(compile_ahead, SHAPES))
     results = [{"shape": shape, "us": measure(shape, peers)} for shape in SHAPES]
     record = {"environment": environment(), "peers": peers, "results": results}
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(json.dumps(record) + "\n")
+    save(record, arguments.output)
     plot(record, arguments.output.with_suffix(".png"))
     print(table(record))
 

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import itertools
-import json
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +12,7 @@ from typing import Any
 import lightning as L
 import torch
 
-from benchmarks.worker import environment
+from benchmarks.common import environment, markdown, save
 from benchmarks.workloads import gpt2
 from lightning_fastpath import FastPath
 
@@ -83,11 +82,11 @@ def measure(module: L.LightningModule, peer: str) -> list[float]:
 
 
 def table(record: dict[str, Any]) -> str:
-    lines = ["| Clipping plus AdamW | Time, ms | Range, ms | FastPath is |", "|---|--:|--:|--:|"]
+    lines = []
     for peer, (median, least, greatest) in record["ms"].items():
         ratio = "" if peer == "FastPath" else f"{median / record['ms']['FastPath'][0]:.2f}x"
-        lines.append(f"| {peer} | {median:.2f} | {least:.2f} to {greatest:.2f} | {ratio} |")
-    return "\n".join(lines)
+        lines.append([peer, f"{median:.2f}", f"{least:.2f} to {greatest:.2f}", ratio])
+    return markdown(["Clipping plus AdamW", "Time, ms", "Range, ms", "FastPath is"], lines)
 
 
 def main() -> None:
@@ -100,8 +99,7 @@ def main() -> None:
         module = gpt2().module
     peers = [peer for peer in PEERS if "APEX" not in peer or importlib.util.find_spec("amp_C")]
     record = {"environment": environment(), "ms": {peer: measure(module, peer) for peer in peers}}
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(json.dumps(record, indent=1) + "\n")
+    save(record, arguments.output)
     print(table(record))
 
 

@@ -2,10 +2,8 @@
 
 import argparse
 import itertools
-import json
 import statistics
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
-from benchmarks.worker import environment
+from benchmarks.common import environment, markdown, now, save
 from lightning_fastpath import FastPath, ThroughputLogger
 
 ON_GPU = torch.cuda.is_available()
@@ -44,22 +42,16 @@ class Steady(L.Callback):
         step = trainer.global_step
         if self.first is None and step > 5 and all(getattr(each, "warmed_up", True) for each in trainer.callbacks):
             self._log_all(trainer)
-            self.first, self.started = step, _now()
+            self.first, self.started = step, now()
         elif self.first is not None and step == self.first + self.steps:
             self._log_all(trainer)
-            self.step_ms, trainer.should_stop = (_now() - self.started) * 1e3 / self.steps, True
+            self.step_ms, trainer.should_stop = (now() - self.started) * 1e3 / self.steps, True
 
     def _log_all(self, trainer: L.Trainer) -> None:
         """So that the logging of just the timed steps is timed."""
         for callback in trainer.callbacks:
             if isinstance(callback, ThroughputLogger):
                 callback._collect(trainer, wait=True)
-
-
-def _now() -> float:
-    if ON_GPU:
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def step_ms(width: int, samples: int, steps: int, callbacks: list[L.Callback]) -> float:
@@ -81,20 +73,16 @@ def in_turns(rounds: int, sizes: tuple[int, int, int], *callbacks: type[L.Callba
     return times
 
 
-def table(records: list[dict[str, Any]]) -> str:
-    lines = [
-        "| Device | Model | Added | Step without, ms | Cost, µs | Ratio, median and range |",
-        "|---|---|---|--:|--:|--:|",
-    ]
-    for record, model in itertools.product(records, ("products", "trivial")):
+def table(record: dict[str, Any]) -> str:
+    lines = []
+    for model in ("products", "trivial"):
         without = record[model]["nothing"]
         for name, added in list(record[model].items())[1:]:
             ratios = [b / a for a, b in zip(without, added, strict=True)]
             cost = statistics.median(b - a for a, b in zip(without, added, strict=True)) * 1e3
             spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-            cells = [model, f"`{name}()`", f"{statistics.median(without):.2f}", f"{cost:.0f}", spread]
-            lines.append("| " + " | ".join([record["environment"]["device"], *cells]) + " |")
-    return "\n".join(lines)
+            lines.append([model, f"`{name}()`", f"{statistics.median(without):.2f}", f"{cost:.0f}", spread])
+    return markdown(["Model", "Added", "Step without, ms", "Cost, µs", "Ratio, median and range"], lines, labels=2)
 
 
 def main() -> None:
@@ -107,9 +95,8 @@ def main() -> None:
         "products": in_turns(arguments.rounds, (2048, 8192, 40) if ON_GPU else (384, 1024, 30), FastPath),
         "trivial": in_turns(3 * arguments.rounds, (8, 8, 200), L.Callback, ThroughputLogger),
     }
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(json.dumps(record, indent=1) + "\n")
-    print(table([record]))
+    save(record, arguments.output)
+    print(table(record))
 
 
 if __name__ == "__main__":

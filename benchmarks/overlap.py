@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import statistics
 import time
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed import GradBucket
 
-from benchmarks.worker import environment
+from benchmarks.common import environment, markdown, save
 from benchmarks.workloads import WORKLOADS
 from lightning_fastpath import FastPath
 
@@ -79,12 +78,11 @@ def measure(name: str, peer: str, backend: str, bytes_per_second: float) -> dict
 
 
 def table(record: dict[str, Any]) -> str:
-    lines = ["| Peer | Step with a free link, ms | With the slow one, ms | Added, ms | Link busy, ms |"]
-    lines.append("|---|--:|--:|--:|--:|")
+    lines = []
     for row in record["results"]:
         times = (row["free_ms"], row["slow_ms"], row["slow_ms"] - row["free_ms"], row["link_ms"])
-        lines.append("| " + " | ".join([row["peer"], *(f"{each:.1f}" for each in times)]) + " |")
-    return "\n".join(lines)
+        lines.append([row["peer"], *(f"{each:.1f}" for each in times)])
+    return markdown(["Peer", "Step with a free link, ms", "With the slow one, ms", "Added, ms", "Link busy, ms"], lines)
 
 
 def main() -> None:
@@ -99,8 +97,7 @@ def main() -> None:
     rate = arguments.gigabytes_per_second * 1e9
     record = {"workload": arguments.workload, "backend": arguments.backend, "environment": environment()}
     record["results"] = [measure(arguments.workload, peer, arguments.backend, rate) for peer in PEERS]
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(json.dumps(record, indent=1) + "\n")
+    save(record, arguments.output)
     print(table(record))
 
 

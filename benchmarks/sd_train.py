@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.__main__ import run_and_save
+from benchmarks.common import markdown
 from benchmarks.scheduler import Job
 
 WORKLOADS = ("nemo-16", "nemo-bf16")
@@ -17,18 +18,16 @@ JOBS = [Job(workload, peer, "benchmarks.sd_train_worker") for workload in WORKLO
 
 def table(record: dict[str, Any]) -> str:
     rows = {(row["workload"], row["peer"]): row for row in record["results"]}
-    lines = [
-        "| Precision | Run | Step, ms | Speed-up | Mean loss, first ten steps | Last ten | Largest gap to eager |",
-        "|---|---|--:|--:|--:|--:|--:|",
-    ]
+    header = ["Precision", "Run", "Step, ms", "Speed-up", "Loss, first ten steps", "Last ten", "Largest gap to eager"]
+    lines = []
     for workload, peer in itertools.product(WORKLOADS, sorted(PEERS)):
         row, eager = rows[workload, peer], rows[workload, "eager"]
         losses = row["warm_up_losses"]
         gap = max(abs(ours - theirs) for ours, theirs in zip(losses, eager["warm_up_losses"], strict=True))
         means = [f"{statistics.mean(part):.4f}" for part in (losses[:10], losses[-10:])]
         cells = [f"{row['step_ms']:.1f}", f"{eager['step_ms'] / row['step_ms']:.2f}x", *means, f"{gap:.4f}"]
-        lines.append("| " + " | ".join([workload.removeprefix("nemo-"), peer, *cells]) + " |")
-    return "\n".join(lines)
+        lines.append([workload.removeprefix("nemo-"), peer, *cells])
+    return markdown(header, lines, labels=2)
 
 
 def main() -> None:

@@ -5,9 +5,7 @@ import json
 import math
 import statistics
 import sys
-import time
 from collections.abc import Generator
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import lightning as L
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from benchmarks.common import environment, now
 from benchmarks.peers import PEERS, Unavailable
 from benchmarks.workloads import WORKLOADS
 from lightning_fastpath import FastPath
@@ -44,16 +43,16 @@ class Stopwatch(L.Callback):
             trainer.should_stop = True
 
     def _run(self, profile: bool, warm_up_steps: int) -> Generator:
-        started, losses = _now(), []
+        started, losses = now(), []
         for _ in range(warm_up_steps):
             losses.append((yield).item())
-        compiling = _now() - started
+        compiling = now() - started
         (self._folder / "ready").touch()
         sys.stdin.readline()
-        started = _now()
+        started = now()
         while self._fastpath and not self._fastpath.warmed_up:  # it times itself against eager, and needs the machine
             yield
-        result = {"warm_up_s": compiling + _now() - started, "warm_up_losses": losses}
+        result = {"warm_up_s": compiling + now() - started, "warm_up_losses": losses}
         result["warm_up_reserved_gib"] = _peak_reserved_gib()
 
         steps = math.ceil(WINDOW_SECONDS * 1e3 / (yield from _milliseconds_a_step(SETTLING_STEPS)))
@@ -79,16 +78,10 @@ def save(folder: Path, result: dict[str, Any]) -> None:
 
 
 def _milliseconds_a_step(steps: int) -> Generator[None, Any, float]:
-    started = _now()
+    started = now()
     for _ in range(steps):
         yield
-    return (_now() - started) * 1e3 / steps
-
-
-def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+    return (now() - started) * 1e3 / steps
 
 
 def _peak_reserved_gib() -> float | None:
@@ -98,22 +91,6 @@ def _peak_reserved_gib() -> float | None:
     peak = torch.cuda.max_memory_reserved() / 2**30
     torch.cuda.reset_peak_memory_stats()
     return peak
-
-
-def environment() -> dict[str, Any]:
-    found = {"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"}
-    found |= {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version(), "python": sys.version.split()[0]}
-    for package in (
-        "triton",
-        "lightning",
-        "diffusers",
-        "transformers",
-        "vit-pytorch",
-        "lightning-thunder",
-        "nemo-toolkit",
-    ):
-        found[package] = next((each.version for each in metadata.distributions(name=package)), None)
-    return found
 
 
 def measure(workload_name: str, peer: str, folder: Path, profile: bool) -> None:

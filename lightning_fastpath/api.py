@@ -14,7 +14,7 @@ from lightning_fastpath.apply.engine import Engine, check_model
 from lightning_fastpath.config import Options, parse_options
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.observe.intercept import Interceptor, swapped
-from lightning_fastpath.plan import has_forward, resolve
+from lightning_fastpath.plan.paths import Paths
 from lightning_fastpath.precision import Precision, autocast, autocast_dtype, parse_precision
 from lightning_fastpath.report import Report
 from lightning_fastpath.tune import check_files, create_advisor
@@ -38,8 +38,9 @@ def accelerate(module: M, *, precision: str | int | None = None, **options: Any)
     chosen = Precision(None, None) if precision is None else parse_precision(precision)
     if id(module) in _accelerated:
         raise ConfigError("This module is accelerated already. Accelerate a copy of it to use other options.")
-    named = [call for rule in parsed.regions or () for call in resolve(module, rule.pattern, "regions")]
-    methods = [*(["forward"] if has_forward(module) else []), *(call.method for call in named if not call.module_path)]
+    paths, methods = Paths(module), ["forward"] if members.has_forward(module) else []
+    for rule in parsed.regions or ():
+        methods += [call.method for call in paths.resolve(rule.pattern, "regions") if not call.module_path]
     if not methods or not members.has_parameters(module):
         raise ConfigError(f"{type(module).__name__} has no `forward` or no parameters. Accelerate the parts that do.")
     check_model(module, parsed, _device(module))

@@ -1,4 +1,4 @@
-"""A module's real parameters. Its own ``parameters()`` may be overridden to list only those that are trained."""
+"""What a module really has. Its own ``parameters()`` may be overridden to list only those that are trained."""
 
 from collections.abc import Iterator
 
@@ -15,3 +15,7 @@ def parameters(module: nn.Module) -> Iterator[nn.Parameter]:
 
 def has_parameters(module: nn.Module) -> bool:
     return next(parameters(module), None) is not None
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward

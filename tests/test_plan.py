@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.errors import ConfigError
-from lightning_fastpath.plan import find_blocks
+from lightning_fastpath.plan.blocks import find_blocks
 from tests.training import Block, ConvNet, Task, compare, fit
 
 

@@ -17,7 +17,8 @@ from lightning_fastpath.config import Options
 from lightning_fastpath.observe.calls import CallObserver, is_precompiled
 from lightning_fastpath.observe.intercept import Interceptor, swapped
 from lightning_fastpath.observe.watch import has_global_hooks
-from lightning_fastpath.plan import PlannedRegion, check_paths, make_plan, worthwhile_parts
+from lightning_fastpath.plan.paths import Paths
+from lightning_fastpath.plan.regions import PlannedRegion, make_plan, worthwhile_parts
 from lightning_fastpath.records import Call, Decision, RewriteRecord
 from lightning_fastpath.report import Report
 from lightning_fastpath.sharding import find_submodule, modules_by_path, submodule
@@ -27,7 +28,7 @@ MAX_REPLACEMENTS = 8
 
 
 def check_model(root: nn.Module, options: Options, device: torch.device) -> None:
-    check_paths(root, options)
+    Paths(root).check(options)
     check_options(options, device.type)
 
 
@@ -46,7 +47,6 @@ class Engine:
         self._root, self._options, self._entry_points = root, options, entry_points
         self._workshop, self._advisor = Workshop(device), advisor
         self._off: Collection[str] = ()  # the paths of regions that sit out for now
-        self._has_stepped_aside = False
         self._regions: dict[Call, Region] = {}
         self._running: dict[Region, list[Region]] = {}  # each with the regions inside its module, itself included
         self._interceptors: dict[Region, Interceptor] = {}
@@ -57,7 +57,7 @@ class Engine:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        if self._has_stepped_aside or (self._off and all(region.path in self._off for region in self._applied())):
+        if self._off and all(region.path in self._off for region in self._applied()):
             yield
             return
         self._steps += 1
@@ -77,8 +77,7 @@ class Engine:
         }
         with swapped([interceptor.placed() for interceptor in self._interceptors.values()]):
             yield
-        for blocked in [region for region in self._running if region.obstacle]:
-            self._split(blocked)
+        self._split([region for region in self._running if region.obstacle])
         self._advisor.step_ends(sum(region.calls > 0 for region in self._running))
         if self._advisor.declined:
             self._drop(self._advisor.declined)
@@ -98,8 +97,8 @@ class Engine:
         self.switch_off(())
         self._drop(reasons)
         self._advisor.on_dropped(reasons.keys())
-        named = any(region.planned.options.is_named for region in self._running)
-        self._has_stepped_aside = bool(reasons) and not named and not self._applied()
+        if reasons and not any(region.is_applied or region.planned.options.is_named for region in self._running):
+            self._running = {}  # nothing has gained, so what is not yet called is not worth waiting for
 
     def _drop(self, reasons: Mapping[str, str]) -> None:
         for region in self._running:
@@ -149,12 +148,12 @@ class Engine:
         plan = make_plan(self._root, observed, self._options, precompiled, keep_root=bool(self._entry_points))
         self._skipped += plan.skipped
         self._add(plan.regions)
+        self._list_running()
 
     def _add(self, planned: Sequence[PlannedRegion], told: str | None = None) -> None:
         for each in planned:
             method = Method(submodule(self._root, each.call.module_path), each.call.method)
             self._regions.setdefault(each.call, Region(self._workshop, self._advisor, each, method, told))
-        self._list_running()
         self._planned_at = self._steps
 
     def _list_running(self) -> None:
@@ -169,31 +168,39 @@ class Engine:
 
     def _follow_replaced_modules(self) -> None:
         """A step may put another module at a region's path, such as a fresh copy of a teacher."""
-        for region in list(self._running):
-            call = region.planned.call
-            module = find_submodule(self._root, call.module_path)
-            if module is region.method.module:
-                continue
+        found = ((region, find_submodule(self._root, region.planned.call.module_path)) for region in self._running)
+        replaced = [(region.planned, module) for region, module in found if module is not region.method.module]
+        for planned, module in replaced:
+            call = planned.call
             del self._regions[call]
             self._replacements[call] += 1
             usable = module is not None and hasattr(module, call.method) and not is_precompiled(module)
-            follow = usable and self._replacements[call] <= MAX_REPLACEMENTS
-            self._add([region.planned] if follow else [])
-            if not follow:
+            if usable and self._replacements[call] <= MAX_REPLACEMENTS:
+                self._add([planned])
+            else:
                 self._skipped.append(Decision(call.path, "everything", "it was removed, or replaced too often"))
+        if replaced:
+            self._list_running()
 
     def _awaits_parts(self) -> bool:
         return self._steps - self._planned_at < 2
 
-    def _split(self, region: Region) -> None:
-        calls = worthwhile_parts(self._root, region.planned.call, self._skipped)
-        self._add([PlannedRegion(call, region.planned.options, expected=False) for call in calls], region.obstacle)
+    def _split(self, blocked: Sequence[Region]) -> None:
+        for region in blocked:
+            calls = worthwhile_parts(self._root, region.planned.call, self._skipped)
+            self._add([PlannedRegion(call, region.planned.options, expected=False) for call in calls], region.obstacle)
+        if blocked:
+            self._list_running()
 
     def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:
         original = self._interceptors[region].__wrapped__
-        if torch.compiler.is_compiling() or self._busy or region.obstacle or torch._C._current_graph_task_id() != -1:
-            return original(*args, **kwargs)
-        if region.path in self._off:
+        if (
+            torch.compiler.is_compiling()
+            or self._busy
+            or region.obstacle
+            or region.path in self._off
+            or torch._C._current_graph_task_id() != -1
+        ):
             return original(*args, **kwargs)
         region.calls += 1
         if reason := _foreign_context(self._workshop.device):

@@ -19,7 +19,7 @@ from lightning_fastpath.errors import FallbackError, FastPathWarning
 from lightning_fastpath.observe.causes import Cause, InputHistory, causes_in
 from lightning_fastpath.observe.tree import OpaqueValue, Spec, flatten, listed_text, outline
 from lightning_fastpath.observe.watch import Arguments, watch
-from lightning_fastpath.plan import PlannedRegion
+from lightning_fastpath.plan.regions import PlannedRegion
 from lightning_fastpath.precision import Ambient, dtype_name
 from lightning_fastpath.records import Decision, RegionRecord
 from lightning_fastpath.sharding import is_sharded, weight_slots

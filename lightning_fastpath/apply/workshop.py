@@ -18,7 +18,7 @@ from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.observe.ops import storage_id
 from lightning_fastpath.observe.tree import plain_buffers
 from lightning_fastpath.observe.watch import Findings
-from lightning_fastpath.plan import find_blocks, find_shell
+from lightning_fastpath.plan.blocks import find_blocks, find_shell
 from lightning_fastpath.precision import Ambient
 from lightning_fastpath.records import Call
 from lightning_fastpath.rewrites import REWRITES
@@ -51,9 +51,10 @@ class Subject:
 
     @cached_property
     def state(self) -> list[Tensor]:
-        """The tensors that a call may update."""
+        """The tensors that a call may update, each once."""
         buffers = plain_buffers(self.method.module) if self.may_branch else ()
-        return [*self.findings.state, *(each.data for each in buffers)]
+        tensors = (*self.findings.state, *(each.data for each in buffers))
+        return list({(storage_id(t), t.storage_offset(), t.shape, t.stride(), t.dtype): t for t in tensors}.values())
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.errors import ConfigError, nearest
+from lightning_fastpath.onlooker import Onlooker
 
 _LIBRARY = re.compile(r"attention|convolution|mm\b|empty|zero|clone|copy")  # and what its autotuner calls
 _DEFAULTS = {
@@ -51,24 +51,17 @@ def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inpu
     return Compiled(run, probes[0].names)
 
 
-class _Fallbacks(TorchDispatchMode):
+class _Fallbacks(Onlooker):
     """Notes the operators for which Inductor makes no code. Only a run shows them if the code came from the cache."""
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         from torch._inductor.lowering import fallbacks
 
         # Random operators and attention are meant to be eager's.
         is_missing = op in fallbacks and op.namespace == "aten" and not op.is_view
         if is_missing and torch.Tag.nondeterministic_seeded not in op.tags and not _LIBRARY.search(op.name()):
             self.names.add(op.overloadpacket.__name__)
-        return op(*args, **(kwargs or {}))

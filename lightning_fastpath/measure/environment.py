@@ -17,12 +17,9 @@ from lightning_fastpath import __version__
 def environment(device: torch.device) -> dict[str, str | int | None]:
     """On a CPU the CUDA entries are None, since they have no bearing on it."""
     on_gpu = device.type == "cuda"
+    name = _processor() if device.type == "cpu" else device.type
     return {
-        "device": torch.cuda.get_device_name(device)
-        if on_gpu
-        else _processor()
-        if device.type == "cpu"
-        else device.type,
+        "device": torch.cuda.get_device_name(device) if on_gpu else name,
         "cpu": _processor(),
         "cores": usable_cores(),
         "threads": torch.get_num_threads(),

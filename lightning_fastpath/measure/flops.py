@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
+
+from lightning_fastpath.onlooker import Onlooker
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry whose words are all in the card's name counts.
 _PEAKS = {
@@ -26,26 +27,18 @@ def peak_tflops(device: torch.device) -> float | None:
     return None if "MIG" in words else next((peak for card, peak in _PEAKS.items() if words >= {*card.split()}), None)
 
 
-class FlopCounter(TorchDispatchMode):
+class FlopCounter(Onlooker):
     """Counts products, convolutions and attention. Unlike torch's own counter, it decomposes nothing."""
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.flops: int | None = 0  # None if something could not be counted
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+    def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         formula = flop_registry.get(getattr(op, "overloadpacket", None))
         if formula is not None and self.flops is not None:
             try:
                 is_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in args[:2])
-                self.flops = self.flops + formula(*args, **(kwargs or {}), out_val=result) if is_plain else None
+                self.flops = self.flops + formula(*args, **kwargs, out_val=result) if is_plain else None
             except Exception:
                 self.flops = None
-        return result

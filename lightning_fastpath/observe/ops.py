@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_fastpath.errors import summarize
 from lightning_fastpath.observe.tree import is_ordinary
+from lightning_fastpath.onlooker import Onlooker
 
 Copies = list[tuple[Tensor, Tensor]]
 
@@ -53,25 +53,16 @@ class Footprint:
             self.obstacle = f"it could not be inspected ({summarize(error)})"
 
 
-class _Passive(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-
-class ProductProbe(_Passive):
+class ProductProbe(Onlooker):
     """Notes the dtypes in which convolutions and matrix products run, in compiled code too."""
 
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[torch.dtype] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if getattr(op, "overloadpacket", None) in _PRODUCTS:
             self.dtypes.add(args[1].dtype)
-        return op(*args, **(kwargs or {}))
 
 
 def note_hidden_work(footprint: Footprint, outputs: list[Tensor], inputs: list[Tensor], buffers: Copies) -> None:
@@ -95,7 +86,7 @@ def _same_bits(now: Tensor, before: Tensor) -> bool:
     return torch.equal(now.reshape(-1).contiguous().view(torch.uint8), before.reshape(-1).view(torch.uint8))
 
 
-class OpProbe(_Passive):
+class OpProbe(Onlooker):
     """Fills a Footprint without changing what the call computes."""
 
     def __init__(self, footprint: Footprint, device_type: str) -> None:
@@ -103,9 +94,7 @@ class OpProbe(_Passive):
         self._footprint, self._device_type = footprint, device_type
         self._created: set[int] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = op(*args, **kwargs)
+    def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         footprint = self._footprint
         inputs, outputs = _tensors((args, kwargs)), _tensors(result)
         if not isinstance(op, torch._ops.OpOverload):
@@ -121,7 +110,6 @@ class OpProbe(_Passive):
             with torch._C.DisableTorchFunction(), footprint.inspecting():
                 self._note_memory(op, arguments, inputs, outputs)
                 self._note_effects(op, arguments, inputs, outputs)
-        return result
 
     def _note_memory(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         footprint = self._footprint

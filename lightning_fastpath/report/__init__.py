@@ -35,10 +35,10 @@ class Report:
         lines += _limited([f"skipped {what}{_where(names)}: {reason}" for (what, reason), names in paths.items()])
         lines += _limited([f"slow, {cause.what}{_where([cause.path])}: {cause.reason}" for cause in self.causes])
         lines += [f"plan saved to {self.plan}"] if self.plan else []
-        return "\n  ".join([*lines, *summary_lines(self.summary or Summary())])
+        return "\n  ".join([*lines, *_summary_lines(self.summary or Summary())])
 
 
-def summary_lines(summary: Summary) -> list[str]:
+def _summary_lines(summary: Summary) -> list[str]:
     sentences = {
         "step": [("step_ms", "{:.1f} ms"), ("speed_up", "{:.2f}x eager"), ("eager_step_ms", "which takes {:.1f} ms")],
         "agreement": [("largest_difference", "outputs and gradients are within {:.1e} of eager's")],

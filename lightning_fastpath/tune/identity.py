@@ -10,8 +10,8 @@ from lightning_fastpath import members
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.measure.environment import environment
 from lightning_fastpath.observe.watch import Arguments
-from lightning_fastpath.plans import SEARCHED, Choice
 from lightning_fastpath.precision import dtype_name
+from lightning_fastpath.tune.plans import SEARCHED, Choice
 
 
 def model_hash(root: nn.Module) -> str:

@@ -10,10 +10,10 @@ from lightning_fastpath.apply.workshop import Subject, Workshop, check_options
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.errors import ConfigError, FastPathWarning
 from lightning_fastpath.observe.watch import Arguments
-from lightning_fastpath.plans import SavedPlan
 from lightning_fastpath.records import Decision
 from lightning_fastpath.storage import FilePath
 from lightning_fastpath.tune import identity
+from lightning_fastpath.tune.plans import SavedPlan
 
 
 def check_plan(plan: SavedPlan, options: Options, device_type: str | None) -> None:

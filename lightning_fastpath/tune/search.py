@@ -20,10 +20,10 @@ from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.errors import ConfigError, FastPathWarning, summarize
 from lightning_fastpath.measure.environment import usable_cores
 from lightning_fastpath.observe.watch import Arguments
-from lightning_fastpath.plans import Choice, SavedPlan
 from lightning_fastpath.records import Decision
 from lightning_fastpath.storage import FileError, FilePath
 from lightning_fastpath.tune import identity, stopwatch
+from lightning_fastpath.tune.plans import Choice, SavedPlan
 
 _TIE = 0.97  # a change has to take less than this share of the time
 

@@ -1,7 +1,6 @@
 """Times a region's forward and backward pass on the user's batch, and leaves no trace of it."""
 
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
@@ -10,6 +9,7 @@ from lightning_fastpath.apply.program import Flight, Program
 from lightning_fastpath.apply.snapshot import Snapshot
 from lightning_fastpath.apply.trial import Outcome
 from lightning_fastpath.apply.workshop import Subject, Workshop
+from lightning_fastpath.measure.profile import synchronized_time
 from lightning_fastpath.observe.watch import Arguments
 
 _MIN_CALLS, _MAX_CALLS = 3, 25
@@ -29,9 +29,9 @@ def outcome_ms(
     seconds: list[float] = []
     try:
         while len(seconds) <= _MIN_CALLS or (len(seconds) <= _MAX_CALLS and sum(seconds[1:]) < _SECONDS):
-            started = _now(workshop.device)
+            started = synchronized_time(workshop.device)
             _call(outcome.program, lambda: runner.start(arguments.tensors, arguments.spec), used)
-            seconds.append(_now(workshop.device) - started)
+            seconds.append(synchronized_time(workshop.device) - started)
             before.restore()
     finally:
         before.restore()
@@ -46,9 +46,3 @@ def _call(program: Program, start: Callable[[], Flight | None], used: tuple[bool
     gradients = [torch.ones_like(output) if wanted and possible else None for output, wanted, possible in flags]
     if any(gradient is not None for gradient in gradients):
         flight.backward(gradients)
-
-
-def _now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_fastpath.backends.traced import activation_checkpoint, runnable
+from lightning_fastpath.onlooker import Onlooker
 from lightning_fastpath.precision import autocast
 
 VALUE = "example_value"
@@ -37,16 +37,14 @@ class UnderAutocast:
         return self._function(*args, **kwargs)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(Onlooker):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple[Any, list[torch.dtype]]] = []
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+    def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if dtypes := [each.dtype for each in tensors_in(result)]:
             self.calls.append((op, dtypes))
-        return result
 
     @property
     def without_casts(self) -> list[tuple[Any, list[torch.dtype]]]:

@@ -1,0 +1,24 @@
+"""A dispatch mode that looks at each operator and changes nothing."""
+
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Onlooker(TorchDispatchMode):
+    """Compiled code still runs as compiled under it, and shows only the operators that it calls."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        self.note(op, args, kwargs, result)
+        return result
+
+    def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""What the options name, which calls become regions, and which blocks inside them are compiled."""
