@@ -1,8 +1,12 @@
+import cProfile
+import pstats
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks import planning
 from lightning_fastpath import FastPath
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.plan.blocks import find_blocks
@@ -157,3 +161,17 @@ def test_a_call_that_takes_captions_gives_way_to_the_calls_that_take_tensors(tar
     fast = compare(lambda: Describing(Captioned()), target, warns=1)
     fast.assert_fast(target, "net.body")
     assert "takes text" in fast.region()["reason"]
+
+
+@pytest.mark.parametrize("setup", [name for name in planning.SETUPS if "traced" not in name])
+def test_the_work_of_the_first_steps_grows_in_proportion_to_the_modules(setup):
+    def function_calls(layers):
+        module, fastpath = planning.narrow_gpt2(layers, setup), planning.create(layers, setup)
+        with cProfile.Profile() as profile:
+            planning.fit(module, fastpath)
+        return pstats.Stats(profile).total_calls
+
+    pytest.importorskip("transformers")
+    function_calls(1)  # imports
+    few, some, many = map(function_calls, (2, 12, 22))
+    assert many - some < 1.02 * (some - few)

@@ -68,11 +68,15 @@ class Region:
         ambient = Ambient.current(self._workshop.device.type)
         arguments = Arguments(tensors, spec, ambient, call)
         signature = (spec, ambient, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors])
-        if found := self._find(signature):
-            return found.call(arguments, step, eager)
+        exact = self._find(signature)
+        if exact and exact.outcome:
+            return exact.call(arguments, step, eager)
         family = ("family", outline(spec), ambient, *[(t.dim(), t.dtype, t.device, t.requires_grad) for t in tensors])
-        if found := self._find(family):
-            return found.call(arguments, step, eager)
+        general = self._find(family)
+        if exact:
+            return exact.call(arguments, step, eager, general)
+        if general:
+            return general.call(arguments, step, eager)
         if self._watched >= MAX_WATCHED_CALLS:
             self.notes[f"it has met {MAX_WATCHED_CALLS} kinds of call, and runs further kinds in eager"] = None
             return eager()

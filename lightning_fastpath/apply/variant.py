@@ -17,6 +17,7 @@ from lightning_fastpath.observe.reach import structure_guard
 from lightning_fastpath.observe.watch import Arguments, Findings, watch
 
 RARE = 20  # a call seen in fewer than one of so many steps, such as a short last batch, stays eager
+_SIGHTINGS = 3  # that may be chance, where sizes are drawn from many
 _LEARNING_STEPS = 3
 _TOLERATED_DETOURS = 2
 _VERIFIED_SIZES = 3  # of a variant that takes any size
@@ -46,11 +47,15 @@ class Variant:
         differentiable = subject.findings.differentiable_outputs
         self._used = differentiable if sum(differentiable) <= 1 else None
 
-    def call(self, arguments: Arguments, step: int, eager: Callable[[], Any]) -> Any:
+    def call(self, arguments: Arguments, step: int, eager: Callable[[], Any], general: "Variant | None" = None) -> Any:
+        """``general`` takes any size, and serves the call until this kind has proved common."""
         new_step = step != self.last_step
         self._steps, self.last_step = self._steps + new_step, step
         self._review()
-        if self.outcome is None and self._steps > 1 and self._steps * RARE > step - self.first_step:
+        is_common = self._steps > (_SIGHTINGS if general else 1) and self._steps * RARE > step - self.first_step
+        if self.outcome is None and general and not is_common:
+            return general.call(arguments, step, eager)
+        if self.outcome is None and is_common:
             self._learning_steps += new_step
             if self._used is None and self._learning_steps <= _LEARNING_STEPS:
                 return self._run(self._workshop.eager(self.subject), arguments, eager)

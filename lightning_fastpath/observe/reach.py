@@ -7,6 +7,7 @@ body runs, so all that it can reach is recorded as it was before the call.
 
 import collections
 import contextvars
+import dataclasses
 import enum
 import functools
 import os
@@ -33,6 +34,7 @@ _MEMBERS = ("_parameters", "_buffers", "_modules")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_MEMBERS}
 _ATOMS = (type(None), int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.Size)
 _LIBRARIES = frozenset({"torch", "numpy", "triton", "lightning_fastpath", *sys.stdlib_module_names})
+_NOT_STATE = frozenset({"logging", "lightning_fastpath", "builtins", "typing", "os"})
 _LISTINGS = frozenset({"children", "named_children", "modules", "named_modules", "get_submodule", "_modules"})
 _ANY_MEMBER = object()
 _MAX_ENTRIES = 10_000
@@ -233,7 +235,7 @@ class Reach:
 
     def _visit_instance(self, value: Any, label: str) -> None:
         cls = type(value)
-        if str(cls.__module__).partition(".")[0] in ("logging", "lightning_fastpath", "builtins", "typing", "os"):
+        if str(cls.__module__).partition(".")[0] in _NOT_STATE or cls is dataclasses.Field:  # it describes a class
             return
         self._queue.append((cls, label))
         for base in cls.__mro__:

@@ -159,3 +159,13 @@ def test_dropout_in_a_checkpoint_keeps_its_mask_on_a_path_that_runs_as_traced(de
     sizes = range(2, 14)  # the first three of the variant for any size are verified, and come before the branch
     run = compare(lambda: Task(ConvNet(Late)), Target(device), {"backend": "aot_eager"}, data=batches(sizes))
     assert run.region()["fast_calls"] >= 6
+
+
+@pytest.mark.parametrize(("repeats", "compiles"), [(2, 1), (4, 2)])
+def test_an_early_size_that_comes_back_uses_the_code_for_any_size_until_it_is_common(target, repeats, compiles):
+    graphs = []
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
+    sizes = [2, 3, 4, 5, 6, 7, 9, 10, *[3] * repeats]  # 3 is watched before the sizes are seen to keep changing
+    region = compare(Task, target, options, data=batches(sizes)).region()
+    assert (len(graphs), region["fast_calls"]) == (compiles, 3 + repeats)
+    assert region["graph_replays"] == (2 if target.graphs and compiles == 2 else 0)

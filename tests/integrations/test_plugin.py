@@ -111,7 +111,7 @@ def test_one_plugin_and_one_model_serve_fit_test_predict_and_fit_again(target):
 def test_the_table_is_printed_once_and_the_report_is_json(capsys):
     fast = fit(Task, FastPath(backend="eager"))
     printed = capsys.readouterr().out
-    assert printed.count("FastPath\n") == 1
+    assert printed.count("compiled blocks") == printed.count("agreement:") == 1
     assert "net     active  eager    float32" in printed and "skipped cuda_graphs in net: they need a CUDA" in printed
     assert json.loads(json.dumps(fast.report)) == fast.report
 
