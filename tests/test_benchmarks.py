@@ -26,12 +26,23 @@ def test_the_manual_shows_the_recorded_figures():
     assert table(record["results"]) in (ROOT / "docs/benchmarks.md").read_text()
 
 
+def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
+    from benchmarks import chart
+
+    times = chart.step_times(sorted(ROOT.glob("benchmarks/results/h200*.json")))
+    assert chart.table(times) in (ROOT / "README.md").read_text()
+    chart.plot(times, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.parametrize(
     ("name", "page"),
     [
         ("endurance", "benchmarks"),
         ("group_norm", "group-norm"),
         ("optimizer_step", "optimizer"),
+        ("overhead", "tuning"),
+        ("planning", "benchmarks"),
         ("overlap", "many-devices"),
     ],
 )
