@@ -2,6 +2,7 @@ import json
 import math
 import os
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import pytest
@@ -24,6 +25,12 @@ def test_a_folder_stands_for_the_record_in_it(tmp_path):
     RUN.save(f"{tmp_path}/new/logs/")
     assert os.listdir(tmp_path / "new/logs") == ["fastpath-run.json"]
     assert Run.load(tmp_path / "new/logs") == RUN
+
+
+def test_a_record_of_format_1_opens_whole(saved):
+    path = Path(__file__).parent / "formats/run-1.json"
+    Run.load(path).save(saved)
+    assert json.loads(saved.read_text()) == json.loads(path.read_text())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
