@@ -114,6 +114,11 @@ class Engine:
         settled = self._steps > 2 and all(region.settled for region in self._running) and not self._awaits_parts()
         return settled or self._steps >= MAX_WARM_UP_STEPS
 
+    @property
+    def preparations(self) -> int:
+        """A step in which this grows does work that is not repeated."""
+        return self._workshop.preparations + self._workshop.memory.captures
+
     def make_room(self) -> None:
         self._workshop.memory.make_room()
 

@@ -51,6 +51,7 @@ class GraphMemory:
         self.device = device
         self.replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
         self.slots: weakref.WeakSet[_Slot] = weakref.WeakSet()  # also those that only a call in flight holds
+        self.captures = 0
         self._displaced = False
 
     def idle_pool(self) -> _Pool:
@@ -129,6 +130,7 @@ class _Slot:
         program, memory = replayer.program, replayer.memory
         self.empty()
         memory.slots.add(self)
+        memory.captures += 1
         self.inputs = static_copies(tensors)
         self.pool = memory.idle_pool()
         reserved = cuda_capture.make_space(memory.device)

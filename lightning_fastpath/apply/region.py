@@ -11,7 +11,7 @@ import torch
 
 from lightning_fastpath.apply.advice import Advisor
 from lightning_fastpath.apply.blocks import COMPILED_BLOCKS
-from lightning_fastpath.apply.program import Method
+from lightning_fastpath.apply.program import Method, Program
 from lightning_fastpath.apply.variant import RARE, Variant
 from lightning_fastpath.apply.workshop import Subject, Workshop
 from lightning_fastpath.backends import NO_COMPILER, backend_name
@@ -28,6 +28,7 @@ MAX_WATCHED_CALLS = 64
 MAX_EXACT_VARIANTS = 8  # of one family: calls that differ only in sizes, numbers and module state
 MAX_RECENT_VARIANTS = 3  # more new ones within RARE steps mean that the family never settles
 _PATIENCE = 3  # steps that a region which has run fast may be obstructed for, before it is split
+_UNTRIED = "a path that no trial has covered runs as it was traced"
 _TEXT = "it takes text, which changes from batch to batch"
 
 
@@ -85,6 +86,7 @@ class Region:
             self._refuse(_TEXT, step)
             return eager()
         self._watched += 1
+        self._workshop.preparations += 1
         self._workshop.memory.make_room()
         label = self.planned.call.module_path
         result, findings = watch(self.method.module, self.method.name, label, arguments, lent)
@@ -137,7 +139,7 @@ class Region:
             backend=wanted if outcome.compiled else NO_COMPILER,
             status="active" if as_wanted else "fallback",
             dtype=_names(outcome.dtypes),
-            reason="; ".join(outcome.faults) or (None if as_wanted else "it has used up its limit of compiles"),
+            reason="; ".join(outcome.faults) or (None if as_wanted else _why_not_compiled(outcome.program)),
             compiled_blocks=outcome.program.counts[COMPILED_BLOCKS],
             cuda_graph=outcome.replayer is not None,
             verified=options.verify,
@@ -161,7 +163,7 @@ class Region:
             elif main is not None:
                 rows.append(("some calls", "their sizes or settings are too rare to be worth preparing"))
             if variant.outcome and variant.outcome.program and variant.outcome.program.ledger.met_untried:
-                rows.append(("some calls", "they take a path that no trial has covered, which runs as it was traced"))
+                rows.append(("some calls", _UNTRIED))
             if variant.ran_out_of_graphs:
                 rows.append(("some calls", "no graph was free, and no more could be captured"))
             if variant.detour_cause and variant.outcome and variant.outcome.program:
@@ -224,6 +226,10 @@ class Region:
         if not self._warned:
             self._warned = True
             warnings.warn(f"FastPath, region {self.path}: {message}", FastPathWarning, stacklevel=1)
+
+
+def _why_not_compiled(program: Program) -> str:
+    return _UNTRIED if program.ledger.met_untried else "it has used up its limit of compiles"
 
 
 def _names(dtypes: set[torch.dtype]) -> str | None:

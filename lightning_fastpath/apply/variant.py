@@ -57,6 +57,7 @@ class Variant:
             return general.call(arguments, step, eager)
         if self.outcome is None and is_common:
             self._learning_steps += new_step
+            self._workshop.preparations += 1
             if self._used is None and self._learning_steps <= _LEARNING_STEPS:
                 return self._run(self._workshop.eager(self.subject), arguments, eager)
             return self._try_out(arguments, eager)
@@ -84,6 +85,7 @@ class Variant:
 
     def _try_out(self, arguments: Arguments, eager: Callable[[], Any]) -> Any:
         self._trials += 1
+        self._workshop.preparations += 1
         self._workshop.memory.clear_for_trial()
         if self.subject.may_branch:  # a trial repeats the call, so this very call must be shown to be repeatable
             before, method = Snapshot(self.subject.state, self._workshop.device), self.subject.method

@@ -87,6 +87,7 @@ class Workshop:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.memory = graphs.GraphMemory(device)
+        self.preparations = 0  # it grows with each call that is watched, learnt from or tried out
         self._rewrites = [create() for create in REWRITES]
         self._compilers: dict[tuple[object, ...], BlockCompiler | None] = {}
 

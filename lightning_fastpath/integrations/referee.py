@@ -32,7 +32,7 @@ class Referee:
         self._turns: dict[race.Parts, list[StepTime]] = defaultdict(list)
         self._race: Any = None
         self._off = self._everything = race.Parts()
-        self._left = 0
+        self._left = self._preparations = 0
 
     @property
     def is_over(self) -> bool:
@@ -52,7 +52,7 @@ class Referee:
         return list(self.steady) or self._turns.get(self._off if self.is_over else race.Parts(), [])
 
     def on_time(self, time: StepTime) -> None:
-        stage = self._stages.popleft() if self._stages else self._stage
+        stage = self._stages.popleft() if self._stages else self._stage_of_step()
         if stage == _STEADY:
             self.steady.append(time)
             return
@@ -65,18 +65,28 @@ class Referee:
     def step_ended(self, is_timed: bool) -> None:
         """``is_timed`` says whether its time has come already."""
         self.steps += 1
+        stage, self._preparations = self._stage_of_step(), self._run.preparations
         if not is_timed:
-            self._stages.append(self._stage)
+            self._stages.append(stage)
         if self._stage == _WARM_UP:
             if self._run.warmed_up and (self._ranks == 1 or self.steps >= MAX_WARM_UP_STEPS):
                 self._start()
         elif self._stage == _SWITCH:
             self._stage, self._left = self._off, race.TIMED_STEPS
-        elif self._stage != _STEADY:
+        elif stage == _WARM_UP and self._ranks > 1:  # one rank cannot lengthen its turn
+            self._stage, self.why_no_race = _STEADY, "new kinds of call were still being prepared"
+            self._off = self._everything = race.Parts()
+            self._run.switch_off(self._off)
+        elif stage not in (_STEADY, _WARM_UP):
             self._left -= 1
             if not self._left:
                 self._collect()
                 self._advance(self._turns[self._off][-race.TIMED_STEPS :])
+
+    def _stage_of_step(self) -> Any:
+        """A step of a turn that has met a new size, and compiled or captured for it, says nothing of later steps."""
+        has_prepared = self._run.preparations != self._preparations
+        return _WARM_UP if has_prepared and self._stage not in (_SWITCH, _STEADY) else self._stage
 
     def _start(self) -> None:
         droppable, named = self._run.parts()

@@ -58,6 +58,10 @@ class Run:
         return self._engine is None or (self._engine.warmed_up and stepped)
 
     @property
+    def preparations(self) -> int:
+        return self._engine.preparations if self._engine else 0
+
+    @property
     def follows_plan(self) -> bool:
         return self._advisor.is_final
 

@@ -11,7 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_fastpath import FastPath, backends
+from lightning_fastpath.apply import graphs, region, variant
 from lightning_fastpath.apply.variant import Variant
+from lightning_fastpath.integrations.referee import Referee
 from lightning_fastpath.measure import race, timing
 from lightning_fastpath.runs import Run
 from tests.training import ConvNet, Target, Task, assert_same_weights, batches, compare, fit
@@ -48,7 +50,7 @@ class Two(Task):
 
 
 def statuses(run):
-    return {region["path"]: region["status"] for region in run.report["regions"]}
+    return {each["path"]: each["status"] for each in run.report["regions"]}
 
 
 def test_a_clear_win_stays_after_one_round_and_training_is_eagers(costs, target):
@@ -77,6 +79,27 @@ def test_only_the_region_that_loses_is_dropped(costs, gain):
     run = fit(Two, FastPath(), data=batches(LONG))
     assert statuses(run) == {"net": "active", "head": "fallback"}
     assert run.report["summary"]["step_ms"] == pytest.approx(100 - gain)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_preparing_new_sizes_during_the_race_is_not_held_against_it(costs, clock, target, monkeypatch, ranks):
+    def slowed(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (setattr(clock, "now", clock.now + 1), function(*args))[1])
+
+    slowed(region, "watch")
+    slowed(variant, "run_trial")
+    slowed(graphs._Slot, "__init__")
+    start = Referee.__init__
+    monkeypatch.setattr(Referee, "__init__", lambda self, run, _, collect: start(self, run, ranks, collect))
+    costs["net"] = -50
+    sizes = [4] * (3 if ranks == 1 else 16) + [2, 3, 2, 3, 4, 5, 6, 7] * 8
+    run = fit(Task, FastPath(optimizer=False), target, batches(sizes))
+    run.assert_fast(target)
+    if ranks == 1:
+        assert run.report["summary"]["speed_up"] == pytest.approx(2) and run.report["summary"]["warm_up_s"] > 8
+    else:
+        assert "new kinds of call" in run.skipped("timing against eager")
 
 
 @pytest.mark.parametrize("options", [{"backend": "inductor"}, {"regions": ["net"]}, {"channels_last": True}])
