@@ -48,17 +48,21 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/benchmark.json"))
     parser.add_argument("--parallel", type=int, default=max((os.cpu_count() or 1) // 2, 1), help="warm-ups at a time")
     parser.add_argument("--profile", action="store_true", help="also save the time of each kernel")
+    parser.add_argument("--caches", type=Path, help="keep compiled code here, so that a second run starts warm")
     arguments = parser.parse_args()
 
     jobs = dict.fromkeys(Job(workload, peer) for workload in arguments.workloads for peer in arguments.peers)
-    print(table(run_and_save(jobs, arguments.output, arguments.parallel, arguments.profile)["results"]))
+    record = run_and_save(jobs, arguments.output, arguments.parallel, arguments.profile, arguments.caches)
+    print(table(record["results"]))
 
 
-def run_and_save(jobs: Iterable[Job], output: Path, parallel: int, profile: bool) -> dict[str, Any]:
+def run_and_save(
+    jobs: Iterable[Job], output: Path, parallel: int, profile: bool, caches: Path | None = None
+) -> dict[str, Any]:
     memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else 16
     record: dict[str, Any] = {"date": str(datetime.date.today()), "parallel": parallel, "results": []}
     with tempfile.TemporaryDirectory() as scratch:
-        for job, result in run_jobs(jobs, Path(scratch), parallel, memory_gib, profile):
+        for job, result in run_jobs(jobs, Path(scratch), caches, parallel, memory_gib, profile):
             if "environment" in result:
                 record["environment"] = result.pop("environment")
             record["results"].append({"workload": job.workload, "peer": job.peer, **result})

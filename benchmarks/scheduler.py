@@ -28,22 +28,16 @@ class Job:
 
 
 class Worker:
-    def __init__(self, job: Job, scratch: Path, profile: bool) -> None:
+    def __init__(self, job: Job, scratch: Path, kept_caches: Path | None, profile: bool) -> None:
         self.job, self.folder = job, scratch / f"{job.workload}.{job.peer}"
         self.folder.mkdir()
-        # A cache of its own, so that every warm-up is a cold one.
-        caches = {name: str(self.folder / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+        self.pauses: list[tuple[float, float]] = []
+        # Caches of its own, so that no peer warms up on another's work.
+        home = (kept_caches or scratch).resolve() / self.folder.name
+        caches = {name: str(home / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    job.module,
-                    job.workload,
-                    job.peer,
-                    self.folder,
-                    *["--profile"] * profile,
-                ],
+                [sys.executable, "-m", job.module, job.workload, job.peer, self.folder, *["--profile"] * profile],
                 cwd=ROOT,
                 env={**os.environ, **caches},
                 stdin=subprocess.PIPE,
@@ -66,14 +60,21 @@ class Worker:
         self.signal(signal.SIGKILL)
         self.process.wait()
         if result.exists():
-            return json.loads(result.read_text())
+            return without_pauses(json.loads(result.read_text()), self.pauses)
         log = (self.folder / "log").read_text(errors="replace").strip()
         print(log[-3000:], file=sys.stderr)
         return {"error": log.rpartition("\n")[2][:300]}
 
 
+def without_pauses(result: dict[str, Any], pauses: Iterable[tuple[float, float]]) -> dict[str, Any]:
+    """A worker's clock is the same as ours, and runs on while it is suspended."""
+    if span := result.pop("compiling_span", None):
+        result["warm_up_s"] -= sum(max(min(end, span[1]) - max(start, span[0]), 0) for start, end in pauses)
+    return result
+
+
 def run_jobs(
-    jobs: Iterable[Job], scratch: Path, parallel: int, memory_gib: float, profile: bool
+    jobs: Iterable[Job], scratch: Path, kept_caches: Path | None, parallel: int, memory_gib: float, profile: bool
 ) -> Iterator[tuple[Job, dict[str, Any]]]:
     waiting, running = list(jobs), list[Worker]()
     try:
@@ -82,7 +83,7 @@ def run_jobs(
                 fits = len(running) < parallel and sum(worker.job.gib for worker in running) + job.gib <= memory_gib
                 if fits or not running:
                     waiting.remove(job)
-                    running.append(Worker(job, scratch, profile))
+                    running.append(Worker(job, scratch, kept_caches, profile))
             due = next((w for w in running if (w.folder / "ready").exists() or w.process.poll() is not None), None)
             if due is None:
                 time.sleep(0.1)
@@ -90,9 +91,10 @@ def run_jobs(
             others = [worker for worker in running if worker is not due]
             for worker in others:
                 worker.signal(signal.SIGSTOP)
-            result = due.finish()
+            paused, result = time.perf_counter(), due.finish()
             running.remove(due)
             for worker in others:
+                worker.pauses.append((paused, time.perf_counter()))
                 worker.signal(signal.SIGCONT)
             yield due.job, result
     finally:

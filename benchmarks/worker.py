@@ -46,14 +46,14 @@ class Stopwatch(L.Callback):
         started, losses = now(), []
         for _ in range(warm_up_steps):
             losses.append((yield).item())
-        compiling = now() - started
+        compiled = now()
         (self._folder / "ready").touch()
         sys.stdin.readline()
-        started = now()
+        resumed = now()
         while self._fastpath and not self._fastpath.warmed_up:  # it times itself against eager, and needs the machine
             yield
-        result = {"warm_up_s": compiling + now() - started, "warm_up_losses": losses}
-        result["warm_up_reserved_gib"] = _peak_reserved_gib()
+        result = {"warm_up_s": compiled - started + now() - resumed, "compiling_span": (started, compiled)}
+        result.update(warm_up_losses=losses, warm_up_reserved_gib=_peak_reserved_gib())
 
         steps = math.ceil(WINDOW_SECONDS * 1e3 / (yield from _milliseconds_a_step(SETTLING_STEPS)))
         windows = []

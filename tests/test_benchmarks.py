@@ -12,11 +12,19 @@ pytest.importorskip("diffusers")
 
 def test_a_run_saves_its_windows_and_the_report(tmp_path):
     arguments = ["--workloads", "tiny", "--peers", "fastpath-no-compiler", "--output", tmp_path / "results.json"]
-    subprocess.run([sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks", *arguments, "--caches", tmp_path], cwd=ROOT, check=True)
+    assert (tmp_path / "tiny.fastpath-no-compiler/TORCHINDUCTOR_CACHE_DIR").is_dir()
     record = json.loads((tmp_path / "results.json").read_text())
     (row,) = record["results"]
     assert len(row["windows_ms"]) == 5 and record["environment"]["torch"]
     assert [region["status"] for region in row["report"]["regions"]] == ["active"] * 3
+
+
+def test_a_warm_up_does_not_count_the_time_that_it_was_suspended():
+    from benchmarks.scheduler import without_pauses
+
+    result = {"warm_up_s": 12, "compiling_span": (10, 20)}
+    assert without_pauses(result, [(0, 5), (8, 11), (13, 15), (19, 30), (31, 32)]) == {"warm_up_s": 8}
 
 
 def test_the_manual_shows_the_recorded_figures():

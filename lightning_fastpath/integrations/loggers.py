@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from lightning_fastpath.integrations.namespaces import NAMESPACES
 
@@ -13,10 +13,16 @@ Rows = Sequence[tuple[int, dict[str, float]]]  # steps with their scalars
 def folder_of(trainer: Any) -> Path | None:
     """The first local folder of logs. Not ``trainer.log_dir``, which is a collective."""
     for logger in trainer.loggers:
-        folder = getattr(logger, "log_dir", None) or logger.save_dir
-        if isinstance(folder, str | os.PathLike) and "://" not in str(folder):
+        if _is_local(folder := getattr(logger, "log_dir", None)):
             return Path(folder)
+        if _is_local(logger.save_dir):  # all runs share it, so go where Lightning puts this run's checkpoints
+            version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+            return Path(logger.save_dir, str(logger.name), version)
     return None
+
+
+def _is_local(folder: Any) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(folder, str | os.PathLike) and "://" not in str(folder)
 
 
 def log_text(logger: Any, tag: str, text: str, step: int) -> None:

@@ -16,7 +16,7 @@ from lightning_fastpath.apply.variant import Variant
 from lightning_fastpath.integrations.referee import Referee
 from lightning_fastpath.measure import race, timing
 from lightning_fastpath.runs import Run
-from tests.training import ConvNet, Target, Task, assert_same_weights, batches, compare, fit
+from tests.training import ConvNet, Scalars, Target, Task, assert_same_weights, batches, compare, fit
 
 LONG = (4,) * 170
 
@@ -173,6 +173,13 @@ def test_the_reported_difference_is_the_one_that_was_verified():
     run = fit(linear, FastPath(backend=slightly_off), precision="bf16-mixed")
     run.assert_fast()
     assert run.report["summary"]["largest_difference"] == pytest.approx(0.004, rel=0.5)
+
+
+def test_runs_whose_logger_has_no_folder_of_its_own_keep_their_records_apart():
+    for version in ("a1", 2):
+        logger = type("Hosted", (Scalars,), {"save_dir": "logs", "version": version})()
+        fit(Task, FastPath(backend="eager"), logger=logger)
+    assert all(Run.load(f"logs/scalars/{folder}").command == "fit" for folder in ("a1", "version_2"))
 
 
 def test_a_record_that_cannot_be_written_costs_only_a_warning(tmp_path):
