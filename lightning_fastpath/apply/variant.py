@@ -17,7 +17,7 @@ from lightning_fastpath.observe.reach import structure_guard
 from lightning_fastpath.observe.watch import Arguments, Findings, watch
 
 RARE = 20  # a call seen in fewer than one of so many steps, such as a short last batch, stays eager
-_SIGHTINGS = 3  # that may be chance, where sizes are drawn from many
+_SIGHTINGS = 3  # where sizes keep changing, so many of one size may be chance
 _LEARNING_STEPS = 3
 _TOLERATED_DETOURS = 2
 _VERIFIED_SIZES = 3  # of a variant that takes any size

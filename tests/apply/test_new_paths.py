@@ -33,6 +33,7 @@ class Late(ConvNet):
 
     def __init__(self, effect):
         super().__init__()
+        del self.blocks
         self.effect, self.norm, self.calls, self.seen, self.penalty = effect, nn.BatchNorm1d(2), 0, [], 0.0
 
     def forward(self, x):
@@ -43,9 +44,7 @@ class Late(ConvNet):
 @pytest.mark.parametrize("fault", ["differs from eager", "no can do"])
 def test_code_that_is_compiled_late_goes_live_only_after_a_trial(device, fault):
     def make():
-        net = Late(lambda net, output: output.tanh())
-        del net.blocks
-        return Task(net)
+        return Task(Late(lambda net, output: output.tanh()))
 
     def refusing(graph, example_inputs):
         assert "tanh" not in graph.code, "no can do"
@@ -54,6 +53,14 @@ def test_code_that_is_compiled_late_goes_live_only_after_a_trial(device, fault):
     backend = refusing if fault == "no can do" else wrong_where(lambda graph, output: "tanh" in graph.code)
     fast = compare(make, Target(device), {"backend": backend}, warns=1, data=batches(GROWING))
     assert fault in fast.region()["reason"]
+
+
+def test_a_run_that_ends_before_the_trial_of_late_code_says_so():
+    def make():
+        return Task(Late(lambda net, output: output.tanh()))
+
+    fast = compare(make, options={"backend": "aot_eager"}, data=batches(range(4, 16)))
+    assert "no trial has covered" in fast.region()["reason"] and fast.region()["fast_calls"] > 0
 
 
 def count(net, output):
@@ -84,9 +91,7 @@ def test_an_effect_on_a_new_path_happens_once_a_step(device, kind, backend):
             return super().loss(x, y) + self.net.penalty
 
     def make():
-        net = Late(effect)
-        del net.blocks
-        return Penalised(net)
+        return Penalised(Late(effect))
 
     fast = compare(make, Target(device), {"backend": backend}, 1e-4, warns, data=batches(GROWING))
     assert fast.region()["status"] == ("fallback" if warns else "active")
