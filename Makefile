@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-nemo lint benchmark
+.PHONY: demo test test-nemo nemo-environments lint benchmark
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/stable_diffusion.py $(ARGS)
@@ -10,7 +10,9 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-test-nemo: $(VENV)/nemo2/.installed $(VENV)/nemo3/.installed
+nemo-environments: $(VENV)/nemo2/.installed $(VENV)/nemo3/.installed
+
+test-nemo: nemo-environments
 	NEMO_ENVIRONMENTS=$(abspath $(VENV)) $(BIN)/python -m pytest -n 2 tests/test_nemo.py $(ARGS)
 
 lint: $(VENV)/.dev
