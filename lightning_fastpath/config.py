@@ -80,11 +80,13 @@ def parse_options(values: Mapping[str, Any], also_valid: Iterable[str] = ()) -> 
 
 
 def _tune_seconds(value: Any) -> float | None:
-    if value is None or isinstance(switch := _as_switch(value), bool):
-        return TUNE_SECONDS if value is not None and switch else None
+    if _as_switch(value) is True or value == "1":
+        return TUNE_SECONDS
+    if value is None or is_switched_off(value):
+        return None
     with suppress(TypeError, ValueError):
         if float(value) >= 0:
-            return _tune_seconds(float(value) == 1) if value in ("0", "1") else float(value) or None
+            return float(value) or None
     raise ConfigError(f"`tune` is true, false or the seconds that the search may take, not {value!r}.")
 
 

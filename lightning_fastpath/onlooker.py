@@ -1,8 +1,10 @@
-"""A dispatch mode that looks at each operator and changes nothing."""
+"""A dispatch mode that looks at each operator and changes nothing, and how to tell its tensors apart."""
 
 from typing import Any
 
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 class Onlooker(TorchDispatchMode):
@@ -22,3 +24,11 @@ class Onlooker(TorchDispatchMode):
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         raise NotImplementedError
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata

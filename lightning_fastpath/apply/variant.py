@@ -52,13 +52,12 @@ class Variant:
         new_step = step != self.last_step
         self._steps, self.last_step = self._steps + new_step, step
         self._review()
-        is_common = self._steps > (_SIGHTINGS if general else 1) and self._steps * RARE > step - self.first_step
-        if self.outcome is None and general and not is_common:
-            return general.call(arguments, step, eager)
-        if self.outcome is None and is_common:
+        if self.outcome is None:
+            if self._steps <= (_SIGHTINGS if general else 1) or self._steps * RARE <= step - self.first_step:
+                return general.call(arguments, step, eager) if general else eager()
             self._learning_steps += new_step
-            self._workshop.preparations += 1
             if self._used is None and self._learning_steps <= _LEARNING_STEPS:
+                self._workshop.preparations += 1
                 return self._run(self._workshop.eager(self.subject), arguments, eager)
             return self._try_out(arguments, eager)
         if self._is_due_another_trial(arguments):

@@ -15,9 +15,9 @@ from lightning_fastpath.apply.program import Method, Program
 from lightning_fastpath.backends import create_compiler
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.errors import ConfigError
-from lightning_fastpath.observe.ops import storage_id
 from lightning_fastpath.observe.tree import plain_buffers
 from lightning_fastpath.observe.watch import Findings
+from lightning_fastpath.onlooker import storage_id
 from lightning_fastpath.plan.blocks import find_blocks, find_shell
 from lightning_fastpath.precision import Ambient
 from lightning_fastpath.records import Call

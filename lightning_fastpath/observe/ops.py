@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from lightning_fastpath.errors import summarize
 from lightning_fastpath.observe.tree import is_ordinary
-from lightning_fastpath.onlooker import Onlooker
+from lightning_fastpath.onlooker import Onlooker, storage_id, tensors_in
 
 Copies = list[tuple[Tensor, Tensor]]
 
@@ -22,10 +21,6 @@ aten = torch.ops.aten
 _PRODUCTS = {aten.convolution, aten._convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
 _READS_BACK = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
-
-
-def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 @dataclass
@@ -96,7 +91,7 @@ class OpProbe(Onlooker):
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         footprint = self._footprint
-        inputs, outputs = _tensors((args, kwargs)), _tensors(result)
+        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
         if not isinstance(op, torch._ops.OpOverload):
             footprint.obstacle = f"it uses the higher-order operator {op}"
         elif not all(map(is_ordinary, inputs + outputs)):
@@ -164,14 +159,10 @@ class DtypeReadProbe(TorchFunctionMode):
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
         if name in ("dtype", "type", "to", "type_as", "element_size", "new", "new_tensor", "result_type", "float"):
-            for tensor in filter(is_ordinary, _tensors(args)):
+            for tensor in filter(is_ordinary, tensors_in(args)):
                 if isinstance(tensor, torch.nn.Parameter):
                     self._footprint.uses.setdefault(storage_id(tensor), []).append(None)
         return func(*args, **(kwargs or {}))
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 @cache
@@ -184,7 +175,7 @@ def _written(op: Any, arguments: dict[str, Any]) -> Iterator[Tensor]:
         declared = argument.alias_info is not None and argument.alias_info.is_write
         # Batch norm's schemas do not declare that they update the statistics.
         if declared or (argument.name in ("running_mean", "running_var") and arguments.get("training")):
-            yield from _tensors(arguments.get(argument.name))
+            yield from tensors_in(arguments.get(argument.name))
 
 
 def _has_no_dropout(op: Any, arguments: dict[str, Any]) -> bool:

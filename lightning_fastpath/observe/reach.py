@@ -24,8 +24,8 @@ from torch import Tensor, nn
 
 from lightning_fastpath import members
 from lightning_fastpath.observe.guard import Guard
-from lightning_fastpath.observe.ops import storage_id
 from lightning_fastpath.observe.tree import is_ordinary
+from lightning_fastpath.onlooker import storage_id
 from lightning_fastpath.records import join_path
 from lightning_fastpath.sharding import Slot
 

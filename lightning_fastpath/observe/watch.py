@@ -18,9 +18,10 @@ from torch.nn.modules import module as torch_module
 
 from lightning_fastpath import members
 from lightning_fastpath.observe.guard import Guard
-from lightning_fastpath.observe.ops import DtypeReadProbe, Footprint, OpProbe, note_hidden_work, storage_id
+from lightning_fastpath.observe.ops import DtypeReadProbe, Footprint, OpProbe, note_hidden_work
 from lightning_fastpath.observe.reach import HOOKS, Reach, is_library
 from lightning_fastpath.observe.tree import OpaqueValue, Spec, constants, flatten, is_ordinary, plain_buffers
+from lightning_fastpath.onlooker import storage_id
 from lightning_fastpath.precision import Ambient
 from lightning_fastpath.sharding import Slot
 

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
-from torch.utils._pytree import tree_leaves
 
 from lightning_fastpath.backends.traced import activation_checkpoint, runnable
-from lightning_fastpath.onlooker import Onlooker
+from lightning_fastpath.onlooker import Onlooker, tensors_in
 from lightning_fastpath.precision import autocast
 
 VALUE = "example_value"
@@ -49,10 +48,6 @@ class _Recorder(Onlooker):
     @property
     def without_casts(self) -> list[tuple[Any, list[torch.dtype]]]:
         return [call for call in self.calls if call[0] is not torch.ops.aten._to_copy.default]
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def function_of(node: fx.Node) -> Callable[..., Any]:

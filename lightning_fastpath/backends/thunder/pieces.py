@@ -11,8 +11,9 @@ from torch import Tensor, fx
 from torch.nn import functional as F
 
 from lightning_fastpath.backends.compiled import Compiled
-from lightning_fastpath.backends.thunder.casts import OPERATORS, VALUE, WRITES, UnderAutocast, tensors_in
+from lightning_fastpath.backends.thunder.casts import OPERATORS, VALUE, WRITES, UnderAutocast
 from lightning_fastpath.backends.thunder.executor import KERNELS
+from lightning_fastpath.onlooker import storage_id, tensors_in
 
 # Thunder would round attention's scores to 16 bits, and a batch norm updates its statistics without saying so.
 _TORCH_ONLY = (F.scaled_dot_product_attention, F.batch_norm, torch.batch_norm, F.instance_norm, torch.instance_norm)
@@ -61,7 +62,7 @@ def _name(node: fx.Node) -> str:
 
 
 def _storages(tree: Any) -> set[int]:
-    return {tensor.untyped_storage()._cdata for tensor in tensors_in(tree)}
+    return set(map(storage_id, tensors_in(tree)))
 
 
 def _hand_over(nodes: list[fx.Node], jit: Callable[[Any], Callable[..., Any]]) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 
 from lightning_fastpath import kernels
 from lightning_fastpath.kernels.recast import Mirror, Recaster, can_mirror
+from lightning_fastpath.onlooker import storage_id
 from lightning_fastpath.rewrites.frozen_weights import marks
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
 
@@ -42,7 +43,7 @@ class FrozenWeights(Rewrite):
         )
 
     def _mirror(self, parameter: nn.Parameter, dtype: torch.dtype, layout: torch.memory_format) -> Mirror:
-        key = (parameter.untyped_storage()._cdata, parameter.storage_offset(), parameter.shape, dtype, layout)
+        key = (storage_id(parameter), parameter.storage_offset(), parameter.shape, dtype, layout)
         if (mirror := self._mirrors.get(key)) is None:
             cast = nn.Parameter(torch.empty_like(parameter, dtype=dtype, memory_format=layout), requires_grad=False)
             mirror = self._mirrors[key] = Mirror.of(parameter.detach(), cast)
