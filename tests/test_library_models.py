@@ -115,3 +115,4 @@ def test_a_language_models_head_and_loss_are_compiled_around_its_blocks(target, 
     assert sum("cross_entropy" in code and "linear" in code for code in graphs) == 1
     assert sum(code.count("scaled_dot_product_attention(") for code in graphs) == 1
     assert not run.cause("left to eager")
+    assert any("is_causal = True" in code for code in graphs)  # in a CUDA graph too, and not a mask written out

@@ -137,6 +137,22 @@ def test_blocks_are_the_innermost_repeated_units():
     assert model[0][2] in find_blocks(model, {id(model[0][2]): 1 << 24})
 
 
+def test_a_small_stack_whose_own_code_joins_its_layers_is_compiled_whole():
+    class Stack(nn.Module):
+        def __init__(self, depth):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.ModuleList([Block(), Block()]) for _ in range(depth))
+
+        def forward(self, x):
+            for first, second in self.layers:
+                x = x + second(x + first(x))
+            return x
+
+    small, large = Stack(3), Stack(20)
+    assert find_blocks(nn.Sequential(nn.Conv2d(3, 8, 1), small), {}) == [small]
+    assert find_blocks(large, {}) == [block for pair in large.layers for block in pair]
+
+
 def test_a_module_that_lists_only_some_of_its_parameters_is_trained_whole():
     class Selective(ConvNet):
         def parameters(self):

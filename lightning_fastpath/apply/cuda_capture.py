@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from lightning_fastpath.observe.intercept import swapped
-
 
 class Recording:
     def __init__(self, device: torch.device, pool: Any) -> None:
@@ -65,17 +63,6 @@ def spare_bytes(device: torch.device) -> int:
 
 def new_pool() -> Any:
     return torch.cuda.graph_pool_handle()
-
-
-@contextmanager
-def capture_announced(answer: bool) -> Iterator[None]:
-    """Give libraries that ask whether a capture is under way one answer in rehearsal and capture.
-
-    Some, such as transformers, take another path in a capture, to avoid reading values from the device. The
-    path must be the one that was compiled and verified, and is best eager's own if that reads none.
-    """
-    with swapped([(vars(torch.cuda), "is_current_stream_capturing", lambda: answer)]):
-        yield
 
 
 @cache

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_fastpath.apply import cuda_capture
+from lightning_fastpath.apply.answers import Answers
 from lightning_fastpath.apply.gradients import GradientOutlet, converter
 from lightning_fastpath.apply.program import DirectFlight, Gradients, Program, copy_in_order
 from lightning_fastpath.apply.stages import cutting
@@ -134,8 +135,8 @@ class _Slot:
         self.inputs = static_copies(tensors)
         self.pool = memory.idle_pool()
         reserved = cuda_capture.make_space(memory.device)
-        with cuda_capture.capture_announced(replayer.announce_capture):
-            with cuda_capture.recording(memory.device, self.pool.handle) as recorder:
+        with replayer.answers.on_capturing():
+            with cuda_capture.recording(memory.device, self.pool.handle) as recorder, replayer.answers.on_values():
                 flight = program.start(self.inputs, spec, capturing=True)
             self.forward_graph = recorder.graphs.pop()
             self.outputs = [output.detach() for output in flight.outputs]
@@ -205,11 +206,9 @@ class GraphFlight:
 class Replayer:
     """Runs a program from graphs, with one slot for each call that is in flight."""
 
-    def __init__(
-        self, program: Program, memory: GraphMemory, used_outputs: tuple[bool, ...], announce_capture: bool
-    ) -> None:
+    def __init__(self, program: Program, memory: GraphMemory, used_outputs: tuple[bool, ...], answers: Answers) -> None:
         self.program, self.memory = program, memory
-        self.used_outputs, self.announce_capture = used_outputs, announce_capture
+        self.used_outputs, self.answers = used_outputs, answers
         self.slots: list[_Slot] = []
         self.captures = self._calls = 0
         memory.replayers.add(self)

@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
 import torch
 
-from lightning_fastpath.apply import cuda_capture, graphs
+from lightning_fastpath.apply import graphs
+from lightning_fastpath.apply.answers import Answers, answers_to_try
 from lightning_fastpath.apply.blocks import COMPILED_BLOCKS
 from lightning_fastpath.apply.program import DirectFlight, Program
 from lightning_fastpath.apply.verify import Mismatch, Verifier
@@ -78,7 +79,7 @@ class _Trial:
                 continue
             try:
                 try:
-                    build = self._attempt(replace(recipe, graph=graph), verifier)
+                    build = self._attempt_graph(recipe, verifier) if graph else self._attempt(recipe, verifier)
                 except _GraphFault as fault:
                     graph = self._may_capture(str(fault), expected=str(fault).startswith("it waits"))
                 if not graph and outcome.program is None:
@@ -117,7 +118,15 @@ class _Trial:
             self._outcome.faults.append(f"it runs without a CUDA graph: {obstacle}")
         return obstacle is None
 
-    def _attempt(self, recipe: Recipe, verifier: Verifier) -> Build:
+    def _attempt_graph(self, recipe: Recipe, verifier: Verifier) -> Build:
+        *preferred, last = answers_to_try(self._subject.findings.footprint)
+        for answers in preferred:
+            with suppress(_GraphFault):
+                return self._attempt(replace(recipe, graph=True), verifier, answers)
+        return self._attempt(replace(recipe, graph=True), verifier, last)
+
+    def _attempt(self, recipe: Recipe, verifier: Verifier, answers: Answers | None = None) -> Build:
+        """A recipe with a graph comes with ``answers``."""
         build = self._build(recipe)
         program, spec, probe = build.program, self._arguments.spec, ProductProbe()
         # Compiled code is tied to strides, so a graph's rehearsal takes inputs like the graph's own.
@@ -125,16 +134,15 @@ class _Trial:
         if recipe.compiler:
             program.tied_to = self._used
             program.unreached = verifier.unreached(program) if recipe.graph or not self._subject.may_branch else set()
-        announce = self._subject.findings.footprint.reads_values
 
         def rehearse() -> DirectFlight:
             with probe:
                 return program.start(tensors, spec)
 
-        with cuda_capture.capture_announced(announce) if recipe.graph else nullcontext():
+        with answers.on_capturing() if answers else nullcontext():
             verifier.check(program, rehearse, first_run=True)
-        if recipe.graph:
-            replayer = graphs.Replayer(program, self._workshop.memory, self._used, announce)
+        if answers:
+            replayer = graphs.Replayer(program, self._workshop.memory, self._used, answers)
             try:
                 verifier.check(program, lambda: replayer.start(tensors, spec), first_run=False)
             except Exception as error:

@@ -12,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from lightning_fastpath.errors import summarize
+from lightning_fastpath.observe.constants import READ, Constants
 from lightning_fastpath.observe.tree import is_ordinary
 from lightning_fastpath.onlooker import Onlooker, storage_id, tensors_in
 
@@ -36,6 +37,8 @@ class Footprint:
     draws_random_maps: bool = False  # in the shape of an image, where the layout decides which element gets what
     slow_attention: bool = False
     reads_values: bool = False  # into Python, where they may steer the code
+    reads_data: bool = False  # and not only values that are the same in every call
+    constants: Constants = field(default_factory=Constants)
     obstacle: str | None = None  # why the call cannot be repeated or replaced
     graph_obstacle: str | None = None
 
@@ -105,6 +108,7 @@ class OpProbe(Onlooker):
             with torch._C.DisableTorchFunction(), footprint.inspecting():
                 self._note_memory(op, arguments, inputs, outputs)
                 self._note_effects(op, arguments, inputs, outputs)
+                self._note_reads(op, arguments, inputs, result)
 
     def _note_memory(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         footprint = self._footprint
@@ -139,10 +143,15 @@ class OpProbe(Onlooker):
                 footprint.obstacle = "it draws from a generator of its own"
             if outputs[0].device.type != self._device_type:
                 footprint.graph_obstacle = "it draws random numbers on the host"
+
+    def _note_reads(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], result: Any) -> None:
+        footprint, outputs = self._footprint, tensors_in(result)
+        footprint.constants.note_operator(op, inputs, (*outputs, *_written(op, arguments)))
         if any(tag in op.tags for tag in _READS_BACK) and op is not aten.index.Tensor:
             footprint.reads_values = True
+            footprint.reads_data |= op is not READ or not footprint.constants.settles(inputs[0], result)
         if op.overloadpacket in (aten._to_copy, aten.copy_) and len({t.device for t in inputs + outputs}) > 1:
-            footprint.reads_values = True
+            footprint.reads_values = footprint.reads_data = True
             if arguments.get("non_blocking"):  # a blocking copy is refused during capture; this one would not be
                 footprint.graph_obstacle = "it copies between host and device"
 

@@ -123,19 +123,18 @@ class _CodeListener:
         elif event == "return" and frame.f_code is _MODULE_CALL:
             self._findings.called[id(frame.f_locals["self"])] = value.numel() if type(value) is Tensor else 0
         elif event == "c_call" and self._findings.obstacle is None:
-            caller = frame.f_globals.get("__name__")
+            caller, home, footprint = frame.f_globals.get("__name__"), _home_of(value), self._findings.footprint
+            footprint.constants.note_native_call(value.__name__, home)
             if value.__name__ in ("tolist", "numpy") and not is_library(caller):
-                self._findings.footprint.reads_values = True
-            if (caller == "logging" or not is_library(caller)) and _touches_outside_world(value):
+                footprint.reads_values = footprint.reads_data = True
+            if (caller == "logging" or not is_library(caller)) and (value is print or home in _OUTSIDE_WORLD):
                 self._findings.obstacle, self._findings.may_settle = f"it calls {value.__qualname__}", True
 
 
-def _touches_outside_world(function: Any) -> bool:
+def _home_of(function: Any) -> str | None:
     owner = getattr(function, "__self__", None)
-    home = getattr(function, "__module__", None) or getattr(
-        owner if isinstance(owner, type) else type(owner), "__module__", None
-    )
-    return function is print or home in _OUTSIDE_WORLD
+    owner_type = owner if isinstance(owner, type) else type(owner)
+    return getattr(function, "__module__", None) or getattr(owner_type, "__module__", None)
 
 
 @contextmanager

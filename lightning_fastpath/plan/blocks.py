@@ -9,6 +9,7 @@ from lightning_fastpath.members import has_forward
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _LARGE_MAP = 1 << 20
+_SMALL_STACK = 64  # layers with weights
 LARGE_HEAD = 1 << 22
 
 
@@ -32,7 +33,9 @@ def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.M
         )
 
     def collect(current: nn.Module) -> Iterator[nn.Module]:
-        if repeats[id(current)] or not has_forward(current):
+        if repeats[id(current)] and layers[id(current)] <= _SMALL_STACK and _joins_its_layers(current):
+            yield current
+        elif repeats[id(current)] or not has_forward(current):
             for child in current.children():
                 yield from collect(child)
         elif layers[id(current)] > 1 or _is_large_convolution(current, output_sizes):
@@ -54,6 +57,12 @@ def find_shell(module: nn.Module, blocks: Sequence[nn.Module], output_sizes: Map
         child for child in module.children() if child not in compiled and not compiled.isdisjoint(child.modules())
     ]
     return holders if children.issuperset(holders) else []
+
+
+def _joins_its_layers(module: nn.Module) -> bool:
+    """It repeats bare lists of layers, so the sums between them are its own code, and would be left to eager."""
+    units = [unit for child in module.children() if not has_forward(child) for unit in child.children()]
+    return has_forward(module) and len(units) > 1 and not any(map(has_forward, units))
 
 
 def _is_large_convolution(module: nn.Module, output_sizes: Mapping[int, int]) -> bool:
