@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from lightning_fastpath.allocation import make_workspaces
+
 
 class Recording:
     def __init__(self, device: torch.device, pool: Any) -> None:
@@ -68,10 +70,8 @@ def new_pool() -> Any:
 @cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
     stream = torch.cuda.Stream(device)
-    # cuBLAS keeps a workspace for each stream and thread for good. Made in a capture, it would pin that pool.
-    with torch.cuda.stream(stream), torch.enable_grad():
-        square = torch.ones(16, 16, device=device, requires_grad=True)
-        torch.nn.functional.linear(square, square, square[0]).sum().backward()
+    with torch.cuda.stream(stream):
+        make_workspaces(device)  # made in a capture, they would pin its pool
     stream.synchronize()
     return stream
 

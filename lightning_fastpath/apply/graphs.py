@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_fastpath.allocation import lasting
 from lightning_fastpath.apply import cuda_capture
 from lightning_fastpath.apply.answers import Answers
 from lightning_fastpath.apply.gradients import GradientOutlet, converter
@@ -132,7 +133,8 @@ class _Slot:
         self.empty()
         memory.slots.add(self)
         memory.captures += 1
-        self.inputs = static_copies(tensors)
+        with lasting(memory.device):
+            self.inputs = static_copies(tensors)
         self.pool = memory.idle_pool()
         reserved = cuda_capture.make_space(memory.device)
         with replayer.answers.on_capturing():

@@ -59,6 +59,9 @@ class Verifier:
 
     def check(self, program: Program, start: Callable[[], Flight | None], first_run: bool) -> None:
         """Raise what the candidate raises, or Mismatch. With ``verify=False`` the values are not compared."""
+        for dry_run in program.dry_runs if first_run else ():
+            with dry_run():
+                self._run(program, start)
         results = self._run(program, start)
         guard = self._subject.findings.guard
         if first_run and not guard.holds():
@@ -104,7 +107,9 @@ class Verifier:
             if any(used):
                 directions = [_direction(output, seed) if used[seed] else None for seed, output in enumerate(outputs)]
                 del outputs
-                pairs = zip(self._gradient_names(program), flight.backward(directions), strict=True)
+                # On this thread, as in a capture: cuDNN keeps its choice of algorithms for each thread.
+                with torch.autograd.set_multithreading_enabled(False):
+                    pairs = zip(self._gradient_names(program), flight.backward(directions), strict=True)
                 gradients = {name: sketch(gradient) for name, gradient in pairs if gradient is not None}
             backward = {name: gradients.get(name) for name in self._gradient_names(None)}
             return _Results(outline(flight.spec), forward, backward, set(gradients), random_state(self._device))

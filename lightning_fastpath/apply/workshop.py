@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath import members
+from lightning_fastpath.allocation import make_workspaces
 from lightning_fastpath.apex_build import require_apex
 from lightning_fastpath.apply import graphs
 from lightning_fastpath.apply.blocks import BlockCompiler
@@ -86,6 +87,8 @@ def check_options(options: Options, device_type: str | None) -> None:
 class Workshop:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        if device.type == "cuda":
+            make_workspaces(device)
         self.memory = graphs.GraphMemory(device)
         self.preparations = 0  # it grows with each call that is watched, learnt from or tried out
         self._rewrites = [create() for create in REWRITES]

@@ -1,5 +1,6 @@
 """Inductor, set to give eager's results."""
 
+import operator
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,6 +13,8 @@ from lightning_fastpath.errors import ConfigError, nearest
 from lightning_fastpath.onlooker import Onlooker
 
 _LIBRARY = re.compile(r"attention|convolution|mm\b|empty|zero|clone|copy")  # and what its autotuner calls
+_BATCHED_PRODUCTS = (torch.bmm, torch.baddbmm, torch.matmul, torch.einsum, operator.matmul, "bmm", "matmul")
+_ALIGNED, _WORTH_PADDING = 8, 1 << 20
 _DEFAULTS = {
     "fallback_random": True,  # dropout draws eager's masks
     "comprehensive_padding": False,  # a mask is drawn in memory order, which padded strides would shift
@@ -39,7 +42,8 @@ def create(options: Mapping[str, Any]) -> Callable[..., Any]:
 def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    compiled: Any = compile_fx(graph, example_inputs, config_patches=settings)
+    padding = {"force_shape_pad": True} if has_unaligned_batched_products(graph, "cuda") else {}
+    compiled: Any = compile_fx(graph, example_inputs, config_patches={**padding, **settings})
     probes = [_Fallbacks()]
 
     def run(*args: Any) -> Any:
@@ -49,6 +53,21 @@ def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inpu
             return compiled(*args)
 
     return Compiled(run, probes[0].names)
+
+
+def has_unaligned_batched_products(module: torch.fx.GraphModule, device_type: str) -> bool:
+    """As attention that is written out has over 65 tokens. cuBLAS runs them on kernels for much older cards.
+
+    Left to itself, Inductor pads only products that are limited by arithmetic.
+    """
+    for node in module.graph.nodes:
+        value = node.meta.get("example_value")
+        if node.target in _BATCHED_PRODUCTS and isinstance(value, torch.Tensor) and value.device.type == device_type:
+            sizes = value.shape
+            is_batched = len(sizes) > 2 and all(isinstance(size, int) for size in sizes) and value.itemsize == 2
+            if is_batched and sizes[-1] % _ALIGNED and sizes[-1] > 4 * _ALIGNED and value.numel() >= _WORTH_PADDING:
+                return True
+    return False
 
 
 class _Fallbacks(Onlooker):

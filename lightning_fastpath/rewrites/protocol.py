@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -48,6 +48,7 @@ class Edit:
     weights: Callable[[], Iterable[tuple[Tensor, Tensor]]] | None = None  # stand-ins, for each forward
     graph_pass: GraphPass | None = None
     before_call: Callable[[], None] | None = None  # runs outside any graph
+    dry_run: Callable[[], AbstractContextManager[None]] | None = None  # around a first pass, which is thrown away
     declined: Mapping[str, str] = field(default_factory=dict)  # what it leaves out, and why
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from lightning_fastpath.allocation import lasting
 from lightning_fastpath.apply import cuda_capture, gradients, graphs
 from tests import simulated_graphs
 from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare, prepare_target
@@ -326,3 +327,22 @@ def test_a_steady_step_does_not_wait_for_the_device_and_teardown_frees_the_graph
     fast.assert_fast(target)
     torch.cuda.empty_cache()
     assert pools() <= before
+
+
+@pytest.mark.gpu
+def test_cudnns_search_for_algorithms_does_not_cost_the_graph(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # the Trainer does not put it back
+    target = Target("cuda", graphs=True)
+    compare(Task, target, {"strict": True}, 1e-4, data=batches(side=13), benchmark=True).assert_fast(target)
+
+
+@pytest.mark.gpu
+def test_a_lasting_tensor_does_not_hold_on_to_the_memory_of_freed_ones():
+    device = torch.device("cuda", 0)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.empty(1 << 30, dtype=torch.uint8, device=device)
+    with lasting(device):
+        kept = torch.ones(1 << 27, dtype=torch.uint8, device=device)
+    torch.cuda.empty_cache()
+    assert kept.all() and torch.cuda.memory_reserved() - before < 1 << 29

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from lightning_fastpath.backends.inductor import has_unaligned_batched_products
 from lightning_fastpath.rewrites.attention import reshape_attention
 from lightning_fastpath.rewrites.gated_activation import fuse_gates
 from lightning_fastpath.rewrites.group_norm.graph import fuse_group_norms
@@ -106,3 +107,19 @@ def test_linear_layers_are_not_joined_across_a_write(device, biased, written_bet
     shapes = [(2, 5, 6), *[(8, 6)] * 3, *[(8,)] * (3 * biased)]
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     assert rewritten(join_linears, project, *inputs)[0] == {"sibling_linears": joined}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "padded"), [(65, torch.bfloat16, True), (64, torch.bfloat16, False), (65, torch.float32, False)]
+)
+def test_batched_products_are_padded_only_where_their_rows_are_unaligned(tokens, dtype, padded):
+    found = []
+
+    def backend(graph, _):
+        found.append(has_unaligned_batched_products(graph, "meta"))
+        return graph
+
+    torch._dynamo.reset()
+    queries = torch.empty(16, 16, tokens, 8, dtype=dtype, device="meta")
+    torch.compile(lambda q: (q @ q.mT).softmax(-1), backend=backend, dynamic=False)(queries)
+    assert found == [padded]

@@ -1,8 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from lightning_fastpath.kernels.ahead import compiling_ahead
+from lightning_fastpath.kernels.group_norm import op
+from lightning_fastpath.kernels.group_norm.reference import group_norm_reference
+from lightning_fastpath.rewrites.group_norm import FusedGroupNorm
 from tests.training import Block, ConvNet, Target, Task, batches, compare
 
 
@@ -98,3 +104,20 @@ def test_the_result_is_stored_in_16_bits_only_if_autocast_would_cast_it_next(blo
     monkeypatch.setattr(forward, "run", lambda x, y, *rest: (dtypes.add(y.dtype), run(x, y, *rest)))
     train(block, "cuda", backend, precision="bf16-mixed", tolerance=2e-2)
     assert dtypes == {stored}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_the_pass_that_compiles_the_kernels_gives_true_values_and_leaves_no_trace(kernel_device, backend, monkeypatch):
+    pairs = []
+
+    def stand_in(x, y, *arguments):
+        real_stand_in(x, y, *arguments)
+        pairs.append((y.clone(), group_norm_reference(x, *arguments[:-1]).float()))
+
+    real_stand_in, prepare = op._stand_in, FusedGroupNorm.prepare
+    monkeypatch.setattr(op, "_stand_in", stand_in)
+    monkeypatch.setattr(FusedGroupNorm, "prepare", lambda *args: replace(prepare(*args), dry_run=compiling_ahead))
+    assert train(Block, kernel_device, backend).rewrites["group_norm_silu"] == 2
+    assert len(pairs) == 2
+    for actual, expected in pairs:
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

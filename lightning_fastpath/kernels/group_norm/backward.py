@@ -9,6 +9,7 @@ they give the two means that the input's gradient subtracts.
 import triton
 import triton.language as tl
 
+from lightning_fastpath.kernels.ahead import launcher
 from lightning_fastpath.kernels.group_norm.launch import Launch, ceil_div
 from lightning_fastpath.kernels.group_norm.tiles import (
     accumulator,
@@ -158,14 +159,14 @@ def run(x, dy, dx, weight, bias, stats, totals, silu: bool, launch: Launch) -> N
     common, options = (*launch.sizes, launch.tile, silu), launch.options
     tensors = (x, dy, dx, weight, bias, stats, sums, totals)
     if launch.parts == 1:
-        group_norm_grad_apply[(launch.programs,)](*tensors, None, 1, strips, *common, **options)
+        launcher(group_norm_grad_apply, launch.programs)(*tensors, None, 1, strips, *common, **options)
         if samples > 1:
             early = launch.tile.early
-            group_norm_grad_totals[(adders,)](sums, totals, strips, totals.numel(), early, **following(launch))
+            launcher(group_norm_grad_totals, adders)(sums, totals, strips, totals.numel(), early, **following(launch))
         return
     partials = stats.new_empty(samples, launch.parts, groups, 2)
-    group_norm_grad_sums[(launch.programs,)](x, dy, weight, bias, stats, sums, partials, *common, **options)
+    launcher(group_norm_grad_sums, launch.programs)(x, dy, weight, bias, stats, sums, partials, *common, **options)
     partials = merged_if_many(partials, launch)
-    group_norm_grad_apply[(launch.programs + adders,)](
+    launcher(group_norm_grad_apply, launch.programs + adders)(
         *tensors, partials, partials.shape[1], strips, *common, **options, **following(launch)
     )

@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from lightning_fastpath.kernels.ahead import launcher
 from lightning_fastpath.kernels.group_norm.launch import Launch
 from lightning_fastpath.kernels.group_norm.tiles import (
     accumulator,
@@ -147,15 +148,17 @@ def group_norm_apply(
 def run(x, y, weight, bias, shift, stats, eps: float, silu: bool, launch: Launch) -> None:
     """Fill ``y``, and ``stats`` with each group's mean and reciprocal deviation."""
     samples, groups, _ = stats.shape
-    tensors, grid, options = (x, y, weight, bias, shift, stats), (launch.programs,), launch.options
+    tensors, programs, options = (x, y, weight, bias, shift, stats), launch.programs, launch.options
     if launch.tile.on_chip:
         rows, vectors, _, _, group_vectors, _, _ = launch.sizes
-        group_norm_on_chip[grid](*tensors, eps, rows, vectors, groups, group_vectors, launch.tile, silu, **options)
+        launcher(group_norm_on_chip, programs)(
+            *tensors, eps, rows, vectors, groups, group_vectors, launch.tile, silu, **options
+        )
         return
     partials, parts = None, 1
     if launch.parts > 1:
         partials = stats.new_empty(samples, launch.parts, groups, 2)
-        group_norm_sums[grid](x, shift, partials, *launch.sizes, launch.tile, **options)
+        launcher(group_norm_sums, programs)(x, shift, partials, *launch.sizes, launch.tile, **options)
         partials = merged_if_many(partials, launch)
         parts, options = partials.shape[1], options | following(launch)
-    group_norm_apply[grid](*tensors, partials, parts, eps, *launch.sizes, launch.tile, silu, **options)
+    launcher(group_norm_apply, programs)(*tensors, partials, parts, eps, *launch.sizes, launch.tile, silu, **options)

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from lightning_fastpath.kernels.ahead import is_ahead
 from lightning_fastpath.kernels.group_norm import launch
 from lightning_fastpath.kernels.group_norm.reference import group_norm_reference
 
@@ -59,7 +61,19 @@ def forward_op(
         choice = _choose(x, groups, channels_last, backward=False)
         with torch.cuda.device_of(x):
             forward.run(x.contiguous(), y, _dense(weight), _dense(bias), _dense(shift), stats, eps, silu, choice)
+        if is_ahead():  # true values all the same, since the model may make indices of them
+            _stand_in(
+                x.mT if channels_last else x, y.mT if channels_last else y, groups, weight, bias, eps, silu, shift
+            )
     return y, stats
+
+
+def _stand_in(x: Tensor, y: Tensor, groups: int, weight: Any, bias: Any, eps: float, silu: bool, shift: Any) -> None:
+    weight, bias = (None if each is None else each.float() for each in (weight, bias))
+    for sample, result in zip(x.split(1), y.split(1), strict=True):
+        shifted = sample.float() if shift is None else sample.float() + shift[:, None]
+        normed = torch.group_norm(shifted.contiguous(), groups, weight, bias, eps)
+        result.copy_(F.silu(normed) if silu else normed)
 
 
 def _backward_buffers(
@@ -80,7 +94,7 @@ def backward_op(
     choice = _choose(x, stats.shape[1], channels_last, backward=True)
     with torch.cuda.device_of(x):
         backward.run(x.contiguous(), dy.contiguous(), dx, _dense(weight), _dense(bias), stats, totals, silu, choice)
-    return dx, totals
+    return (dx.zero_(), totals.zero_()) if is_ahead() else (dx, totals)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

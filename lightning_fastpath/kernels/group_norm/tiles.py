@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from lightning_fastpath.kernels.ahead import launcher
+
 _HAS_PTX = tl.constexpr(torch.version.hip is None and not triton.knobs.runtime.interpret)
 
 
@@ -167,5 +169,7 @@ def merged_if_many(partials, launch):
         return partials
     samples, parts, groups, _ = partials.shape
     merged = partials.new_empty(samples, 1, groups, 2)
-    group_norm_merge[(samples * groups,)](partials, merged, groups, parts, launch.tile.early, **following(launch))
+    launcher(group_norm_merge, samples * groups)(
+        partials, merged, groups, parts, launch.tile.early, **following(launch)
+    )
     return merged

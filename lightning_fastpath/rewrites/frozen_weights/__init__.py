@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lightning_fastpath import kernels
+from lightning_fastpath.allocation import lasting
 from lightning_fastpath.kernels.recast import Mirror, Recaster, can_mirror
 from lightning_fastpath.onlooker import storage_id
 from lightning_fastpath.rewrites.frozen_weights import marks
@@ -35,7 +36,8 @@ class FrozenWeights(Rewrite):
         frozen = [parameter for parameter in frozen if can_mirror(parameter) and (on_gpu or marks.can_mark(parameter))]
         if not frozen:
             return Declined("they are not contiguous fp32 tensors in memory of their own, so a write could be missed")
-        mirrors = [self._mirror(p, dtype, layout) for p, layout in zip(frozen, site.layouts(frozen), strict=True)]
+        with lasting(frozen[0].device):
+            mirrors = [self._mirror(p, dtype, layout) for p, layout in zip(frozen, site.layouts(frozen), strict=True)]
         return Edit(
             counts={self.name: len(mirrors)},
             weights=lambda: zip(frozen, (mirror.cast for mirror in mirrors), strict=True),

@@ -5,12 +5,14 @@ and checkpoints all see the optimizer as the user made it.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_fastpath.allocation import lasting
 from lightning_fastpath.kernels.optimizer import Adjustment, clip_factor
 from lightning_fastpath.rewrites.fused_optimizer import fitness
 from lightning_fastpath.rewrites.fused_optimizer.approval import Approval
@@ -116,7 +118,9 @@ class FusedOptimizer:
         if approval and approval.kernel:
             approval.kernel.update(group, self._under_way, self._clip)
         elif not approval or not approval.update_with_torch():
-            return type(self.optimizer)._init_group(self.optimizer, group, *lists)  # type: ignore[attr-defined]
+            makes_state = approval and not approval.is_idle and self.fused_steps == 1
+            with lasting(group["params"][0].device) if makes_state else nullcontext():
+                return type(self.optimizer)._init_group(self.optimizer, group, *lists)  # type: ignore[attr-defined]
         return False
 
     def _late_gradient(self, group: dict[str, Any]) -> str | None:

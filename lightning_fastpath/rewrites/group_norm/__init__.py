@@ -14,6 +14,7 @@ from lightning_fastpath import kernels
 from lightning_fastpath.apex_build import require_apex
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.kernels.ahead import compiling_ahead
 from lightning_fastpath.rewrites.group_norm.deferred import DeferringGroupNorm
 from lightning_fastpath.rewrites.group_norm.graph import fuse_group_norms
 from lightning_fastpath.rewrites.group_norm.kernel_choice import APEX, TRITON
@@ -61,4 +62,5 @@ class FusedGroupNorm(Rewrite):
             elif type(norm).forward is nn.GroupNorm.forward:
                 mixins.append((norm, _MIXINS[kernel, DeferringGroupNorm]))
         declined = {"group_norm for some layers": f"APEX has no kernel for {', '.join(sorted(refused))}"}
-        return Edit(mixins=mixins, graph_pass=_PASSES[kernel], declined=declined if refused else {})
+        dry_run = compiling_ahead if kernel is TRITON and len(norms) > 1 and kernels.on_gpu(device_type) else None
+        return Edit(mixins=mixins, graph_pass=_PASSES[kernel], dry_run=dry_run, declined=declined if refused else {})

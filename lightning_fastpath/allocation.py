@@ -1,0 +1,38 @@
+"""Keeps CUDA's caching allocator from reserving memory that nothing will use.
+
+A lasting tensor that is made among freed activations keeps a large segment from being returned. Eager would fill that
+segment again in the next step, but graphs have a pool of their own.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import torch
+
+
+@contextmanager
+def lasting(device: torch.device) -> Iterator[None]:
+    """For tensors that outlive the step. The allocator keeps the segments of each stream apart."""
+    if device.type != "cuda":
+        yield
+        return
+    current, apart = torch.cuda.current_stream(device), _stream_apart(device)
+    apart.wait_stream(current)
+    try:
+        with torch.cuda.stream(apart):
+            yield
+    finally:
+        current.wait_stream(apart)
+
+
+def make_workspaces(device: torch.device) -> None:
+    """cuBLAS makes them at the first product on each stream and thread, and keeps them for good."""
+    with suppress(RuntimeError):  # if products cannot run, the model's own will say so
+        square = torch.ones(16, 16, device=device)
+        torch.nn.functional.linear(square @ square, square, square[0])
+
+
+@cache
+def _stream_apart(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,34 @@
+"""Compiles kernels on other threads while the model's Python runs on. One at a time, they take a minute for a UNet."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+_MAX_THREADS = 8
+_is_ahead = ContextVar("fastpath_compiling_ahead", default=False)
+is_ahead = _is_ahead.get
+
+
+@contextmanager
+def compiling_ahead() -> Iterator[None]:
+    """For a pass whose results are thrown away. A kernel that fails to compile does so again at its first launch."""
+    import triton
+
+    with (
+        ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads,
+        triton.AsyncCompileMode(threads, ignore_errors=True),
+    ):
+        token = _is_ahead.set(True)
+        try:
+            yield
+        finally:
+            _is_ahead.reset(token)
+
+
+def launcher(kernel: Any, programs: int) -> Callable[..., Any]:
+    """Ahead of time it launches nothing, so the caller has to fill the outputs itself."""
+    return partial(kernel.run, grid=(programs,), warmup=is_ahead())
