@@ -67,6 +67,7 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
 
 
 def _compile_parts(workload: Workload, mode: str) -> None:
+    torch._dynamo.config.specialize_float = True  # none of them changes, and symbolic ones slow it down
     for path in workload.parts:
         workload.module.get_submodule(path).compile(mode=mode, dynamic=workload.varies)
 

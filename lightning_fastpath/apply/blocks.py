@@ -28,6 +28,7 @@ from lightning_fastpath.rewrites.protocol import Deferred, GraphPass, count, res
 
 COMPILED_BLOCKS = "compiled_blocks"
 MAX_COMPILES = {False: 64, True: 16}  # for each class of block, by whether shapes are dynamic
+_PLAIN = frozenset({torch.Tensor, type(None), bool, int, float, str})
 _serial_numbers = itertools.count()
 _warn = warnings.warn
 
@@ -70,7 +71,8 @@ class BlockCompiler:
         # A warning would cut its block in two. On a path that cannot branch, the eager steps have issued it already.
         self._quiet: list[Swap] = [] if may_branch else [(vars(warnings), "warn", _warn_unless_traced)]
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
-        self._graph_runs = 0
+        self._graph_runs = self._compiles = 0
+        self._fixes_floats = True  # symbolic ones make Dynamo trace most blocks twice, so they wait for a sign of need
         self._ledger = Ledger()
 
     @contextmanager
@@ -80,6 +82,7 @@ class BlockCompiler:
             swapped(self._quiet),
             torch._dynamo.config.patch(
                 recompile_limit=MAX_COMPILES[self._dynamic],
+                specialize_float=self._fixes_floats,
                 optimize_ddp=False,
                 skip_fsdp_guards=False,  # blocks share code, so it has to be told apart by their weights
             ),
@@ -99,7 +102,8 @@ class BlockCompiler:
         def block(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():  # a block that another block calls
                 return function(module, *args, **kwargs)
-            args, kwargs = tree_map_only(Deferred, resolve, (args, kwargs))
+            if not _PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
+                args, kwargs = tree_map_only(Deferred, resolve, (args, kwargs))
             dtype, runs = autocast_dtype(device_type), self._graph_runs
             with autocast(device_type, None):
                 result = compiled(function, module, device_type, dtype, args, kwargs)
@@ -128,6 +132,9 @@ class BlockCompiler:
             if self._ledger.on_trial or _is_for_dynamo(error):
                 raise
             compiled = partial(_fail, summarize(error))  # in the trial that will follow
+        self._compiles += 1
+        if self._dynamic and (not self._ledger.on_trial or self._compiles > MAX_COMPILES[True] // 2):
+            self._fixes_floats = torch._dynamo.config.specialize_float = False
 
         def run(*args: Any) -> Any:
             if self._ledger.on_trial:

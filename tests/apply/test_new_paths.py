@@ -138,6 +138,27 @@ def test_200_sequence_lengths_cost_a_bounded_number_of_compiles_captures_and_ten
     assert last[0] <= tensors + 2 and last[1] <= memory + 4096 and last[2] == compiled <= 4 and last[3] <= 12
 
 
+@pytest.mark.parametrize("differs", ["from step to step", "from block to block"])
+def test_a_float_that_keeps_differing_does_not_use_up_the_compiles(differs):
+    class Scaled(Block):
+        def forward(self, x):
+            return x + self.scale * self.conv(self.norm(x))
+
+    class Annealed(Task):
+        def __init__(self):
+            super().__init__()
+            self.net.blocks = nn.ModuleList(Scaled() for _ in range(2 if "step" in differs else 20))
+
+        def loss(self, x, y):
+            for index, block in enumerate(self.net.blocks):
+                block.scale = 0.1 / (1 + (self.global_step if "step" in differs else index))
+            return super().loss(x, y)
+
+    data = batches([4] * 26 if "step" in differs else range(2, 10))
+    fast = compare(Annealed, options={"backend": "aot_eager"}, tolerance=1e-4, data=data)
+    assert fast.region()["compiled_blocks"] == len(fast.model.net.blocks)
+
+
 def test_a_region_that_meets_ever_new_kinds_of_call_stops_watching_them(monkeypatch):
     monkeypatch.setattr(region, "MAX_WATCHED_CALLS", 3)
 
