@@ -53,9 +53,9 @@ class Stopwatch(L.Callback):
         while self._fastpath and not self._fastpath.warmed_up:  # it times itself against eager, and needs the machine
             yield
         result = {"warm_up_s": compiled - started + now() - resumed, "compiling_span": (started, compiled)}
-        result.update(warm_up_losses=losses, warm_up_reserved_gib=_peak_reserved_gib())
 
         steps = math.ceil(WINDOW_SECONDS * 1e3 / (yield from _milliseconds_a_step(SETTLING_STEPS)))
+        result.update(warm_up_losses=losses, warm_up_reserved_gib=_peak_reserved_gib())
         windows = []
         for _ in range(WINDOWS):
             windows.append((yield from _milliseconds_a_step(steps)))

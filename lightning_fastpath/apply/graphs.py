@@ -131,6 +131,7 @@ class _Slot:
     def __init__(self, replayer: "Replayer", tensors: Sequence[Tensor], spec: Spec) -> None:
         program, memory = replayer.program, replayer.memory
         self.empty()
+        self.is_new = True
         memory.slots.add(self)
         memory.captures += 1
         with lasting(memory.device):
@@ -196,6 +197,9 @@ class GraphFlight:
     def staged_backward(self, output_gradients: Gradients) -> Iterator[Gradients]:
         slot, self._slot = self._slot, None
         assert slot is not None
+        if slot.is_new:  # at the capture, the last step's gradients still held eager's segments
+            slot.is_new = False
+            torch.cuda.empty_cache()
         for static, given in zip(slot.output_gradients, output_gradients, strict=True):
             if static is not None and given is not None:
                 static.copy_(given)

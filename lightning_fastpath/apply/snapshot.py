@@ -29,6 +29,9 @@ class Snapshot:
         kept = {(tensor.data_ptr(), tensor.shape) for tensor in self._state}
         return all((tensor.data_ptr(), tensor.shape) in kept for tensor in state)
 
+    def has_drawn(self) -> bool:
+        return self._random is not None and not all(map(torch.equal, self._random, random_state(self._device)))
+
     def restore(self) -> None:
         for tensor, value in zip(self._state, self._values, strict=True):
             tensor.copy_(value)

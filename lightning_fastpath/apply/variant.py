@@ -18,6 +18,7 @@ from lightning_fastpath.observe.watch import Arguments, Findings, watch
 
 RARE = 20  # a call seen in fewer than one of so many steps, such as a short last batch, stays eager
 _SIGHTINGS = 3  # where sizes keep changing, so many of one size may be chance
+_COMMON = 6  # and code of its own pays only for a size that comes in one of so many steps
 _LEARNING_STEPS = 3
 _TOLERATED_DETOURS = 2
 _VERIFIED_SIZES = 3  # of a variant that takes any size
@@ -53,7 +54,8 @@ class Variant:
         self._steps, self.last_step = self._steps + new_step, step
         self._review()
         if self.outcome is None:
-            if self._steps <= (_SIGHTINGS if general else 1) or self._steps * RARE <= step - self.first_step:
+            sightings, interval = (_SIGHTINGS, _COMMON) if general else (1, RARE)
+            if self._steps <= sightings or self._steps * interval <= step - self.first_step:
                 return general.call(arguments, step, eager) if general else eager()
             self._learning_steps += new_step
             if self._used is None and self._learning_steps <= _LEARNING_STEPS:
@@ -114,6 +116,7 @@ class Variant:
             return False
         self._unsettled = 0
         findings.footprint.reads_values |= self.subject.findings.footprint.reads_values
+        findings.footprint.draws_random_maps |= self.subject.findings.footprint.draws_random_maps
         self.subject = replace(self.subject, findings=findings)
         if not self.subject.dynamic:
             self.guard = findings.guard
@@ -152,6 +155,7 @@ class Variant:
         for guard in guards if self.subject.may_branch else ():
             guard.refresh()
         before, collectives = Snapshot(self.subject.state, self._workshop.device), collectives_so_far()
+        cause: str | None
         try:
             program.before_call()
             flight = program.start(arguments.tensors, arguments.spec)
@@ -164,16 +168,24 @@ class Variant:
                 self._give_up("it communicates with other ranks")
                 return self._cross(program, flight, arguments, before)
             if not (changed := next((guard.changed() for guard in guards if not guard.holds()), None)):
-                return self._cross(program, flight, arguments, before)
-            cause = f"it changes {changed}"
+                if not self._may_have_misplaced_noise(program, before):
+                    return self._cross(program, flight, arguments, before)
+                program.ledger.met_untried = True
+            cause = changed and f"it changes {changed}"
             del flight
 
         before.restore()
         for guard in guards:
             guard.roll_back()
         result = eager()  # if the exception was the user's own, this raises it as it would have been raised
-        self._give_up(cause)
+        if cause:
+            self._give_up(cause)
         return result
+
+    def _may_have_misplaced_noise(self, program: Program, before: Snapshot) -> bool:
+        """A mask is drawn in memory order, so on a new path channels-last may have put it on other elements."""
+        is_new = program.ledger.met_untried or not self.subject.findings.footprint.draws_random
+        return is_new and self.subject.may_branch and "channels_last" in program.counts and before.has_drawn()
 
     def _cross(self, program: Program, flight: Flight, arguments: Arguments, before: Snapshot) -> Any:
         self.fast_calls += self.outcome is not None

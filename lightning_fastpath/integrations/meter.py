@@ -35,10 +35,7 @@ class StepMeter(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._clock and batch is not None:
             self._clock.batch_ends(load := load_of(batch), self._flops_of(load))
-            # Under manual optimization only the count of updates shows a step, unless the module keeps none.
-            updated, self._updates = trainer.global_step != self._updates, trainer.global_step
-            manual = not pl_module.automatic_optimization and trainer.global_step > 0
-            if updated if manual else internals.step_is_complete(trainer):
+            if self._has_stepped(trainer, pl_module):
                 self._clock.step_ends(internals.logging_step(trainer))
             if time.monotonic() >= self._next_reading:
                 self._collect(trainer)
@@ -64,6 +61,13 @@ class StepMeter(Callback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._stop()
+
+    def _has_stepped(self, trainer: Any, pl_module: Any) -> bool:
+        # Under manual optimization only the count of updates shows a step, unless the module keeps none.
+        if pl_module.automatic_optimization or not (updates := trainer.global_step):
+            return internals.step_is_complete(trainer)
+        before, self._updates = self._updates, updates
+        return bool(updates != before)
 
     def _flops_of(self, load: Load) -> float | None:
         return None

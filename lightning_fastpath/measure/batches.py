@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _MAX_DEPTH = 4
+_SEQUENCES = (list, tuple)
 _TOKEN_DTYPES = (torch.int64, torch.int32)
 
 
@@ -25,8 +26,8 @@ def load_of(batch: Any) -> Load:
             return Load()
         ids = batch.get("input_ids", first) if hasattr(batch, "get") else first
         is_text = isinstance(ids, Tensor) and ids.dtype in _TOKEN_DTYPES and ids.dim() == 2
-        samples, *rest = (len(first),) if isinstance(first, list | tuple) else first.shape
-        return Load(samples, ids.numel() if is_text else None, tuple(rest))
+        shape = (len(first),) if isinstance(first, _SEQUENCES) else tuple(first.shape)
+        return Load(shape[0], ids.numel() if is_text else None, shape[1:])
     except Exception:  # a metric must not stop a run, and a batch can be any object
         return Load()
 
@@ -34,7 +35,7 @@ def load_of(batch: Any) -> Load:
 def _first_part(batch: Any, depth: int) -> Any:
     if hasattr(batch, "__array__"):
         return batch if getattr(batch, "ndim", 0) else None
-    if isinstance(batch, list | tuple) and batch and all(isinstance(item, str) for item in batch):
+    if isinstance(batch, _SEQUENCES) and batch and all(isinstance(item, str) for item in batch):
         return batch
     for member in _members(batch) if depth < _MAX_DEPTH else ():
         if (part := _first_part(member, depth + 1)) is not None:
@@ -47,4 +48,4 @@ def _members(batch: Any) -> Any:
         return batch.values()
     if is_dataclass(batch):
         return [getattr(batch, each.name) for each in fields(batch)]
-    return batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values()
+    return batch if isinstance(batch, _SEQUENCES) else getattr(batch, "__dict__", {}).values()

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,8 +18,7 @@ from lightning_fastpath.measure.batches import Load
 Mark = Any  # a CUDA event, or seconds on the host
 
 
-@dataclass(frozen=True)
-class StepTime:
+class StepTime(NamedTuple):
     step: int
     milliseconds: float
     data_wait_milliseconds: float
@@ -28,7 +27,7 @@ class StepTime:
     flops: float | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class _OpenStep:
     step: int = 0
     amounts: list[tuple[int | None, int | None, float | None]] = field(default_factory=list)  # as in StepTime
@@ -41,6 +40,7 @@ class StepClock:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._on_gpu = device.type == "cuda"
         self._open = _OpenStep()
         self._closed: deque[_OpenStep] = deque()
         self._start: Mark | None = None
@@ -84,19 +84,23 @@ class StepClock:
         self._open = _OpenStep()
 
     def finished(self, wait: bool = False) -> Iterator[StepTime]:
-        while self._closed:
-            last = self._closed[0].spans[-1][1]
-            if not isinstance(last, float):
-                if wait:
-                    last.synchronize()
-                elif not last.query():
-                    return
+        for _ in range(self._count_finished(wait)):
             step = self._closed.popleft()
-            totals = (None if None in amounts else sum(amounts) for amounts in zip(*step.amounts, strict=True))
+            totals = step.amounts[0] if len(step.amounts) == 1 else map(_total, zip(*step.amounts, strict=True))
             yield StepTime(step.step, _milliseconds(step.spans), _milliseconds(step.waits), *totals)
-            if not isinstance(last, float):  # which starts the next step, and so is still needed
+            if not isinstance(last := step.spans[-1][1], float):  # which starts the next step, and so is still needed
                 marks = {id(mark): mark for span in (*step.spans, *step.waits) for mark in span if mark is not last}
                 self._spare += marks.values()
+
+    def _count_finished(self, wait: bool) -> int:
+        """Events pass in order, so the newest that has passed answers for all before it."""
+        for running, step in enumerate(reversed(self._closed)):
+            last = step.spans[-1][1]
+            if wait and not isinstance(last, float):
+                last.synchronize()
+            if isinstance(last, float) or last.query():
+                return len(self._closed) - running
+        return 0
 
     def _end_pause(self) -> None:
         if self._pause:
@@ -104,7 +108,7 @@ class StepClock:
             self.paused_seconds[cause] += time.perf_counter() - since
 
     def _mark(self) -> Mark:
-        if self._device.type != "cuda":
+        if not self._on_gpu:
             return time.perf_counter()
         # Unlike torch.cuda.Event, this one finds its stream in C++.
         event = self._spare.pop() if self._spare else torch.Event(self._device, enable_timing=True)
@@ -112,8 +116,15 @@ class StepClock:
         return event
 
 
+def _total(amounts: tuple[Any, ...]) -> Any:
+    return None if None in amounts else sum(amounts)
+
+
 def _milliseconds(spans: list[tuple[Mark, Mark]]) -> float:
-    return sum((end - start) * 1e3 if isinstance(start, float) else start.elapsed_time(end) for start, end in spans)
+    total = 0.0
+    for start, end in spans:
+        total += (end - start) * 1e3 if isinstance(start, float) else start.elapsed_time(end)
+    return total
 
 
 def peak_memory_gib(device: torch.device) -> float | None:

@@ -187,6 +187,18 @@ def test_dropout_in_a_checkpoint_keeps_its_mask_on_a_path_that_runs_as_traced(de
     assert run.region()["fast_calls"] >= 6
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_dropout_on_a_new_path_falls_on_eagers_elements_in_spite_of_channels_last(device, backend):
+    class Late(Block):
+        def forward(self, x):
+            return x + self.conv(F.dropout(x, training=len(x) > 10))
+
+    options = {"backend": backend, "channels_last": device == "cpu" or "auto"}
+    data = batches([*range(2, 14), 9, 14])
+    run = compare(lambda: Task(ConvNet(Late)), Target(device), options, 1e-4, warns=device == "cpu", data=data)
+    assert run.region()["fast_calls"] >= 7
+
+
 @pytest.mark.parametrize(("repeats", "compiles"), [(2, 1), (4, 2)])
 def test_an_early_size_that_comes_back_uses_the_code_for_any_size_until_it_is_common(target, repeats, compiles):
     graphs = []
@@ -195,3 +207,10 @@ def test_an_early_size_that_comes_back_uses_the_code_for_any_size_until_it_is_co
     region = compare(Task, target, options, data=batches(sizes)).region()
     assert (len(graphs), region["fast_calls"]) == (compiles, 3 + repeats)
     assert region["graph_replays"] == (2 if target.graphs and compiles == 2 else 0)
+
+
+def test_a_size_that_comes_back_now_and_then_gets_no_code_of_its_own():
+    graphs = []
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
+    assert compare(Task, options=options, data=batches([*range(2, 12)] * 5)).region()["fast_calls"] > 40
+    assert len(graphs) == 1
