@@ -27,17 +27,36 @@ def test_a_warm_up_does_not_count_the_time_that_it_was_suspended():
     assert without_pauses(result, [(0, 5), (8, 11), (13, 15), (19, 30), (31, 32)]) == {"warm_up_s": 8}
 
 
-def test_the_manual_shows_the_recorded_figures():
+def recorded(name):
+    return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "page"), [("h100", "benchmarks"), ("warm_up", "benchmarks"), ("vae_encoder", "thunder")]
+)
+def test_the_manual_shows_the_recorded_figures(name, page):
     from benchmarks.__main__ import table
 
-    record = json.loads((ROOT / "benchmarks/results/h200.json").read_text())
-    assert table(record["results"]) in (ROOT / "docs/benchmarks.md").read_text()
+    assert table(recorded(name)["results"]) in (ROOT / f"docs/{page}.md").read_text()
+
+
+def test_the_nemo_page_shows_both_precisions():
+    from benchmarks.sd_train import table
+
+    rows = recorded("sd_train_16")["results"] + recorded("sd_train_bf16")["results"]
+    assert table({"results": rows}) in (ROOT / "docs/nemo.md").read_text()
+
+
+def test_the_manual_shows_the_overhead_on_a_gpu_too():
+    from benchmarks.overhead import table
+
+    assert table(recorded("overhead_gpu")) in (ROOT / "docs/tuning.md").read_text()
 
 
 def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
     from benchmarks import chart
 
-    times = chart.step_times(sorted(ROOT.glob("benchmarks/results/h200*.json")))
+    times = chart.step_times([ROOT / "benchmarks/results/h100.json"])
     assert chart.table(times) in (ROOT / "README.md").read_text()
     chart.plot(times, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
@@ -55,5 +74,4 @@ def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
     ],
 )
 def test_each_smaller_benchmark_has_its_table_in_the_manual(name, page):
-    record = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
-    assert importlib.import_module(f"benchmarks.{name}").table(record) in (ROOT / f"docs/{page}.md").read_text()
+    assert importlib.import_module(f"benchmarks.{name}").table(recorded(name)) in (ROOT / f"docs/{page}.md").read_text()
