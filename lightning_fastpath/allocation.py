@@ -35,4 +35,5 @@ def make_workspaces(device: torch.device) -> None:
 
 @cache
 def _stream_apart(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    # Torch hands out the same 32 streams of each priority in turn, and no other code should get this one.
+    return torch.cuda.Stream(device, priority=-2)
