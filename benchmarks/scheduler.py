@@ -13,12 +13,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-MEMORY_GIB = {
-    "sd": 28,
-    "gpt2": 18,
-    "nemo-16": 11,
-    "nemo-bf16": 11,
-}  # roughly, for one worker; 4 for the other workloads
+# Roughly, for one worker. The other workloads take 4.
+MEMORY_GIB = {"sd": 28, "gpt2": 18, "nemo-16": 11, "nemo-bf16": 11}
 
 
 @dataclass(frozen=True)

@@ -78,11 +78,12 @@ class _Trial:
             if recipe in failures:
                 continue
             try:
-                try:
-                    build = self._attempt_graph(recipe, verifier) if graph else self._attempt(recipe, verifier)
-                except _GraphFault as fault:
-                    graph = self._may_capture(str(fault), expected=str(fault).startswith("it waits"))
-                if not graph and outcome.program is None:
+                if graph:
+                    try:
+                        build = self._attempt_graph(recipe, verifier)
+                    except _GraphFault as fault:
+                        graph = self._may_capture(str(fault), expected=str(fault).startswith("it waits"))
+                if not graph:
                     build = self._attempt(recipe, verifier)
             except Exception as error:
                 failures[recipe] = _explain(error)
@@ -122,11 +123,12 @@ class _Trial:
         *preferred, last = answers_to_try(self._subject.findings.footprint)
         for answers in preferred:
             with suppress(_GraphFault):
-                return self._attempt(replace(recipe, graph=True), verifier, answers)
-        return self._attempt(replace(recipe, graph=True), verifier, last)
+                return self._attempt(recipe, verifier, answers)
+        return self._attempt(recipe, verifier, last)
 
     def _attempt(self, recipe: Recipe, verifier: Verifier, answers: Answers | None = None) -> Build:
-        """A recipe with a graph comes with ``answers``."""
+        """With ``answers``, it is captured too."""
+        recipe = replace(recipe, graph=answers is not None)
         build = self._build(recipe)
         program, spec, probe = build.program, self._arguments.spec, ProductProbe()
         # Compiled code is tied to strides, so a graph's rehearsal takes inputs like the graph's own.

@@ -32,14 +32,14 @@ class Constants:
 
     def note_operator(self, op: Any, inputs: Sequence[Tensor], results: Iterable[Tensor]) -> None:
         """``results`` are all tensors that it returned or wrote to."""
+        if op.namespace != "aten":  # it may write to more than it declares
+            self._storages.clear()
+            return
         is_constant = (
-            op.namespace == "aten"
-            and torch.Tag.nondeterministic_seeded not in op.tags
+            torch.Tag.nondeterministic_seeded not in op.tags
             and not any(word in op.name() for word in _LEAVES_VALUES_OPEN)
             and all(storage_id(tensor) in self._storages for tensor in inputs)
         )
-        if op.namespace != "aten":  # it may write to more than it declares
-            self._storages.clear()
         for tensor in results:
             if is_constant and not (tensor.is_floating_point() or tensor.is_complex()):
                 self._storages[storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())

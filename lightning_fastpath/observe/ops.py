@@ -108,7 +108,7 @@ class OpProbe(Onlooker):
             with torch._C.DisableTorchFunction(), footprint.inspecting():
                 self._note_memory(op, arguments, inputs, outputs)
                 self._note_effects(op, arguments, inputs, outputs)
-                self._note_reads(op, arguments, inputs, result)
+                self._note_reads(op, arguments, inputs, outputs, result)
 
     def _note_memory(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         footprint = self._footprint
@@ -144,8 +144,10 @@ class OpProbe(Onlooker):
             if outputs[0].device.type != self._device_type:
                 footprint.graph_obstacle = "it draws random numbers on the host"
 
-    def _note_reads(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], result: Any) -> None:
-        footprint, outputs = self._footprint, tensors_in(result)
+    def _note_reads(
+        self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor], result: Any
+    ) -> None:
+        footprint = self._footprint
         footprint.constants.note_operator(op, inputs, (*outputs, *_written(op, arguments)))
         if any(tag in op.tags for tag in _READS_BACK) and op is not aten.index.Tensor:
             footprint.reads_values = True
