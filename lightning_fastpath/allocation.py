@@ -26,6 +26,18 @@ def lasting(device: torch.device) -> Iterator[None]:
         current.wait_stream(apart)
 
 
+def allocated_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+
+
+def reserve_in_one_piece(device: torch.device, size: int) -> None:
+    """Gaps join only within a segment, and the allocator would make one segment for each large tensor."""
+    if size > 0 and torch.cuda.get_allocator_backend() == "native":
+        may_be_split = torch.cuda.memory_stats(device).get("max_split_size") == -1
+        if may_be_split:
+            torch.empty(size, dtype=torch.uint8, device=device)
+
+
 def make_workspaces(device: torch.device) -> None:
     """cuBLAS makes them at the first product on each stream and thread, and keeps them for good."""
     with suppress(RuntimeError):  # if products cannot run, the model's own will say so

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fastpath.allocation import lasting
+from lightning_fastpath.allocation import lasting, reserve_in_one_piece
 from lightning_fastpath.apply import cuda_capture
 from lightning_fastpath.apply.answers import Answers
 from lightning_fastpath.apply.gradients import GradientOutlet, converter
@@ -140,6 +140,7 @@ class _Slot:
         reserved = cuda_capture.make_space(memory.device)
         with replayer.answers.on_capturing():
             with cuda_capture.recording(memory.device, self.pool.handle) as recorder, replayer.answers.on_values():
+                reserve_in_one_piece(memory.device, program.kept_bytes - self.pool.reserved_bytes)
                 flight = program.start(self.inputs, spec, capturing=True)
             self.forward_graph = recorder.graphs.pop()
             self.outputs = [output.detach() for output in flight.outputs]

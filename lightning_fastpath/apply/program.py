@@ -100,6 +100,7 @@ class Program:
         # Compiled code gives zeros where eager gives no gradient, so it is tied to the outputs that its trial used.
         self.tied_to: tuple[bool, ...] | None = None
         self.unreached: set[int] = set()  # the gradients that those outputs do not give
+        self.kept_bytes = 0  # what a forward pass keeps on the device for its backward pass, as its trial found
         self.dry_runs = [edit.dry_run for edit in edits if edit.dry_run]
         self._edits, self._compiler = edits, compiler
         self._stand_ins: list[Swap] = [

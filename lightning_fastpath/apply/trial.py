@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 
 import torch
 
+from lightning_fastpath.allocation import allocated_bytes
 from lightning_fastpath.apply import graphs
 from lightning_fastpath.apply.answers import Answers, answers_to_try
 from lightning_fastpath.apply.blocks import COMPILED_BLOCKS
@@ -73,7 +74,8 @@ class _Trial:
             return outcome
 
         backend = backend_name(options.backend)
-        first = Recipe(compiler=backend != NO_COMPILER, graph=graph)
+        compiles = backend != NO_COMPILER
+        first = Recipe(compiles, graph, whole=compiles and self._subject.prefers_whole)
         for recipe in _ladder(first, self._build(first).rewrites):
             if recipe in failures:
                 continue
@@ -93,6 +95,8 @@ class _Trial:
                 outcome.faults.append(f"{backend} is not used: {[c for r, c in failures.items() if r.compiler][-1]}")
             elif first.compiler and not outcome.compiled:
                 outcome.faults.append(f"{backend} is not used: Dynamo found nothing in it that it could trace")
+            if first.whole and recipe.compiler and not recipe.whole:
+                outcome.declined["compiling it whole"] = failures[first]
             if recipe.without:
                 cause = [cause for failed, cause in failures.items() if failed.compiler == recipe.compiler][-1]
                 if recipe.without == _LAYOUT and options.channels_last == "auto":
@@ -138,8 +142,11 @@ class _Trial:
             program.unreached = verifier.unreached(program) if recipe.graph or not self._subject.may_branch else set()
 
         def rehearse() -> DirectFlight:
+            before = allocated_bytes(self._workshop.device)
             with probe:
-                return program.start(tensors, spec)
+                flight = program.start(tensors, spec)
+            program.kept_bytes = allocated_bytes(self._workshop.device) - before
+            return flight
 
         with answers.on_capturing() if answers else nullcontext():
             verifier.check(program, rehearse, first_run=True)
@@ -161,6 +168,8 @@ class _Trial:
 
 def _ladder(first: Recipe, rewrites: frozenset[str]) -> Iterator[Recipe]:
     """Recipes from the best to the plainest. The layout goes first, because a ``view`` in the model can forbid it."""
+    if first.whole:
+        yield first
     for compiler in dict.fromkeys([first.compiler, False]):
         for without in dict.fromkeys([frozenset(), rewrites & _LAYOUT, rewrites]):
             yield Recipe(compiler, False, without)

@@ -19,7 +19,7 @@ from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.observe.tree import plain_buffers
 from lightning_fastpath.observe.watch import Findings
 from lightning_fastpath.onlooker import storage_id
-from lightning_fastpath.plan.blocks import find_blocks, find_shell
+from lightning_fastpath.plan.blocks import find_blocks, find_shell, is_best_whole
 from lightning_fastpath.precision import Ambient
 from lightning_fastpath.records import Call
 from lightning_fastpath.rewrites import REWRITES
@@ -50,6 +50,18 @@ class Subject:
     def parameters(self) -> list[nn.Parameter]:
         return [] if self.method.lent else list(members.parameters(self.method.module))
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those that ran."""
+        root = self.method.module
+        return [member for member in root.modules() if member is root or id(member) in self.findings.called]
+
+    @property
+    def prefers_whole(self) -> bool:
+        """Whether to try it in one piece although it has blocks."""
+        called = self.findings.called
+        return self.dynamic and bool(find_blocks(self.method.module, called)) and is_best_whole(self.modules, called)
+
     @cached_property
     def state(self) -> list[Tensor]:
         """The tensors that a call may update, each once."""
@@ -63,6 +75,7 @@ class Recipe:
     compiler: bool = False
     graph: bool = False
     without: frozenset[str] = frozenset()  # rewrites
+    whole: bool = False  # compiled in one piece, even if it has blocks
 
 
 @dataclass(frozen=True)
@@ -100,12 +113,11 @@ class Workshop:
     def build(self, subject: Subject, recipe: Recipe) -> Build:
         findings, method = subject.findings, subject.method
         one_path = recipe.graph or not subject.may_branch
-        ran = [member for member in method.module.modules() if member is method.module or id(member) in findings.called]
         uses = [(parameter, findings.footprint.uses[storage_id(parameter)]) for parameter in findings.parameters]
         site = Site(
             subject.options,
             subject.ambient,
-            ran,
+            subject.modules,
             [(parameter, len(each)) for parameter, each in uses if set(each) == {subject.ambient.autocast} != {None}],
             findings.footprint.draws_random_maps,
             one_path,
@@ -121,7 +133,7 @@ class Workshop:
                 elif answer is not None:
                     edits[rewrite.name] = answer
                     declined.update(answer.declined)
-        repeated = find_blocks(method.module, findings.called)
+        repeated = [] if recipe.whole else find_blocks(method.module, findings.called)
         blocks = [Method(block, "forward") for block in repeated if id(block) in findings.called]
         holders = [Method(each, "forward") for each in find_shell(method.module, repeated, findings.called)]
         program = Program(
@@ -130,17 +142,17 @@ class Workshop:
             findings.parameters if one_path else subject.parameters,
             findings.output_orders,
             list(edits.values()),
-            self._compiler(subject, edits) if recipe.compiler else None,
+            self._compiler(subject, edits, recipe.whole) if recipe.compiler else None,
             [*blocks, method] if holders or not blocks else blocks,
             holders,
         )
         return Build(program, frozenset(edits), declined)
 
-    def _compiler(self, subject: Subject, edits: Mapping[str, Edit]) -> BlockCompiler | None:
+    def _compiler(self, subject: Subject, edits: Mapping[str, Edit], whole: bool) -> BlockCompiler | None:
         backend, options = subject.options.backend, subject.options.backend_options
         passes = tuple(edit.graph_pass for edit in edits.values() if edit.graph_pass)
         settings = (passes, subject.dynamic, subject.may_branch)
-        key = (backend if isinstance(backend, str) else id(backend), repr(options), *settings)
+        key = (backend if isinstance(backend, str) else id(backend), repr(options), whole, *settings)
         if key not in self._compilers:
             compiler = create_compiler(backend, options)
             self._compilers[key] = BlockCompiler(compiler, *settings) if compiler else None

@@ -16,9 +16,9 @@ REWRITES: tuple[Callable[[], Rewrite], ...] = (
     ChannelsLast,
     FusedGroupNorm,
     FrozenWeights,
-    BatchedCasts,
     AttentionShapes,
     GatedActivation,
     SiblingLinears,
     PaddedHeads,
+    BatchedCasts,  # last, since the passes before it look for weights as they were traced
 )

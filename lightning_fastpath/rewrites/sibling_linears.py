@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.nn import functional as F
 
 from lightning_fastpath.rewrites.nodes import dtype_of, has_static_shape
 from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
 _MAX_MULTIPLICATIONS = 1 << 30  # a larger product fills the device alone
+_MAX_WITHOUT_GRAPH = (
+    1 << 33
+)  # code for any size has no CUDA graph, and a smaller product takes less time than its launch
 _RESHAPES = ("view", "reshape", "unflatten")
-_HARMLESS = (F.linear, "transpose", "permute", "size", *_RESHAPES)
+_HARMLESS = (F.linear, "transpose", "permute", "size", operator.getitem, *_RESHAPES)
 
 
 class SiblingLinears(Rewrite):
@@ -42,14 +46,23 @@ def _can_join(node: Any) -> bool:
     if len(node.args) != 3 or any(each is not None and each.op != "placeholder" for each in node.args[1:]):
         return False
     output, weight = node.meta["example_value"], node.args[1].meta["example_value"]
-    if not (has_static_shape(output) and weight.requires_grad and output.requires_grad and weight.dim() == 2):
+    if not (has_static_shape(weight) and weight.requires_grad and output.requires_grad and weight.dim() == 2):
         return False
-    # Its result becomes a slice, of which a view can still be taken that only divides the last dimension.
-    divided = all(
-        user.target in _RESHAPES and user.meta["example_value"].shape[: output.dim() - 1] == output.shape[:-1]
-        for user in node.users
+    multiplications = math.prod(map(_size_when_traced, output.shape)) * weight.shape[1]
+    limit = _MAX_MULTIPLICATIONS if has_static_shape(output) else _MAX_WITHOUT_GRAPH
+    return multiplications <= limit and all(_divides_last_dimension(user, output) for user in node.users)
+
+
+def _divides_last_dimension(user: fx.Node, output: torch.Tensor) -> bool:
+    """A joined layer's result is a slice, of which only such a view can still be taken."""
+    return user.target in _RESHAPES and statically_known_true(
+        sym_eq(tuple(user.meta["example_value"].shape[: output.dim() - 1]), tuple(output.shape[:-1]))
     )
-    return divided and math.prod(output.shape) * weight.shape[1] <= _MAX_MULTIPLICATIONS
+
+
+def _size_when_traced(size: int | torch.SymInt) -> float:
+    """Without tying the code to it. A size that depends on the data has none."""
+    return (size.node.hint or math.inf) if isinstance(size, torch.SymInt) else size
 
 
 def _join(graph: fx.Graph, family: list[Any]) -> None:
@@ -61,6 +74,9 @@ def _join(graph: fx.Graph, family: list[Any]) -> None:
         widths = [node.meta["example_value"].shape[-1] for node in family]
         parts = graph.call_method("split", (product, widths, -1))
         results = [graph.call_function(operator.getitem, (parts, index)) for index in range(len(family))]
+    outputs = [node.meta["example_value"] for node in family]
+    with outputs[0].fake_mode:
+        product.meta["example_value"] = torch.cat(outputs, -1)
     for node, result in zip(family, results, strict=True):
         result.meta.update(node.meta)
         node.replace_all_uses_with(result)
