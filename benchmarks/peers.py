@@ -62,6 +62,7 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
     "fastpath": fastpath,
     "fastpath-no-compiler": partial(fastpath, backend="eager"),
     "fastpath-unlogged": partial(fastpath, throughput=False),
+    "fastpath-no-graphs": partial(fastpath, cuda_graphs=False),
     "fastpath-cpp-wrapper": partial(fastpath, backend_options={"cpp_wrapper": True}),
     "fastpath-thunder": partial(fastpath, backend="thunder"),
 }

@@ -19,6 +19,7 @@ from benchmarks.workloads import WORKLOADS
 from lightning_fastpath import FastPath
 
 WARM_UP_STEPS = 4
+WARM_UP_PASSES = 5  # over batches whose sizes vary, so that graphs for each are in place
 SETTLING_STEPS = 10
 WINDOWS = 5
 WINDOW_SECONDS = 0.5
@@ -109,7 +110,7 @@ def measure(workload_name: str, peer: str, folder: Path, profile: bool) -> None:
         max_epochs=1,
         logger=TensorBoardLogger(folder),
         callbacks=[
-            Stopwatch(folder, profile, 2 * workload.batches if workload.varies else WARM_UP_STEPS),
+            Stopwatch(folder, profile, WARM_UP_PASSES * workload.batches if workload.varies else WARM_UP_STEPS),
             *extra.pop("callbacks", []),
         ],
         enable_checkpointing=False,

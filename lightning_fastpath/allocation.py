@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
+from torch import Tensor
 
 
 @contextmanager
@@ -27,7 +28,9 @@ def lasting(device: torch.device) -> Iterator[None]:
 
 
 def allocated_bytes(device: torch.device) -> int:
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    """Several times quicker than ``memory_allocated``, which sorts all statistics first."""
+    statistics = torch.cuda.memory_stats_as_nested_dict(device) if device.type == "cuda" else {}
+    return int(statistics["allocated_bytes"]["all"]["current"]) if statistics else 0
 
 
 def reserve_in_one_piece(device: torch.device, size: int) -> None:
@@ -36,6 +39,16 @@ def reserve_in_one_piece(device: torch.device, size: int) -> None:
         may_be_split = torch.cuda.memory_stats(device).get("max_split_size") == -1
         if may_be_split:
             torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def disowned(tensor: Tensor) -> Tensor:
+    """The same memory, which the allocator may hand out again once ``tensor`` is gone."""
+    storage = tensor.untyped_storage()
+    if not storage.nbytes():
+        return tensor.detach()
+    pointer = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return alias.set_(pointer, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
 
 
 def make_workspaces(device: torch.device) -> None:

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_fastpath.apply import cuda_capture, graphs
+from lightning_fastpath.onlooker import storage_id, tensors_in
 
 
 def pinned(tree):
@@ -26,7 +27,7 @@ class Graph(list):
 class Tape(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.graphs, self.overwritten = [Graph()], []
+        self.graphs, self.overwritten, self.scratch = [Graph()], [], set()
 
     def cut(self):
         self.graphs.append(Graph())
@@ -40,9 +41,12 @@ class Tape(TorchDispatchMode):
         if op is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("called a synchronizing CUDA operation")
         if op._schema.is_mutable or "batch_norm" in str(op):
-            self.overwritten += [(t.data, t.clone()) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
+            tensors = [each for each in tensors_in((args, kwargs)) if storage_id(each) not in self.scratch]
+            self.overwritten += [(tensor.data, tensor.clone()) for tensor in tensors]
         before = pinned((args, kwargs))
         result = op(*args, **kwargs)
+        if "empty" in op.name():  # put back, its garbage would be read as indices by the backward pass's recording
+            self.scratch.add(storage_id(result))
         if not op.is_view and torch.Tag.inplace_view not in op.tags and op is not torch.ops.aten._unsafe_view.default:
             self.graphs[-1].append((op, *before, pinned(result)))
         return result
@@ -66,4 +70,5 @@ def install(monkeypatch):
     monkeypatch.setattr(graphs, "why_no_graphs", lambda device_type: None)
     monkeypatch.setattr(cuda_capture, "recording", recording)
     monkeypatch.setattr(cuda_capture, "make_space", lambda device: 0)
+    monkeypatch.setattr(cuda_capture, "usable_bytes", lambda device: 0)
     monkeypatch.setattr(cuda_capture, "new_pool", object)

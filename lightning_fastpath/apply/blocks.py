@@ -56,6 +56,7 @@ class Ledger:
     on_trial: bool = True
     tried: set[int] = field(default_factory=set)
     met_untried: bool = False
+    last_piece: int | None = None  # the serial number of the last compiled graph that ran
     left_to_eager: set[str] = field(default_factory=set)  # operators
 
 
@@ -66,8 +67,11 @@ def _warn_unless_traced(message: Any, category: Any = None, stacklevel: int = 1,
 
 
 class BlockCompiler:
-    def __init__(self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool, may_branch: bool) -> None:
-        self._compiler, self._passes, self._dynamic = compiler, passes, dynamic
+    def __init__(
+        self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool, may_branch: bool, whole: bool
+    ) -> None:
+        """With ``whole``, a block that cannot be traced in one piece is an error."""
+        self._compiler, self._passes, self._dynamic, self._whole = compiler, passes, dynamic, whole
         # A warning would cut its block in two. On a path that cannot branch, the eager steps have issued it already.
         self._quiet: list[Swap] = [] if may_branch else [(vars(warnings), "warn", _warn_unless_traced)]
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
@@ -117,7 +121,9 @@ class BlockCompiler:
             # Dynamo keeps its cache, and counts its limit, on the code object. Each class gets its own.
             code = _in_precision.__code__.replace(co_name=f"{cls.__name__}_{name}")
             entry = types.FunctionType(code, globals())
-            self._compiled[cls, name] = torch.compile(entry, backend=self._backend, dynamic=self._dynamic)
+            self._compiled[cls, name] = torch.compile(
+                entry, backend=self._backend, dynamic=self._dynamic, fullgraph=self._whole
+            )
         return self._compiled[cls, name]
 
     def _backend(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
@@ -143,6 +149,7 @@ class BlockCompiler:
                 self._ledger.met_untried = True
                 return as_traced(*args)
             self._graph_runs += 1
+            self._ledger.last_piece = serial_number
             result = compiled(*args)
             count(counts)
             if self._ledger.on_trial:

@@ -63,6 +63,11 @@ def spare_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def usable_bytes(device: torch.device) -> int:
+    """What no tensor and no other process holds."""
+    return spare_bytes(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def new_pool() -> Any:
     return torch.cuda.graph_pool_handle()
 

@@ -119,6 +119,10 @@ class Engine:
         """A step in which this grows does work that is not repeated."""
         return self._workshop.preparations + self._workshop.memory.captures
 
+    @property
+    def sizes_vary(self) -> bool:
+        return any(region.takes_any_size for region in self._running)
+
     def make_room(self) -> None:
         self._workshop.memory.make_room()
 

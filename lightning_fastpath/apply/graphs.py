@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fastpath.allocation import lasting, reserve_in_one_piece
+from lightning_fastpath.allocation import disowned, reserve_in_one_piece
 from lightning_fastpath.apply import cuda_capture
 from lightning_fastpath.apply.answers import Answers
 from lightning_fastpath.apply.gradients import GradientOutlet, converter
@@ -30,7 +30,18 @@ def why_no_graphs(device_type: str) -> str | None:
 
 
 def static_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    return [_with_same_strides(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in tensors]
+
+
+def _with_same_strides(tensor: Tensor) -> Tensor:
+    """A copy that keeps small gaps, such as those of ``tokens[:, 1:]``, since compiled code is tied to them."""
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span:  # its elements overlap
+            return tensor.clone()
+        span += stride * (size - 1)
+    fits = 0 < span <= 2 * tensor.numel()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) if fits else tensor.clone()
 
 
 class _Pool:
@@ -62,8 +73,8 @@ class GraphMemory:
 
     def make_room(self) -> None:
         """Before eager work, which cannot use the pools: give them up if the device could not hold both."""
-        for stage in (stage for slot in self.slots for stage in slot.stages):
-            stage.outlet.forget()
+        for slot in self.slots:
+            slot.forget_gradients()
         held = sum(pool.reserved_bytes for pool in self._pools())
         if held and cuda_capture.spare_bytes(self.device) < held:
             self.release()
@@ -122,51 +133,71 @@ class _Stage:
 
 
 class _Slot:
-    """One forward graph, its backward graphs, and their buffers."""
+    """One forward graph, its backward graphs, and their buffers.
+
+    The buffers lie in the pool and are not held: none needs its value beyond the call, so other graphs may reuse them.
+    """
 
     forward_graph: Any
     stages: list[_Stage]
     output_gradients: list[Tensor | None]
 
     def __init__(self, replayer: "Replayer", tensors: Sequence[Tensor], spec: Spec) -> None:
-        program, memory = replayer.program, replayer.memory
+        memory = replayer.memory
         self.empty()
         self.is_new = True
         memory.slots.add(self)
         memory.captures += 1
-        with lasting(memory.device):
-            self.inputs = static_copies(tensors)
         self.pool = memory.idle_pool()
         reserved = cuda_capture.make_space(memory.device)
         with replayer.answers.on_capturing():
-            with cuda_capture.recording(memory.device, self.pool.handle) as recorder, replayer.answers.on_values():
-                reserve_in_one_piece(memory.device, program.kept_bytes - self.pool.reserved_bytes)
-                flight = program.start(self.inputs, spec, capturing=True)
-            self.forward_graph = recorder.graphs.pop()
-            self.outputs = [output.detach() for output in flight.outputs]
-            self.spec, self.differentiable = flight.spec, flight.differentiable
-            if any(replayer.used_outputs):
-                self._record_backward(replayer, flight)
+            self._record(replayer, tensors, spec)
         self.pool.reserved_bytes += cuda_capture.make_space(memory.device) - reserved
 
     def empty(self) -> None:
         self.forward_graph, self.stages, self.inputs, self.outputs, self.output_gradients = None, [], [], [], []
+        self._allocations: list[Any] = []  # graphs that only made the buffers, and are never replayed
 
-    def _record_backward(self, replayer: "Replayer", flight: DirectFlight) -> None:
-        used = zip(self.outputs, replayer.used_outputs, strict=True)
-        self.output_gradients = [torch.empty_like(output) if flag else None for output, flag in used]
+    def forget_gradients(self) -> None:
+        for stage in self.stages:
+            stage.outlet.forget()
+
+    def _record(self, replayer: "Replayer", tensors: Sequence[Tensor], spec: Spec) -> None:
+        program, device = replayer.program, replayer.memory.device
+        with cuda_capture.recording(device, self.pool.handle) as recorder:
+            reserve_in_one_piece(device, program.kept_bytes - self.pool.reserved_bytes)
+            inputs = static_copies(tensors)
+            recorder.cut()
+            with replayer.answers.on_values():
+                flight = program.start(inputs, spec, capturing=True)
+            recorder.cut()
+            used = zip(flight.outputs, replayer.used_outputs, strict=any(replayer.used_outputs))
+            output_gradients = [torch.empty_like(output) if flag else None for output, flag in used]
+        self.forward_graph, self._allocations = recorder.graphs.pop(1), recorder.graphs
+        self.inputs, self.outputs = list(map(disowned, inputs)), list(map(disowned, flight.outputs))
+        self.spec, self.differentiable = flight.spec, flight.differentiable
+        if any(replayer.used_outputs):
+            self.output_gradients = _all_disowned(output_gradients)
+            self._record_backward(replayer, flight, output_gradients)
+
+    def _record_backward(self, replayer: "Replayer", flight: DirectFlight, output_gradients: Gradients) -> None:
         trainable, inputs = replayer.program.trainable, len(self.inputs)
         sizes = [parameter.nbytes for parameter in trainable]
         with (
             cuda_capture.recording(replayer.memory.device, self.pool.handle) as recorder,
             cutting(flight.aliases if is_distributed() else [], sizes, recorder.cut) as stage_of,
         ):
-            gradients = flight.raw_backward(self.output_gradients)
+            found = flight.raw_backward(output_gradients)
+        gradients = _all_disowned(found)
         indices: list[list[int]] = [[] for _ in recorder.graphs]
         for index in range(len(gradients)):
             indices[stage_of.get(index - inputs, -1)].append(index)
         owners = [*self.inputs, *trainable]
         self.stages = [_Stage(*pair, gradients, owners, inputs) for pair in zip(recorder.graphs, indices, strict=True)]
+
+
+def _all_disowned(gradients: Gradients) -> list[Tensor | None]:
+    return [None if gradient is None else disowned(gradient) for gradient in gradients]
 
 
 class GraphFlight:
@@ -232,6 +263,10 @@ class Replayer:
             slot = _Slot(self, tensors, spec)
             self.slots.append(slot)
         return GraphFlight(slot, tensors, self.program.output_orders)
+
+    def forget_gradients(self) -> None:
+        for slot in self.slots:
+            slot.forget_gradients()
 
     def release(self) -> None:
         """A call in flight keeps its slot until its backward pass."""

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_fastpath.allocation import allocated_bytes
 from lightning_fastpath.apply.blocks import BlockCompiler, Ledger, has_own_method
 from lightning_fastpath.observe.intercept import Swap, swapped
 from lightning_fastpath.observe.tree import Spec, flatten, unflatten
@@ -83,6 +84,7 @@ class Program:
         self,
         method: Method,
         ambient: Ambient,
+        device: torch.device,
         parameters: Sequence[nn.Parameter],
         output_orders: Sequence[tuple[int, ...]],
         edits: Sequence[Edit] = (),
@@ -100,9 +102,9 @@ class Program:
         # Compiled code gives zeros where eager gives no gradient, so it is tied to the outputs that its trial used.
         self.tied_to: tuple[bool, ...] | None = None
         self.unreached: set[int] = set()  # the gradients that those outputs do not give
-        self.kept_bytes = 0  # what a forward pass keeps on the device for its backward pass, as its trial found
+        self.kept_bytes = 0  # the most that a forward pass has kept on the device for its backward pass
         self.dry_runs = [edit.dry_run for edit in edits if edit.dry_run]
-        self._edits, self._compiler = edits, compiler
+        self._device, self._edits, self._compiler = device, edits, compiler
         self._stand_ins: list[Swap] = [
             (vars(block.module), block.name, compiler.stand_in(block.module, block.name, ambient.device_type))
             for block in blocks
@@ -145,8 +147,10 @@ class Program:
             # As parameters, whose sizes the compiler takes to be fixed.
             inputs = [nn.Parameter(each, each.requires_grad) if id(each) in lent else each for each in inputs]
             binding = replace(binding, swaps=binding.swaps + self.method.lending_swaps(inputs, spec))
+        self.ledger.last_piece, allocated = None, allocated_bytes(self._device)
         with self.in_force(self.ambient, binding.swaps), tallied() as counts:
             outputs, output_spec = flatten(self.method(inputs, spec), resolve)
+        self.kept_bytes = max(self.kept_bytes, allocated_bytes(self._device) - allocated)
         if [output.dim() for output in outputs] != list(map(len, self.output_orders)):
             raise RuntimeError("it returned other tensors than on the call that was watched")
         self.counts = sum((Counter(edit.counts) for edit in self._edits), counts)

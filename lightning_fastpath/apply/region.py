@@ -116,6 +116,10 @@ class Region:
     def is_applied(self) -> bool:
         return any(variant.outcome and variant.outcome.program for variant in self._all_variants())
 
+    @property
+    def takes_any_size(self) -> bool:
+        return any(variant.subject.dynamic for variant in self._all_variants())
+
     def drop(self, reason: str) -> None:
         self.dropped = reason
         self._variants.clear()
@@ -141,7 +145,7 @@ class Region:
             dtype=_names(outcome.dtypes),
             reason="; ".join(outcome.faults) or (None if as_wanted else _why_not_compiled(outcome.program)),
             compiled_blocks=outcome.program.counts[COMPILED_BLOCKS],
-            cuda_graph=outcome.replayer is not None,
+            cuda_graph=outcome.replayer is not None or (variant.may_replay_sizes and variant.graph_replays > 0),
             verified=options.verify,
             fast_calls=sum(each.fast_calls for each in variants),
             graph_replays=sum(each.graph_replays for each in variants),
@@ -164,6 +168,8 @@ class Region:
                 rows.append(("some calls", "their sizes or settings are too rare to be worth preparing"))
             if variant.outcome and variant.outcome.program and variant.outcome.program.ledger.met_untried:
                 rows.append(("some calls", _UNTRIED))
+            if variant.may_replay_sizes and not variant.graph_replays:
+                rows.append(("cuda_graphs", variant.recurring.why_not))
             if variant.ran_out_of_graphs:
                 rows.append(("some calls", "no graph was free, and no more could be captured"))
             if variant.detour_cause and variant.outcome and variant.outcome.program:

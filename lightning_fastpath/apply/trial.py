@@ -8,19 +8,19 @@ from functools import lru_cache, partial
 
 import torch
 
-from lightning_fastpath.allocation import allocated_bytes
-from lightning_fastpath.apply import graphs
+from lightning_fastpath.apply import cuda_capture, graphs
 from lightning_fastpath.apply.answers import Answers, answers_to_try
 from lightning_fastpath.apply.blocks import COMPILED_BLOCKS
 from lightning_fastpath.apply.program import DirectFlight, Program
 from lightning_fastpath.apply.verify import Mismatch, Verifier
-from lightning_fastpath.apply.workshop import Build, Recipe, Subject, Workshop
+from lightning_fastpath.apply.workshop import WHOLE, Build, Recipe, Subject, Workshop
 from lightning_fastpath.backends import NO_COMPILER, backend_name
 from lightning_fastpath.errors import summarize
 from lightning_fastpath.observe.ops import ProductProbe
 from lightning_fastpath.observe.watch import Arguments
 
 _LAYOUT = frozenset({"channels_last"})
+_CHANGING = "its input sizes or Python attributes keep changing, and it is not one piece of compiled code"
 _WAITS = "synchronizing CUDA operation"
 
 
@@ -28,6 +28,8 @@ _WAITS = "synchronizing CUDA operation"
 class Outcome:
     program: Program | None = None  # None: the region stays untouched
     replayer: graphs.Replayer | None = None
+    whole: bool = False
+    replayable_piece: int | None = None  # of a program for any size, whose graphs come later
     dtypes: set[torch.dtype] = field(default_factory=set)
     difference: float | None = None
     declined: dict[str, str] = field(default_factory=dict)  # what "auto" left out, and why
@@ -40,6 +42,11 @@ class Outcome:
 
 class _GraphFault(Exception):
     """The program is right, but it cannot be replayed."""
+
+    def __init__(self, error: Exception) -> None:
+        self.is_expected = _WAITS in str(error)
+        waits = "it waits for the device, as .item() does"
+        super().__init__(waits if self.is_expected else f"capture failed: {_explain(error)}")
 
 
 def run_trial(
@@ -66,16 +73,15 @@ class _Trial:
 
     def run(self, no_graph: str | None, failures: dict[Recipe, str]) -> Outcome:
         outcome, options = self._outcome, self._subject.options
-        graph = self._may_capture(no_graph)
+        graph = not self._subject.dynamic and self._may_capture(no_graph)
         try:
             verifier = Verifier(self._workshop, self._subject, self._arguments, self._used)
         except Exception as error:  # the eager call that follows raises it again if it is the user's own
             outcome.faults.append(f"it could not be tried out ({summarize(error)})")
             return outcome
 
-        backend = backend_name(options.backend)
-        compiles = backend != NO_COMPILER
-        first = Recipe(compiles, graph, whole=compiles and self._subject.prefers_whole)
+        compiles = backend_name(options.backend) != NO_COMPILER
+        first = WHOLE if compiles and self._subject.prefers_whole else Recipe(compiles, graph)
         for recipe in _ladder(first, self._build(first).rewrites):
             if recipe in failures:
                 continue
@@ -84,39 +90,42 @@ class _Trial:
                     try:
                         build = self._attempt_graph(recipe, verifier)
                     except _GraphFault as fault:
-                        graph = self._may_capture(str(fault), expected=str(fault).startswith("it waits"))
+                        graph = self._may_capture(str(fault), fault.is_expected)
                 if not graph:
                     build = self._attempt(recipe, verifier)
             except Exception as error:
                 failures[recipe] = _explain(error)
                 continue
             outcome.declined.update(build.declined)
-            if first.compiler and not recipe.compiler:
-                outcome.faults.append(f"{backend} is not used: {[c for r, c in failures.items() if r.compiler][-1]}")
-            elif first.compiler and not outcome.compiled:
-                outcome.faults.append(f"{backend} is not used: Dynamo found nothing in it that it could trace")
-            if first.whole and recipe.compiler and not recipe.whole:
-                outcome.declined["compiling it whole"] = failures[first]
-            if recipe.without:
-                cause = [cause for failed, cause in failures.items() if failed.compiler == recipe.compiler][-1]
-                if recipe.without == _LAYOUT and options.channels_last == "auto":
-                    outcome.declined["channels_last"] = cause
-                else:
-                    outcome.faults.append(f"it runs without {', '.join(sorted(recipe.without))}: {cause}")
+            outcome.whole = recipe.whole
+            if self._subject.dynamic and self._may_capture(no_graph or (None if recipe.whole else _CHANGING)):
+                self._try_replaying(build.program, verifier)
+            self._note_steps_down(first, recipe, failures)
             return outcome
         outcome.faults.append(f"it is left untouched: {next(iter(failures.values()))}")
         return outcome
+
+    def _note_steps_down(self, first: Recipe, recipe: Recipe, failures: dict[Recipe, str]) -> None:
+        outcome, options = self._outcome, self._subject.options
+        unused = f"{backend_name(options.backend)} is not used"
+        if first.compiler and not recipe.compiler:
+            outcome.faults.append(f"{unused}: {[cause for failed, cause in failures.items() if failed.compiler][-1]}")
+        elif first.compiler and not outcome.compiled:
+            outcome.faults.append(f"{unused}: Dynamo found nothing in it that it could trace")
+        elif first.whole and not recipe.whole:
+            outcome.declined["compiling it whole"] = failures[first]
+        if recipe.without:
+            cause = [cause for failed, cause in failures.items() if failed.compiler == recipe.compiler][-1]
+            if recipe.without == _LAYOUT and options.channels_last == "auto":
+                outcome.declined["channels_last"] = cause
+            else:
+                outcome.faults.append(f"it runs without {', '.join(sorted(recipe.without))}: {cause}")
 
     def _may_capture(self, obstacle: str | None, expected: bool = True) -> bool:
         subject = self._subject
         if subject.options.cuda_graphs is False:
             return False
-        obstacle = (
-            graphs.why_no_graphs(subject.ambient.device_type)
-            or obstacle
-            or ("its input sizes or Python attributes keep changing" if subject.dynamic else None)
-            or subject.findings.graph_obstacle
-        )
+        obstacle = graphs.why_no_graphs(subject.ambient.device_type) or obstacle or subject.findings.graph_obstacle
         if obstacle and expected and subject.options.cuda_graphs == "auto":
             self._outcome.declined["cuda_graphs"] = obstacle
         elif obstacle:
@@ -142,28 +151,37 @@ class _Trial:
             program.unreached = verifier.unreached(program) if recipe.graph or not self._subject.may_branch else set()
 
         def rehearse() -> DirectFlight:
-            before = allocated_bytes(self._workshop.device)
             with probe:
-                flight = program.start(tensors, spec)
-            program.kept_bytes = allocated_bytes(self._workshop.device) - before
-            return flight
+                return program.start(tensors, spec)
 
         with answers.on_capturing() if answers else nullcontext():
             verifier.check(program, rehearse, first_run=True)
         if answers:
-            replayer = graphs.Replayer(program, self._workshop.memory, self._used, answers)
-            try:
-                verifier.check(program, lambda: replayer.start(tensors, spec), first_run=False)
-            except Exception as error:
-                replayer.release()
-                waits = _WAITS in str(error)
-                reason = "it waits for the device, as .item() does" if waits else f"capture failed: {_explain(error)}"
-                raise _GraphFault(reason) from None
-            self._outcome.replayer = replayer
+            self._outcome.replayer = self._verified_replayer(program, verifier, answers)
         program.ledger.on_trial = False
         self._outcome.program, self._outcome.dtypes = program, probe.dtypes
         self._outcome.difference = verifier.difference
         return build
+
+    def _verified_replayer(self, program: Program, verifier: Verifier, answers: Answers) -> graphs.Replayer:
+        replayer = graphs.Replayer(program, self._workshop.memory, self._used, answers)
+        try:
+            verifier.check(program, partial(replayer.start, self._arguments.tensors, self._arguments.spec), False)
+        except Exception as error:
+            replayer.release()
+            raise _GraphFault(error) from None
+        return replayer
+
+    def _try_replaying(self, program: Program, verifier: Verifier) -> None:
+        """The graph is not kept: this size may never come back."""
+        piece = program.ledger.last_piece
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                self._verified_replayer(program, verifier, Answers()).release()
+            self._outcome.replayable_piece = piece
+        except _GraphFault as fault:
+            self._may_capture(str(fault))
+        cuda_capture.make_space(self._workshop.device)
 
 
 def _ladder(first: Recipe, rewrites: frozenset[str]) -> Iterator[Recipe]:

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_fastpath.apply.advice import Advisor
 from lightning_fastpath.apply.bridge import Crossing
 from lightning_fastpath.apply.graphs import Replayer
 from lightning_fastpath.apply.program import Flight, Program
+from lightning_fastpath.apply.recurring import RecurringSizes
 from lightning_fastpath.apply.snapshot import Snapshot
 from lightning_fastpath.apply.trial import Outcome, run_trial
-from lightning_fastpath.apply.workshop import Recipe, Subject, Workshop
+from lightning_fastpath.apply.workshop import WHOLE, Recipe, Subject, Workshop
 from lightning_fastpath.errors import summarize
 from lightning_fastpath.observe.collectives import collectives_so_far
 from lightning_fastpath.observe.reach import structure_guard
@@ -19,6 +21,7 @@ from lightning_fastpath.observe.watch import Arguments, Findings, watch
 RARE = 20  # a call seen in fewer than one of so many steps, such as a short last batch, stays eager
 _SIGHTINGS = 3  # where sizes keep changing, so many of one size may be chance
 _COMMON = 6  # and code of its own pays only for a size that comes in one of so many steps
+_DOMINANT = 2  # or so many, if it is replayed from a graph already
 _LEARNING_STEPS = 3
 _TOLERATED_DETOURS = 2
 _VERIFIED_SIZES = 3  # of a variant that takes any size
@@ -38,6 +41,7 @@ class Variant:
         self.detour_cause: str | None = None
         self.ran_out_of_graphs = False
         self._workshop, self._advisor, self._on_fault = workshop, advisor, on_fault
+        self.recurring = RecurringSizes(workshop.memory)
         self._steps = 1
         self._learning_steps = 0
         self._no_graph: str | None = None
@@ -54,7 +58,9 @@ class Variant:
         self._steps, self.last_step = self._steps + new_step, step
         self._review()
         if self.outcome is None:
-            sightings, interval = (_SIGHTINGS, _COMMON) if general else (1, RARE)
+            sightings, interval = (
+                (_SIGHTINGS, _DOMINANT if general.may_replay_sizes else _COMMON) if general else (1, RARE)
+            )
             if self._steps <= sightings or self._steps * interval <= step - self.first_step:
                 return general.call(arguments, step, eager) if general else eager()
             self._learning_steps += new_step
@@ -66,7 +72,12 @@ class Variant:
             return self._try_out(arguments, eager)
         return self._run_best(arguments, eager)
 
+    @property
+    def may_replay_sizes(self) -> bool:
+        return self.outcome is not None and self.outcome.replayable_piece is not None
+
     def release_graphs(self) -> None:
+        self.recurring.release()
         if self.outcome and self.outcome.replayer:
             self.outcome.replayer.release()
 
@@ -87,6 +98,7 @@ class Variant:
     def _try_out(self, arguments: Arguments, eager: Callable[[], Any]) -> Any:
         self._trials += 1
         self._workshop.preparations += 1
+        self.recurring.release()
         self._workshop.memory.clear_for_trial()
         if self.subject.may_branch:  # a trial repeats the call, so this very call must be shown to be repeatable
             before, method = Snapshot(self.subject.state, self._workshop.device), self.subject.method
@@ -102,6 +114,8 @@ class Variant:
         self.subject = replace(self.subject, options=options)
         self.outcome = run_trial(self._workshop, self.subject, arguments, used, self._no_graph, self._failures)
         self._verified_sizes.add(_sizes(arguments))
+        if self.outcome.replayable_piece is not None:
+            self.recurring.cover(self.outcome.replayable_piece, self.subject.findings)
         if earlier and self.outcome.program:
             self.outcome.program.ledger.tried |= earlier.ledger.tried
         if self.outcome.faults:
@@ -125,12 +139,20 @@ class Variant:
     def _run_best(self, arguments: Arguments, eager: Callable[[], Any]) -> Any:
         if self.outcome is None or self.outcome.program is None:
             return eager()
-        if self.outcome.replayer is None:
-            return self._run(self.outcome.program, arguments, eager)
-        return self._replay(self.outcome.replayer, arguments, eager)
+        program = self.outcome.program
+        if self.outcome.replayer:
+            return self._replay(self.outcome.replayer, self.subject.findings, arguments, eager)
+        if not self.may_replay_sizes:
+            return self._run(program, arguments, eager)
+        if found := self.recurring.find(program, arguments):
+            return self._replay(*found, arguments, partial(self._run, program, arguments, eager))
+        if self.graph_replays:
+            self._workshop.memory.make_room()
+        result = self._run(program, arguments, eager)
+        self.recurring.ran_directly(program.ledger.last_piece)
+        return result
 
-    def _replay(self, replayer: Replayer, arguments: Arguments, eager: Callable[[], Any]) -> Any:
-        findings = self.subject.findings
+    def _replay(self, replayer: Replayer, findings: Findings, arguments: Arguments, eager: Callable[[], Any]) -> Any:
         before = Snapshot(findings.state, self._workshop.device, findings.footprint.draws_random)
         try:
             replayer.program.before_call()
@@ -144,7 +166,7 @@ class Variant:
             self.graph_replays += 1
             return self._cross(replayer.program, flight, arguments, before)
         before.restore()
-        replayer.release()
+        self.release_graphs()
         self.outcome, self._no_graph = None, f"a later capture failed ({cause})"
         return eager()
 
@@ -162,7 +184,7 @@ class Variant:
         except Exception as error:
             if collectives_so_far() != collectives:
                 raise  # a second attempt would wait for the other ranks for ever
-            cause = f"a call failed ({summarize(error)})"
+            cause, failed = f"a call failed ({summarize(error)})", True
         else:
             if collectives_so_far() != collectives:
                 self._give_up("it communicates with other ranks")
@@ -171,14 +193,16 @@ class Variant:
                 if not self._may_have_misplaced_noise(program, before):
                     return self._cross(program, flight, arguments, before)
                 program.ledger.met_untried = True
-            cause = changed and f"it changes {changed}"
+            cause, failed = changed and f"it changes {changed}", False
             del flight
 
         before.restore()
         for guard in guards:
             guard.roll_back()
         result = eager()  # if the exception was the user's own, this raises it as it would have been raised
-        if cause:
+        if cause and failed and self.outcome and self.outcome.whole:  # a new path may need several pieces
+            self.outcome, self._failures[WHOLE] = None, cause
+        elif cause:
             self._give_up(cause)
         return result
 

@@ -11,7 +11,7 @@ from lightning_fastpath import members
 from lightning_fastpath.allocation import make_workspaces
 from lightning_fastpath.apex_build import require_apex
 from lightning_fastpath.apply import graphs
-from lightning_fastpath.apply.blocks import BlockCompiler
+from lightning_fastpath.apply.blocks import BlockCompiler, has_own_method
 from lightning_fastpath.apply.program import Method, Program
 from lightning_fastpath.backends import create_compiler
 from lightning_fastpath.config import Options, RegionOptions
@@ -58,9 +58,11 @@ class Subject:
 
     @property
     def prefers_whole(self) -> bool:
-        """Whether to try it in one piece although it has blocks."""
-        called = self.findings.called
-        return self.dynamic and bool(find_blocks(self.method.module, called)) and is_best_whole(self.modules, called)
+        """Whether to try it first as one piece of compiled code."""
+        module, called = self.method.module, self.findings.called
+        if not self.dynamic or self.method.lent or not has_own_method(module, self.method.name):
+            return False
+        return not find_blocks(module, called) or is_best_whole(self.modules, called)
 
     @cached_property
     def state(self) -> list[Tensor]:
@@ -76,6 +78,9 @@ class Recipe:
     graph: bool = False
     without: frozenset[str] = frozenset()  # rewrites
     whole: bool = False  # compiled in one piece, even if it has blocks
+
+
+WHOLE = Recipe(compiler=True, whole=True)
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,8 @@ class Workshop:
         self._compilers: dict[tuple[object, ...], BlockCompiler | None] = {}
 
     def eager(self, subject: Subject, *edits: Edit) -> Program:
-        return Program(subject.method, subject.ambient, subject.parameters, subject.findings.output_orders, edits)
+        orders = subject.findings.output_orders
+        return Program(subject.method, subject.ambient, self.device, subject.parameters, orders, edits)
 
     def build(self, subject: Subject, recipe: Recipe) -> Build:
         findings, method = subject.findings, subject.method
@@ -139,6 +145,7 @@ class Workshop:
         program = Program(
             method,
             subject.ambient,
+            self.device,
             findings.parameters if one_path else subject.parameters,
             findings.output_orders,
             list(edits.values()),
@@ -151,8 +158,8 @@ class Workshop:
     def _compiler(self, subject: Subject, edits: Mapping[str, Edit], whole: bool) -> BlockCompiler | None:
         backend, options = subject.options.backend, subject.options.backend_options
         passes = tuple(edit.graph_pass for edit in edits.values() if edit.graph_pass)
-        settings = (passes, subject.dynamic, subject.may_branch)
-        key = (backend if isinstance(backend, str) else id(backend), repr(options), whole, *settings)
+        settings = (passes, subject.dynamic, subject.may_branch, whole)
+        key = (backend if isinstance(backend, str) else id(backend), repr(options), *settings)
         if key not in self._compilers:
             compiler = create_compiler(backend, options)
             self._compilers[key] = BlockCompiler(compiler, *settings) if compiler else None

@@ -19,6 +19,7 @@ _DEFAULTS = {
     "fallback_random": True,  # dropout draws eager's masks
     "comprehensive_padding": False,  # a mask is drawn in memory order, which padded strides would shift
     "layout_optimization": False,  # the channels-last rewrite decides the layout
+    "triton.autotune_pointwise": False,  # a tenth of the warm-up, for no gain that could be measured
 }
 
 

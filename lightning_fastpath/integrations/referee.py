@@ -98,7 +98,7 @@ class Referee:
         elif not self._everything:
             self.why_no_race = "nothing is applied"
         else:
-            self._race = race.race(droppable, named, in_step=self._ranks > 1)
+            self._race = race.race(droppable, named, in_step=self._ranks > 1, uneven=self._run.sizes_vary)
             self._advance(None)
 
     def _advance(self, times: list[StepTime] | None) -> None:

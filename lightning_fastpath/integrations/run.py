@@ -62,6 +62,10 @@ class Run:
         return self._engine.preparations if self._engine else 0
 
     @property
+    def sizes_vary(self) -> bool:
+        return self._engine is not None and self._engine.sizes_vary
+
+    @property
     def follows_plan(self) -> bool:
         return self._advisor.is_final
 

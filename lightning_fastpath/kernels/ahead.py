@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -13,13 +13,28 @@ _is_ahead = ContextVar("fastpath_compiling_ahead", default=False)
 is_ahead = _is_ahead.get
 
 
+class _Builders(ThreadPoolExecutor):
+    def submit(self, compile_kernel: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return super().submit(_with_launcher, partial(compile_kernel, *args, **kwargs))
+
+
+def _with_launcher(compile_kernel: Callable[[], Any]) -> Any:
+    """Triton builds a kernel's launcher with a C compiler at the first launch, unless its cache has it."""
+    from triton.runtime import driver
+
+    kernel = compile_kernel()
+    with suppress(Exception):  # then the first launch builds it, or says why it cannot
+        driver.active.launcher_cls(kernel.src, kernel.metadata)
+    return kernel
+
+
 @contextmanager
 def compiling_ahead() -> Iterator[None]:
     """For a pass whose results are thrown away. A kernel that fails to compile does so again at its first launch."""
     import triton
 
     with (
-        ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads,
+        _Builders(min(os.cpu_count() or 1, _MAX_THREADS)) as threads,
         triton.AsyncCompileMode(threads, ignore_errors=True),
     ):
         token = _is_ahead.set(True)

@@ -14,6 +14,7 @@ TIMED_STEPS = 4  # of a turn. One more goes before them, in which graphs are cap
 _ROUNDS = 4
 _CLEAR = 1.25  # a lead that needs no second round
 _TIE = 1.03
+_UNEVEN_TIE = 1.1
 
 Parts = frozenset[str]
 
@@ -37,6 +38,10 @@ class Heat:
     def second_wins(self) -> bool:
         return Heat([1 / ratio for ratio in self.ratios]).first_wins
 
+    @property
+    def second_always_wins(self) -> bool:
+        return max(self.ratios) < 1 and self.ratio <= 1 / _UNEVEN_TIE
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -44,10 +49,17 @@ class Verdict:
     dropped: dict[str, float]  # each with the step's speed with it, over that without it
 
 
-def race(droppable: Sequence[str], named: Parts, in_step: bool) -> Generator[Parts, list[StepTime], Verdict]:
-    """``in_step`` keeps to a schedule that no time can change, so that all ranks run the same setup at once."""
+def race(
+    droppable: Sequence[str], named: Parts, in_step: bool, uneven: bool = False
+) -> Generator[Parts, list[StepTime], Verdict]:
+    """``in_step`` keeps to a schedule that no time can change, so that all ranks run the same setup at once.
+
+    ``uneven`` steps differ in size, which hides all but a large difference. Only a loss in every round then counts.
+    """
     nothing: Parts = frozenset()
-    whole = yield from _heat(nothing, named.union(droppable), not in_step)
+    whole = yield from _heat(nothing, named.union(droppable), may_stop=not (in_step or uneven))
+    if uneven:
+        return Verdict(whole, dict.fromkeys(droppable if whole.second_always_wins else (), whole.ratio))
     lost = dict.fromkeys(() if whole.first_wins else droppable, whole.ratio)
     if in_step or (whole.is_clear and whole.first_wins) or len(droppable) + len(named) < 2:
         return Verdict(whole, lost)

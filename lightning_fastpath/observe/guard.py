@@ -91,10 +91,10 @@ class Guard:
         return None
 
     def refresh(self) -> None:
-        """Record the present values of the same facts."""
+        """Record the present values of the same facts. A shallow copy keeps the old ones."""
         self._values = list(self._current_values())
         if any(self._empty):
-            self._containers += filter(len, self._empty)
+            self._containers = [*self._containers, *filter(len, self._empty)]
             self._empty = [container for container in self._empty if not len(container)]
         self._lengths = list(map(len, self._containers))
         self._tensor_facts = self._current_tensor_facts()

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_fastpath.apply import cuda_capture, region
+from lightning_fastpath.apply import cuda_capture, recurring, region
+from lightning_fastpath.plan import blocks
 from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare
 
 GROWING = range(4, 20)  # the region goes over to one variant for any size at the sixth batch
@@ -110,9 +111,12 @@ class Reader(nn.Module):
         return self.head(x)
 
 
-def test_200_sequence_lengths_cost_a_bounded_number_of_compiles_captures_and_tensors(target, monkeypatch):
+def test_more_sequence_lengths_than_are_remembered_cost_a_bounded_number_of_compiles_captures_and_tensors(
+    target, monkeypatch
+):
     if not target.graphs:
         pytest.skip("the targets with graphs cover the same code")
+    monkeypatch.setattr(recurring, "MAX_SIZES", 40)
     compiles, captures, recording = [], [], cuda_capture.recording
     monkeypatch.setattr(cuda_capture, "recording", lambda *args: captures.append(1) or recording(*args))
     aot_eager = torch._dynamo.lookup_backend("aot_eager")
@@ -122,24 +126,27 @@ def test_200_sequence_lengths_cost_a_bounded_number_of_compiles_captures_and_ten
             return F.cross_entropy(self.net(tokens).mT, tokens)
 
         def on_train_epoch_end(self):
-            self.losses = [torch.stack(self.losses[-200:])]
+            self.losses = [torch.stack(self.losses[-60:])]
             gc.collect()
             tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
             held = tensors, torch.cuda.memory_allocated() if self.on_gpu else 0, len(compiles), len(captures)
             self.held = [*getattr(self, "held", []), held]
 
-    lengths = [40] * 4 + random.Random(0).sample(range(1, 201), 200)
+    lengths = [40] * 4 + random.Random(0).sample(range(1, 61), 60)
     data = torch.utils.data.DataLoader([[torch.arange(2 * n).view(2, n) % 32] for n in lengths], batch_size=None)
     options = {"backend": lambda *args: compiles.append(1) or aot_eager(*args)}
     fast = compare(lambda: Language(Reader()), target, options, 2e-3, data=data, max_epochs=2)
     fast.assert_fast(target)
     assert fast.region()["fast_calls"] >= 2 * len(lengths) - 12
-    (tensors, memory, compiled, _), last = fast.model.held
-    assert last[0] <= tensors + 2 and last[1] <= memory + 4096 and last[2] == compiled <= 4 and last[3] <= 12
+    (tensors, memory, compiled, captured), last = fast.model.held
+    assert last[0] <= tensors + 2 and last[1] <= memory + 4096 and last[2] == compiled <= 4
+    assert last[3] == captured <= 20  # forward and backward, for the first size and for each trial
 
 
 @pytest.mark.parametrize("differs", ["from step to step", "from block to block"])
-def test_a_float_that_keeps_differing_does_not_use_up_the_compiles(differs):
+def test_a_float_that_keeps_differing_does_not_use_up_the_compiles(differs, monkeypatch):
+    monkeypatch.setattr(blocks, "MAX_LAYERS_WHOLE", 0)
+
     class Scaled(Block):
         def forward(self, x):
             return x + self.scale * self.conv(self.norm(x))
@@ -199,14 +206,14 @@ def test_dropout_on_a_new_path_falls_on_eagers_elements_in_spite_of_channels_las
     assert run.region()["fast_calls"] >= 7
 
 
-@pytest.mark.parametrize(("repeats", "compiles"), [(2, 1), (4, 2)])
+@pytest.mark.parametrize(("repeats", "compiles"), [(2, 1), (8, 2)])
 def test_an_early_size_that_comes_back_uses_the_code_for_any_size_until_it_is_common(target, repeats, compiles):
     graphs = []
     options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
     sizes = [2, 3, 4, 5, 6, 7, 9, 10, *[3] * repeats]  # 3 is watched before the sizes are seen to keep changing
     region = compare(Task, target, options, data=batches(sizes)).region()
     assert (len(graphs), region["fast_calls"]) == (compiles, 3 + repeats)
-    assert region["graph_replays"] == (2 if target.graphs and compiles == 2 else 0)
+    assert (region["graph_replays"] > 0) == (target.graphs and compiles == 2)
 
 
 def test_a_size_that_comes_back_now_and_then_gets_no_code_of_its_own():

@@ -93,13 +93,25 @@ def test_preparing_new_sizes_during_the_race_is_not_held_against_it(costs, clock
     start = Referee.__init__
     monkeypatch.setattr(Referee, "__init__", lambda self, run, _, collect: start(self, run, ranks, collect))
     costs["net"] = -50
-    sizes = [4] * (3 if ranks == 1 else 16) + [2, 3, 2, 3, 4, 5, 6, 7] * 8
+    sizes = [4] * (3 if ranks == 1 else 16) + [2, 3, 2, 3, 4, 5, 6, 7] * 12
     run = fit(Task, FastPath(optimizer=False), target, batches(sizes))
     run.assert_fast(target)
     if ranks == 1:
         assert run.report["summary"]["speed_up"] == pytest.approx(2) and run.report["summary"]["warm_up_s"] > 8
     else:
         assert "new kinds of call" in run.skipped("timing against eager")
+
+
+@pytest.mark.parametrize(("added", "status"), [(-5, "active"), (300, "fallback")])
+def test_where_sizes_vary_only_a_loss_in_every_round_counts(costs, clock, added, status):
+    class Uneven(Task):
+        def loss(self, x, y):
+            clock.now += 0.03 * (self.global_step < 13)  # FastPath's first turn meets the longest batches
+            return super().loss(x, y)
+
+    costs["net"] = added
+    run = fit(Uneven, FastPath(optimizer=False), data=batches(range(2, 62)))
+    assert statuses(run) == {"net": status} and run.report["summary"]["eager_step_ms"] == pytest.approx(100)
 
 
 @pytest.mark.parametrize("options", [{"backend": "inductor"}, {"regions": ["net"]}, {"channels_last": True}])

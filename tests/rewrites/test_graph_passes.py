@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from lightning_fastpath.backends.inductor import has_unaligned_batched_products
 from lightning_fastpath.rewrites.attention import reshape_attention
+from lightning_fastpath.rewrites.batched_casts import pack_casts
 from lightning_fastpath.rewrites.gated_activation import fuse_gates
 from lightning_fastpath.rewrites.group_norm.graph import fuse_group_norms
 from lightning_fastpath.rewrites.group_norm.kernel_choice import TRITON
@@ -123,3 +124,45 @@ def test_batched_products_are_padded_only_where_their_rows_are_unaligned(tokens,
     queries = torch.empty(16, 16, tokens, 8, dtype=dtype, device="meta")
     torch.compile(lambda q: (q @ q.mT).softmax(-1), backend=backend, dynamic=False)(queries)
     assert found == [padded]
+
+
+def joined_and_packed(graph):
+    return join_linears(graph) + pack_casts(graph)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_only_weights_that_autocast_alone_reads_are_cast_together(device, backend):
+    shapes = dict.fromkeys(("query", "key", "plain", "idle", "tied", "twice", "fp32", "without grad"), (8, 8))
+    shapes.update({"bias": (8,), "head": (3, 8), "unaligned": (3,)})
+    parameters = {name: torch.nn.Parameter(torch.randn(shape, device=device)) for name, shape in shapes.items()}
+    counts = {}
+
+    def function(x, w):
+        with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+            with torch.no_grad():
+                scale = F.linear(x, w["without grad"])
+            query, key = (F.linear(x, w[name], None).view(*x.shape[:2], 2, 4) for name in ("query", "key"))
+            F.linear(x, w["idle"])
+            y = F.linear((query * key).flatten(2), w["plain"], w["bias"]) * scale
+            y = y + F.linear(x, w["tied"]) * w["tied"][0] + F.linear(F.linear(x, w["twice"]), w["twice"])
+            with torch.autocast(device, enabled=False):
+                y = F.linear(y.float(), w["fp32"])
+            return F.linear(y, w["head"], w["unaligned"])
+
+    def compiler(graph, example_inputs):
+        counts.update(joined_and_packed(graph))
+        return torch._dynamo.lookup_backend(backend)(graph, example_inputs)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(function, backend=compiler, dynamic=True, fullgraph=True)
+    for length in (5, 9):
+        x = torch.randn(3, length, 8, device=device)
+        results = [
+            (y := each(x, parameters), *torch.autograd.grad(y.sum(), [*parameters.values()], allow_unused=True))
+            for each in (compiled, function)
+        ]
+        for got, wanted in zip(*results, strict=True):
+            assert got is wanted is None or (
+                got.dtype == wanted.dtype and (got - wanted).norm() <= 0.02 * wanted.norm()
+            )
+    assert counts == {"sibling_linears": 2, "batched_casts": 6}  # query, key, plain, idle, bias and head

@@ -12,6 +12,8 @@ from lightning_fastpath.kernels.ahead import is_ahead
 from lightning_fastpath.kernels.group_norm import launch
 from lightning_fastpath.kernels.group_norm.reference import group_norm_reference
 
+_STAND_IN_ELEMENTS = 1 << 25  # bounds its fp32 copies
+
 
 def _choose(x: Tensor, groups: int, channels_last: bool, backward: bool) -> launch.Launch:
     rows, channels = x.shape[1:] if channels_last else reversed(x.shape[1:])
@@ -70,8 +72,9 @@ def forward_op(
 
 def _stand_in(x: Tensor, y: Tensor, groups: int, weight: Any, bias: Any, eps: float, silu: bool, shift: Any) -> None:
     weight, bias = (None if each is None else each.float() for each in (weight, bias))
-    for sample, result in zip(x.split(1), y.split(1), strict=True):
-        shifted = sample.float() if shift is None else sample.float() + shift[:, None]
+    at_once = max(_STAND_IN_ELEMENTS // x[0].numel(), 1)
+    for samples, result in zip(x.split(at_once), y.split(at_once), strict=True):
+        shifted = samples.float() if shift is None else samples.float() + shift[:, None]
         normed = torch.group_norm(shifted.contiguous(), groups, weight, bias, eps)
         result.copy_(F.silu(normed) if silu else normed)
 
