@@ -71,7 +71,7 @@ class BlockCompiler:
         self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool, may_branch: bool, whole: bool
     ) -> None:
         """With ``whole``, a block that cannot be traced in one piece is an error."""
-        self._compiler, self._passes, self._dynamic, self._whole = compiler, passes, dynamic, whole
+        self._compiler, self._passes, self._dynamic, self.whole = compiler, passes, dynamic, whole
         # A warning would cut its block in two. On a path that cannot branch, the eager steps have issued it already.
         self._quiet: list[Swap] = [] if may_branch else [(vars(warnings), "warn", _warn_unless_traced)]
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
@@ -122,7 +122,7 @@ class BlockCompiler:
             code = _in_precision.__code__.replace(co_name=f"{cls.__name__}_{name}")
             entry = types.FunctionType(code, globals())
             self._compiled[cls, name] = torch.compile(
-                entry, backend=self._backend, dynamic=self._dynamic, fullgraph=self._whole
+                entry, backend=self._backend, dynamic=self._dynamic, fullgraph=self.whole
             )
         return self._compiled[cls, name]
 

@@ -140,6 +140,8 @@ class _Slot:
 
     forward_graph: Any
     stages: list[_Stage]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
     output_gradients: list[Tensor | None]
 
     def __init__(self, replayer: "Replayer", tensors: Sequence[Tensor], spec: Spec) -> None:

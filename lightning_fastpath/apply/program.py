@@ -105,6 +105,7 @@ class Program:
         self.kept_bytes = 0  # the most that a forward pass has kept on the device for its backward pass
         self.dry_runs = [edit.dry_run for edit in edits if edit.dry_run]
         self._device, self._edits, self._compiler = device, edits, compiler
+        self.is_whole = compiler is not None and compiler.whole  # one piece of compiled code, with no Python around it
         self._stand_ins: list[Swap] = [
             (vars(block.module), block.name, compiler.stand_in(block.module, block.name, ambient.device_type))
             for block in blocks
@@ -208,11 +209,12 @@ class DirectFlight:
         pairs = [pair for pair in zip(self.outputs, output_gradients, strict=True) if pair[1] is not None]
         leaves, swaps = [*self._inputs, *self._binding.aliases], self._binding.swaps
         self.outputs, self._inputs, self._binding = [], [], _Binding([], [])
+        program, ambient = self._program, replace(self._program.ambient, autocast=None)
         try:
             # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
-            with self._program.in_force(replace(self._program.ambient, autocast=None), swaps):
+            with ambient.restored() if program.is_whole else program.in_force(ambient, swaps):
                 torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
-            return [None if index in self._program.unreached else leaf.grad for index, leaf in enumerate(leaves)]
+            return [None if index in program.unreached else leaf.grad for index, leaf in enumerate(leaves)]
         finally:
             for leaf in leaves:
                 leaf.grad = None

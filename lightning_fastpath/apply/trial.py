@@ -28,7 +28,6 @@ _WAITS = "synchronizing CUDA operation"
 class Outcome:
     program: Program | None = None  # None: the region stays untouched
     replayer: graphs.Replayer | None = None
-    whole: bool = False
     replayable_piece: int | None = None  # of a program for any size, whose graphs come later
     dtypes: set[torch.dtype] = field(default_factory=set)
     difference: float | None = None
@@ -97,7 +96,6 @@ class _Trial:
                 failures[recipe] = _explain(error)
                 continue
             outcome.declined.update(build.declined)
-            outcome.whole = recipe.whole
             if self._subject.dynamic and self._may_capture(no_graph or (None if recipe.whole else _CHANGING)):
                 self._try_replaying(build.program, verifier)
             self._note_steps_down(first, recipe, failures)

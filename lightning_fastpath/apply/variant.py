@@ -189,6 +189,8 @@ class Variant:
             if collectives_so_far() != collectives:
                 self._give_up("it communicates with other ranks")
                 return self._cross(program, flight, arguments, before)
+            if program.is_whole and program.ledger.last_piece is not None:  # a trial has covered all that ran
+                return self._cross(program, flight, arguments, before)
             if not (changed := next((guard.changed() for guard in guards if not guard.holds()), None)):
                 if not self._may_have_misplaced_noise(program, before):
                     return self._cross(program, flight, arguments, before)
@@ -200,7 +202,7 @@ class Variant:
         for guard in guards:
             guard.roll_back()
         result = eager()  # if the exception was the user's own, this raises it as it would have been raised
-        if cause and failed and self.outcome and self.outcome.whole:  # a new path may need several pieces
+        if cause and failed and program.is_whole:  # a new path may need several pieces
             self.outcome, self._failures[WHOLE] = None, cause
         elif cause:
             self._give_up(cause)

@@ -16,6 +16,7 @@ from lightning_fastpath.measure.timing import StepTime
 
 _KEPT_STEPS = 2000
 _WARM_UP, _SWITCH, _STEADY = "warm-up", "switch", "steady"
+_UNEVEN = "its steps differ in size, so it has only ruled out a clear loss. `fastpath bench` compares the same batches"
 
 
 class Referee:
@@ -33,6 +34,7 @@ class Referee:
         self._race: Any = None
         self._off = self._everything = race.Parts()
         self._left = self._preparations = 0
+        self._are_comparable = True  # the times of the turns
 
     @property
     def is_over(self) -> bool:
@@ -40,7 +42,7 @@ class Referee:
 
     @property
     def eager_ms(self) -> float | None:
-        return _median(self._turns.get(self._everything)) if self._everything else None
+        return _median(self._turns.get(self._everything)) if self._everything and self._are_comparable else None
 
     @property
     def raced_ms(self) -> float | None:
@@ -98,6 +100,7 @@ class Referee:
         elif not self._everything:
             self.why_no_race = "nothing is applied"
         else:
+            self._are_comparable = not self._run.sizes_vary
             self._race = race.race(droppable, named, in_step=self._ranks > 1, uneven=self._run.sizes_vary)
             self._advance(None)
 
@@ -109,7 +112,9 @@ class Referee:
             self._conclude(end.value)
 
     def _conclude(self, verdict: race.Verdict) -> None:
-        self._off, self._stage, self.why_no_race = race.Parts(verdict.dropped), _STEADY, None
+        self._off, self._stage = race.Parts(verdict.dropped), _STEADY
+        self._are_comparable |= verdict.against_eager.second_always_wins
+        self.why_no_race = None if self._are_comparable else _UNEVEN
         reasons = {
             part: f"it gains nothing here: with it the step ran at {ratio:.2f}x the speed"
             for part, ratio in verdict.dropped.items()

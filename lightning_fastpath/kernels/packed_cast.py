@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 
-def _pack(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
-    packed = _allocate(tensors, dtype)
-    torch._foreach_copy_(torch._C._nn.unflatten_dense_tensors(packed, tensors), tensors)
+def _pack(vectors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    packed = _allocate(vectors, dtype)
+    torch._foreach_copy_(packed.split_with_sizes(list(map(Tensor.numel, vectors))), vectors)
     return packed
 
 
-def _allocate(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
-    return tensors[0].new_empty(sum(map(Tensor.numel, tensors)), dtype=dtype)
+def _allocate(vectors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return vectors[0].new_empty(sum(map(Tensor.numel, vectors)), dtype=dtype)
 
 
 def _cut(packed: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
@@ -29,14 +29,14 @@ class _PackedCast(torch.autograd.Function):
         ctx.dtype = tensors[0].dtype
         ctx.set_materialize_grads(False)  # a weight without a gradient stays out of the optimizer's step
         joined = [(sum(shape[0] for shape in group), *group[0][1:]) for group in ctx.groups]
-        return tuple(_cut(torch.ops.fastpath.pack(tensors, dtype), joined))
+        return tuple(_cut(torch.ops.fastpath.pack([each.flatten() for each in tensors], dtype), joined))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = [
             (shape, each is not None) for group, each in zip(ctx.groups, gradients, strict=True) for shape in group
         ]
-        given = [each.contiguous() for each in gradients if each is not None]
+        given = [each.flatten() for each in gradients if each is not None]
         shapes = [shape for shape, is_given in wanted if is_given]
         parts = iter(_cut(torch.ops.fastpath.pack(given, ctx.dtype), shapes) if given else ())
         return (None, None, *(next(parts) if is_given else None for _, is_given in wanted))
@@ -47,7 +47,7 @@ def packed_cast(tensors: list[Tensor], group_sizes: list[int], dtype: torch.dtyp
     return list(_PackedCast.apply(group_sizes, dtype, *tensors))
 
 
-torch.library.define("fastpath::pack", "(Tensor[] tensors, ScalarType dtype) -> Tensor")
+torch.library.define("fastpath::pack", "(Tensor[] vectors, ScalarType dtype) -> Tensor")
 torch.library.impl("fastpath::pack", "CompositeExplicitAutograd", _pack)
 torch.library.register_fake("fastpath::pack", _allocate)
 torch.library.define("fastpath::packed_cast", "(Tensor[] tensors, int[] group_sizes, ScalarType dtype) -> Tensor[]")

@@ -60,9 +60,9 @@ def _divides_last_dimension(user: fx.Node, output: torch.Tensor) -> bool:
     )
 
 
-def _size_when_traced(size: int | torch.SymInt) -> float:
+def _size_when_traced(size: Any) -> Any:
     """Without tying the code to it. A size that depends on the data has none."""
-    return (size.node.hint or math.inf) if isinstance(size, torch.SymInt) else size
+    return size if isinstance(size, int) else size.node.hint or math.inf
 
 
 def _join(graph: fx.Graph, family: list[Any]) -> None:

@@ -111,7 +111,9 @@ def test_where_sizes_vary_only_a_loss_in_every_round_counts(costs, clock, added,
 
     costs["net"] = added
     run = fit(Uneven, FastPath(optimizer=False), data=batches(range(2, 62)))
-    assert statuses(run) == {"net": status} and run.report["summary"]["eager_step_ms"] == pytest.approx(100)
+    assert statuses(run) == {"net": status}
+    assert (run.report["summary"]["eager_step_ms"] is None) == (status == "active")
+    assert ("differ in size" in run.skipped("timing against eager")) == (status == "active")
 
 
 @pytest.mark.parametrize("options", [{"backend": "inductor"}, {"regions": ["net"]}, {"channels_last": True}])
