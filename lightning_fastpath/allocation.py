@@ -52,7 +52,7 @@ def disowned(tensor: Tensor) -> Tensor:
 
 
 def make_workspaces(device: torch.device) -> None:
-    """cuBLAS makes them at the first product on each stream and thread, and keeps them for good."""
+    """cuBLAS makes them at the first product on each stream and thread, and torch keeps them."""
     with suppress(RuntimeError):  # if products cannot run, the model's own will say so
         square = torch.ones(16, 16, device=device)
         torch.nn.functional.linear(square @ square, square, square[0])

@@ -37,6 +37,7 @@ class Recording:
 @contextmanager
 def recording(device: torch.device, pool: Any) -> Iterator[Recording]:
     recorder = Recording(device, pool)
+    _renew_workspaces(device)
     with torch.cuda.device(device), torch.cuda.stream(_stream(device)), _no_collection():
         try:
             recorder.cut()
@@ -53,7 +54,6 @@ def recording(device: torch.device, pool: Any) -> Iterator[Recording]:
 
 def make_space(device: torch.device) -> int:
     """Return cached memory to the device, since a graph's pool cannot use it. Gives the bytes still reserved."""
-    _stream(device)
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved(device)
@@ -74,11 +74,30 @@ def new_pool() -> Any:
 
 @cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
-        make_workspaces(device)  # made in a capture, they would pin its pool
-    stream.synchronize()
-    return stream
+    return torch.cuda.Stream(device)
+
+
+def _renew_workspaces(device: torch.device) -> None:
+    """Graphs hold the address of cuBLAS's workspace. Made in a capture, it would pin that capture's pool.
+
+    Lightning drops all workspaces around each fit, and newer torch drops the stream's whenever one of its graphs dies.
+    So they come from a pool that is never released, where only the next workspace can take their place.
+    """
+    with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
+        index, pool = torch.cuda.current_device(), _workspace_pool(device)
+        with suppress(RuntimeError):  # an allocator without pools
+            torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
+            try:
+                make_workspaces(device)
+            finally:
+                torch._C._cuda_endAllocateToPool(index, pool)
+        make_workspaces(device)
+    _stream(device).synchronize()
+
+
+@cache
+def _workspace_pool(device: torch.device) -> Any:
+    return new_pool()
 
 
 def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:

@@ -18,6 +18,7 @@ from lightning_fastpath.apply import cuda_capture
 from tests.training import ConvNet, Task, assert_same_weights, batches, compare, fit
 
 OPTIONS = {"backend": "aot_eager", "channels_last": True}
+GRAPHS_OF_A_CALL = 4  # forward, backward, and two that only allocate their buffers
 LOADER = """
 import sys, torch
 from torch import nn
@@ -134,7 +135,7 @@ def test_ctrl_c_leaves_a_plain_model_that_trains_on_and_no_graph(target, live_gr
     else:
         model, _traceback = interrupted(FastPath(**OPTIONS), moment)
         plain, _ = interrupted(None, moment)
-        assert live_graphs() == (2 * target.graphs, 0)
+        assert live_graphs() == (GRAPHS_OF_A_CALL * target.graphs, 0)
     assert_same_weights(model.cpu(), plain.cpu())
     assert [type(module) for module in model.modules()] == [type(module) for module in plain.modules()]
     assert [set(vars(module)) for module in model.net.modules()] == [set(vars(each)) for each in plain.net.modules()]
@@ -157,7 +158,7 @@ def test_a_loss_that_outlives_the_run_can_still_be_differentiated(target, live_g
             self.losses.append(self.net.stem.weight.grad.cpu())
 
     compare(Keeping, target, OPTIONS).assert_fast(target)
-    assert live_graphs() == (2 * target.graphs, 0)
+    assert live_graphs() == (GRAPHS_OF_A_CALL * target.graphs, 0)
 
 
 @pytest.mark.parametrize("first_is_fast", [True, False])
