@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import types
@@ -20,6 +21,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # each collection would walk the millions of objects that the imports have made
+
+
 @pytest.fixture(autouse=True)
 def quiet_and_tidy(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -35,6 +40,14 @@ def racing_only_on_request(request, monkeypatch):
 
     if "clock" not in request.fixturenames and not request.node.get_closest_marker("races"):
         skip_the_race(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def layout_kernel_only_on_request(request, monkeypatch):
+    from tests.training import skip_the_interpreted_layout_kernel
+
+    if "kernel_device" not in request.fixturenames and not request.node.get_closest_marker("lays_out"):
+        skip_the_interpreted_layout_kernel(monkeypatch)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from lightning_fastpath.apply import graphs, stages
 from lightning_fastpath.errors import FastPathWarning
 from lightning_fastpath.integrations import referee
 from lightning_fastpath.integrations.referee import Referee
+from lightning_fastpath.rewrites import channels_last
 from tests import simulated_graphs
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -42,6 +43,12 @@ def prepare_target(name, monkeypatch):
 
 def skip_the_race(monkeypatch):
     monkeypatch.setattr(Referee, "_start", lambda self: setattr(self, "_stage", referee._STEADY))
+
+
+def skip_the_interpreted_layout_kernel(monkeypatch):
+    """Channels-last then runs as it does for users on a CPU, and a hundred times as fast."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(channels_last, "_KernelConvolution", channels_last._PlainConvolution)
 
 
 class Block(nn.Module):

@@ -21,7 +21,17 @@ from lightning_fastpath.apply.variant import Variant
 from lightning_fastpath.measure.timing import StepClock
 from tests import simulated_graphs
 from tests.apply.test_faults import BACKENDS
-from tests.training import Block, ConvNet, Scalars, Target, Task, batches, fit, skip_the_race
+from tests.training import (
+    Block,
+    ConvNet,
+    Scalars,
+    Target,
+    Task,
+    batches,
+    fit,
+    skip_the_interpreted_layout_kernel,
+    skip_the_race,
+)
 
 TIMEOUT = datetime.timedelta(seconds=120)  # a rank that misses a collective fails instead of hanging
 
@@ -307,6 +317,8 @@ def main(engine, how):
         with pytest.MonkeyPatch.context() as patch:
             if scenario is not ranks_judge_the_race_differently:
                 skip_the_race(patch)
+            if scenario is not mixed_precision:
+                skip_the_interpreted_layout_kernel(patch)
             scenario(ranks)
     Path(f"passed{ranks.rank}").touch()
     distributed.barrier()

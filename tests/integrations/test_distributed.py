@@ -20,7 +20,8 @@ class Reporting(Task):
 
 
 @pytest.mark.parametrize(("device", "ranks"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
-def test_ddp_spawn_trains_to_the_baselines_weights(device, ranks):
+def test_ddp_spawn_trains_to_the_baselines_weights(device, ranks, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     arguments = {"strategy": "ddp_spawn", "devices": ranks, "accumulate_grad_batches": 2, "data": batches([4] * 16)}
     plain = fit(Reporting, None, Target(device), **arguments)
     fast = fit(Reporting, FastPath(backend="aot_eager", channels_last=True), Target(device), **arguments)

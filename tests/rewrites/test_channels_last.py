@@ -7,6 +7,7 @@ from tests.training import ConvNet, Target, Task, compare
 ON = {"channels_last": True}
 
 
+@pytest.mark.lays_out
 def test_convolutions_run_channels_last_and_the_weights_keep_their_layout(target):
     fast = compare(Task, target, ON)
     fast.assert_fast(target)
