@@ -31,13 +31,22 @@ def recorded(name):
     return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
 
 
+H200 = ["h200_first", "h200_second"]
+
+
 @pytest.mark.parametrize(
-    ("name", "page"), [("h100", "benchmarks"), ("warm_up", "benchmarks"), ("vae_encoder", "thunder")]
+    ("names", "page"),
+    [
+        (H200, "benchmarks"),
+        *(([name], "benchmarks") for name in ("h200_warm_up", "h100", "h100_warm_up")),
+        (["vae_encoder"], "thunder"),
+    ],
 )
-def test_the_manual_shows_the_recorded_figures(name, page):
+def test_the_manual_shows_the_recorded_figures(names, page):
     from benchmarks.__main__ import table
 
-    assert table(recorded(name)["results"]) in (ROOT / f"docs/{page}.md").read_text()
+    rows = [row for name in names for row in recorded(name)["results"]]
+    assert table(rows) in (ROOT / f"docs/{page}.md").read_text()
 
 
 def test_the_nemo_page_shows_both_precisions():
@@ -56,7 +65,7 @@ def test_the_manual_shows_the_overhead_on_a_gpu_too():
 def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
     from benchmarks import chart
 
-    times = chart.step_times([ROOT / "benchmarks/results/h100.json"])
+    times = chart.step_times(ROOT / f"benchmarks/results/{name}.json" for name in H200)
     assert chart.table(times) in (ROOT / "README.md").read_text()
     chart.plot(times, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
