@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
-from torch import Tensor
 
 
 @contextmanager
@@ -39,16 +38,6 @@ def reserve_in_one_piece(device: torch.device, size: int) -> None:
         may_be_split = torch.cuda.memory_stats(device).get("max_split_size") == -1
         if may_be_split:
             torch.empty(size, dtype=torch.uint8, device=device)
-
-
-def disowned(tensor: Tensor) -> Tensor:
-    """The same memory, which the allocator may hand out again once ``tensor`` is gone."""
-    storage = tensor.untyped_storage()
-    if not storage.nbytes():
-        return tensor.detach()
-    pointer = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
-    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return alias.set_(pointer, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
 
 
 def make_workspaces(device: torch.device) -> None:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fastpath.allocation import disowned, reserve_in_one_piece
+from lightning_fastpath.allocation import reserve_in_one_piece
 from lightning_fastpath.apply import cuda_capture
 from lightning_fastpath.apply.answers import Answers
+from lightning_fastpath.apply.buffers import all_disowned, disowned, static_copies
 from lightning_fastpath.apply.gradients import GradientOutlet, converter
 from lightning_fastpath.apply.program import DirectFlight, Gradients, Program, copy_in_order
 from lightning_fastpath.apply.stages import cutting
@@ -27,21 +28,6 @@ _CALLS_PER_EXTRA_CAPTURE = 50
 
 def why_no_graphs(device_type: str) -> str | None:
     return None if device_type == "cuda" else "they need a CUDA device"
-
-
-def static_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [_with_same_strides(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in tensors]
-
-
-def _with_same_strides(tensor: Tensor) -> Tensor:
-    """A copy that keeps small gaps, such as those of ``tokens[:, 1:]``, since compiled code is tied to them."""
-    span = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < span:  # its elements overlap
-            return tensor.clone()
-        span += stride * (size - 1)
-    fits = 0 < span <= 2 * tensor.numel()
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) if fits else tensor.clone()
 
 
 class _Pool:
@@ -73,8 +59,8 @@ class GraphMemory:
 
     def make_room(self) -> None:
         """Before eager work, which cannot use the pools: give them up if the device could not hold both."""
-        for slot in self.slots:
-            slot.forget_gradients()
+        for stage in (stage for slot in self.slots for stage in slot.stages):
+            stage.outlet.forget()
         held = sum(pool.reserved_bytes for pool in self._pools())
         if held and cuda_capture.spare_bytes(self.device) < held:
             self.release()
@@ -126,9 +112,11 @@ class _Stage:
         self._copy_for_inputs = converter([(gradient, owners[index]) for index, gradient in pairs if index < inputs])
         self.outlet = GradientOutlet([(gradient, owners[index]) for index, gradient in pairs if index >= inputs])
 
-    def run(self) -> Gradients:
+    def run(self, reuses_gradients: bool) -> Gradients:
         self._graph.replay()
         copies = chain(self._copy_for_inputs(), self.outlet.deliver())
+        if not reuses_gradients:
+            self.outlet.forget()
         return [next(copies) if present else None for present in self._present]
 
 
@@ -147,7 +135,7 @@ class _Slot:
     def __init__(self, replayer: "Replayer", tensors: Sequence[Tensor], spec: Spec) -> None:
         memory = replayer.memory
         self.empty()
-        self.is_new = True
+        self.is_new, self.reuses_gradients = True, replayer.reuses_gradients
         memory.slots.add(self)
         memory.captures += 1
         self.pool = memory.idle_pool()
@@ -159,10 +147,6 @@ class _Slot:
     def empty(self) -> None:
         self.forward_graph, self.stages, self.inputs, self.outputs, self.output_gradients = None, [], [], [], []
         self._allocations: list[Any] = []  # graphs that only made the buffers, and are never replayed
-
-    def forget_gradients(self) -> None:
-        for stage in self.stages:
-            stage.outlet.forget()
 
     def _record(self, replayer: "Replayer", tensors: Sequence[Tensor], spec: Spec) -> None:
         program, device = replayer.program, replayer.memory.device
@@ -179,7 +163,7 @@ class _Slot:
         self.inputs, self.outputs = list(map(disowned, inputs)), list(map(disowned, flight.outputs))
         self.spec, self.differentiable = flight.spec, flight.differentiable
         if any(replayer.used_outputs):
-            self.output_gradients = _all_disowned(output_gradients)
+            self.output_gradients = all_disowned(output_gradients)
             self._record_backward(replayer, flight, output_gradients)
 
     def _record_backward(self, replayer: "Replayer", flight: DirectFlight, output_gradients: Gradients) -> None:
@@ -190,16 +174,12 @@ class _Slot:
             cutting(flight.aliases if is_distributed() else [], sizes, recorder.cut) as stage_of,
         ):
             found = flight.raw_backward(output_gradients)
-        gradients = _all_disowned(found)
+        gradients = all_disowned(found)
         indices: list[list[int]] = [[] for _ in recorder.graphs]
         for index in range(len(gradients)):
             indices[stage_of.get(index - inputs, -1)].append(index)
         owners = [*self.inputs, *trainable]
         self.stages = [_Stage(*pair, gradients, owners, inputs) for pair in zip(recorder.graphs, indices, strict=True)]
-
-
-def _all_disowned(gradients: Gradients) -> list[Tensor | None]:
-    return [None if gradient is None else disowned(gradient) for gradient in gradients]
 
 
 class GraphFlight:
@@ -238,9 +218,9 @@ class GraphFlight:
             if static is not None and given is not None:
                 static.copy_(given)
         for stage in slot.stages[:-1]:
-            yield stage.run()
+            yield stage.run(slot.reuses_gradients)
         slot.pool.flight = None
-        yield slot.stages[-1].run()
+        yield slot.stages[-1].run(slot.reuses_gradients)
 
 
 class Replayer:
@@ -249,6 +229,7 @@ class Replayer:
     def __init__(self, program: Program, memory: GraphMemory, used_outputs: tuple[bool, ...], answers: Answers) -> None:
         self.program, self.memory = program, memory
         self.used_outputs, self.answers = used_outputs, answers
+        self.reuses_gradients = not program.is_whole  # it has graphs for many sizes, and each would keep its own set
         self.slots: list[_Slot] = []
         self.captures = self._calls = 0
         memory.replayers.add(self)
@@ -265,10 +246,6 @@ class Replayer:
             slot = _Slot(self, tensors, spec)
             self.slots.append(slot)
         return GraphFlight(slot, tensors, self.program.output_orders)
-
-    def forget_gradients(self) -> None:
-        for slot in self.slots:
-            slot.forget_gradients()
 
     def release(self) -> None:
         """A call in flight keeps its slot until its backward pass."""

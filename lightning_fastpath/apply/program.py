@@ -105,7 +105,7 @@ class Program:
         self.kept_bytes = 0  # the most that a forward pass has kept on the device for its backward pass
         self.dry_runs = [edit.dry_run for edit in edits if edit.dry_run]
         self._device, self._edits, self._compiler = device, edits, compiler
-        self.is_whole = compiler is not None and compiler.whole  # one piece of compiled code, with no Python around it
+        self.is_whole = compiler is not None and compiler.whole
         self._stand_ins: list[Swap] = [
             (vars(block.module), block.name, compiler.stand_in(block.module, block.name, ambient.device_type))
             for block in blocks
@@ -133,6 +133,11 @@ class Program:
             vars(alias).update(vars(parameter))
             aliases.append(alias)
         return _Binding(aliases, self.method.parameter_swaps(substitutes) + self._stand_ins)
+
+    @property
+    def ran_one_tried_piece(self) -> bool:
+        """In the last forward pass. Then none of the user's Python ran, and a trial has covered all that did."""
+        return self.is_whole and self.ledger.last_piece is not None
 
     def before_call(self) -> None:
         for edit in self._edits:
@@ -179,6 +184,7 @@ class DirectFlight:
         self, program: Program, binding: _Binding, inputs: list[Tensor], outputs: list[Tensor], spec: Spec
     ) -> None:
         self._program, self._binding, self._inputs = program, binding, inputs
+        self._needs_edits = not program.ran_one_tried_piece
         self.outputs, self.spec = outputs, spec
         self.differentiable = tuple(output.requires_grad and program.ambient.grad_enabled for output in outputs)
 
@@ -212,7 +218,7 @@ class DirectFlight:
         program, ambient = self._program, replace(self._program.ambient, autocast=None)
         try:
             # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
-            with ambient.restored() if program.is_whole else program.in_force(ambient, swaps):
+            with program.in_force(ambient, swaps) if self._needs_edits else ambient.restored():
                 torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
             return [None if index in program.unreached else leaf.grad for index, leaf in enumerate(leaves)]
         finally:

@@ -10,17 +10,19 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from lightning_fastpath.apply import cuda_capture
 from lightning_fastpath.apply.answers import Answers
-from lightning_fastpath.apply.graphs import GraphMemory, Replayer, static_copies
+from lightning_fastpath.apply.buffers import static_copies
+from lightning_fastpath.apply.graphs import GraphMemory, Replayer
 from lightning_fastpath.apply.program import Program
 from lightning_fastpath.apply.snapshot import Snapshot
 from lightning_fastpath.errors import summarize
 from lightning_fastpath.observe.watch import Arguments, Findings
 
 MAX_SIZES = 256
-WINDOW, MIN_REPEATS = 16, 12  # graphs start when so many of the last calls had a size that was seen before
+_WINDOW, _MIN_REPEATS = 16, 12  # graphs start when so many of the last calls had a size that was seen before
 _CALLS_PER_EXTRA_SIZE = 50
 _HEADROOM = 3  # the graphs' pool, the calls of new sizes beside it, and as much again
 
@@ -36,29 +38,31 @@ class RecurringSizes:
     def __init__(self, memory: GraphMemory) -> None:
         self._memory = memory
         self._sizes: OrderedDict[Hashable, _Size] = OrderedDict()
-        self._repeats: deque[bool] = deque(maxlen=WINDOW)
+        self._repeats: deque[bool] = deque(maxlen=_WINDOW)
         self._covered: dict[int | None, Findings] = {}  # by piece
         self._calls = self._prepared = 0
         self._present = _Size()
-        self._last_replayed: Replayer | None = None
         self.why_not = "its input sizes or Python attributes keep changing, and seldom come back"
 
     def cover(self, piece: int, findings: Findings) -> None:
         """A trial has shown that this piece can be replayed, in the state that the guard holds now."""
         self._covered[piece] = replace(findings, guard=copy.copy(findings.guard))
 
-    def find(self, program: Program, arguments: Arguments) -> tuple[Replayer, Findings] | None:
-        """Without an answer the call is to run directly, and ``ran_directly`` is to follow."""
+    def find(self, program: Program, arguments: Arguments, state: list[Tensor]) -> tuple[Replayer, Findings] | None:
+        """Without an answer the call is to run directly, and ``ran_directly`` is to follow.
+
+        ``state`` has all tensors that any path may update.
+        """
         size = self._present = self._meet((arguments.spec, *[(t.shape, t.stride()) for t in arguments.tensors]))
         findings = self._covered.get(size.piece)
         if findings is None or not (size.replayer or self._deserves_graph(size)) or not findings.guard.holds():
             return None
-        if size.replayer is None and not self._prepare(size, program, arguments, findings):
-            return None
-        assert size.replayer is not None
-        if self._last_replayed not in (None, size.replayer):
-            self._last_replayed.forget_gradients()  # type: ignore[union-attr]
-        self._last_replayed = size.replayer
+        if size.replayer is None:
+            self._prepared += 1
+            size.refused = not self._can_be_captured(program, arguments, state, size.piece)
+            if size.refused:
+                return None
+            size.replayer = Replayer(program, self._memory, program.tied_to or (), Answers())
         return size.replayer, findings
 
     def ran_directly(self, piece: int | None) -> None:
@@ -66,7 +70,6 @@ class RecurringSizes:
             self._present.piece = piece
 
     def release(self) -> None:
-        self._last_replayed = None
         for size in self._sizes.values():
             self._prepared -= size.replayer is not None
             size.replayer = None
@@ -82,26 +85,22 @@ class RecurringSizes:
 
     def _deserves_graph(self, size: _Size) -> bool:
         allowed = MAX_SIZES + self._calls // _CALLS_PER_EXTRA_SIZE
-        return not size.refused and sum(self._repeats) >= MIN_REPEATS and self._prepared < allowed
+        return not size.refused and sum(self._repeats) >= _MIN_REPEATS and self._prepared < allowed
 
-    def _prepare(self, size: _Size, program: Program, arguments: Arguments, findings: Findings) -> bool:
-        self._prepared += 1
-        size.refused = True
+    def _can_be_captured(self, program: Program, arguments: Arguments, state: list[Tensor], piece: int | None) -> bool:
         if cuda_capture.usable_bytes(self._memory.device) < _HEADROOM * program.kept_bytes:
             self.why_not = "the device has no room for graphs beside the calls of new sizes"
             return False
-        before = Snapshot(findings.state, self._memory.device)
+        before, guard = Snapshot(state, self._memory.device), self._covered[piece].guard
         try:
             _rehearse(program, arguments)
-            size.refused = program.ledger.last_piece != size.piece or not findings.guard.holds()
+            return program.ledger.last_piece == piece and guard.holds()
         except Exception as error:
             self.why_not = f"a size could not be rehearsed ({summarize(error)})"
+            return False
         finally:
             before.restore()
-            findings.guard.roll_back()
-        if not size.refused:
-            size.replayer = Replayer(program, self._memory, program.tied_to or (), Answers())
-        return not size.refused
+            guard.roll_back()
 
 
 def _rehearse(program: Program, arguments: Arguments) -> None:

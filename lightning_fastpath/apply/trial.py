@@ -11,6 +11,7 @@ import torch
 from lightning_fastpath.apply import cuda_capture, graphs
 from lightning_fastpath.apply.answers import Answers, answers_to_try
 from lightning_fastpath.apply.blocks import COMPILED_BLOCKS
+from lightning_fastpath.apply.buffers import static_copies
 from lightning_fastpath.apply.program import DirectFlight, Program
 from lightning_fastpath.apply.verify import Mismatch, Verifier
 from lightning_fastpath.apply.workshop import WHOLE, Build, Recipe, Subject, Workshop
@@ -143,7 +144,7 @@ class _Trial:
         build = self._build(recipe)
         program, spec, probe = build.program, self._arguments.spec, ProductProbe()
         # Compiled code is tied to strides, so a graph's rehearsal takes inputs like the graph's own.
-        tensors = graphs.static_copies(self._arguments.tensors) if recipe.graph else self._arguments.tensors
+        tensors = static_copies(self._arguments.tensors) if recipe.graph else self._arguments.tensors
         if recipe.compiler:
             program.tied_to = self._used
             program.unreached = verifier.unreached(program) if recipe.graph or not self._subject.may_branch else set()

@@ -58,9 +58,8 @@ class Variant:
         self._steps, self.last_step = self._steps + new_step, step
         self._review()
         if self.outcome is None:
-            sightings, interval = (
-                (_SIGHTINGS, _DOMINANT if general.may_replay_sizes else _COMMON) if general else (1, RARE)
-            )
+            common = _DOMINANT if general and general.may_replay_sizes else _COMMON
+            sightings, interval = (_SIGHTINGS, common) if general else (1, RARE)
             if self._steps <= sightings or self._steps * interval <= step - self.first_step:
                 return general.call(arguments, step, eager) if general else eager()
             self._learning_steps += new_step
@@ -144,7 +143,7 @@ class Variant:
             return self._replay(self.outcome.replayer, self.subject.findings, arguments, eager)
         if not self.may_replay_sizes:
             return self._run(program, arguments, eager)
-        if found := self.recurring.find(program, arguments):
+        if found := self.recurring.find(program, arguments, self.subject.state):
             return self._replay(*found, arguments, partial(self._run, program, arguments, eager))
         if self.graph_replays:
             self._workshop.memory.make_room()
@@ -189,7 +188,7 @@ class Variant:
             if collectives_so_far() != collectives:
                 self._give_up("it communicates with other ranks")
                 return self._cross(program, flight, arguments, before)
-            if program.is_whole and program.ledger.last_piece is not None:  # a trial has covered all that ran
+            if program.ran_one_tried_piece:
                 return self._cross(program, flight, arguments, before)
             if not (changed := next((guard.changed() for guard in guards if not guard.holds()), None)):
                 if not self._may_have_misplaced_noise(program, before):

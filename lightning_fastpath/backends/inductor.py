@@ -11,6 +11,7 @@ import torch
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.errors import ConfigError, nearest
 from lightning_fastpath.onlooker import Onlooker
+from lightning_fastpath.shapes import example, has_static_shape
 
 _LIBRARY = re.compile(r"attention|convolution|mm\b|empty|zero|clone|copy")  # and what its autotuner calls
 _BATCHED_PRODUCTS = (torch.bmm, torch.baddbmm, torch.matmul, torch.einsum, operator.matmul, "bmm", "matmul")
@@ -19,7 +20,7 @@ _DEFAULTS = {
     "fallback_random": True,  # dropout draws eager's masks
     "comprehensive_padding": False,  # a mask is drawn in memory order, which padded strides would shift
     "layout_optimization": False,  # the channels-last rewrite decides the layout
-    "triton.autotune_pointwise": False,  # a tenth of the warm-up, for no gain that could be measured
+    "triton.autotune_pointwise": False,  # it lengthens the warm-up, for no gain that could be measured
 }
 
 
@@ -62,11 +63,10 @@ def has_unaligned_batched_products(module: torch.fx.GraphModule, device_type: st
     Left to itself, Inductor pads only products that are limited by arithmetic.
     """
     for node in module.graph.nodes:
-        value = node.meta.get("example_value")
-        if node.target in _BATCHED_PRODUCTS and isinstance(value, torch.Tensor) and value.device.type == device_type:
-            sizes = value.shape
-            is_batched = len(sizes) > 2 and all(isinstance(size, int) for size in sizes) and value.itemsize == 2
-            if is_batched and sizes[-1] % _ALIGNED and sizes[-1] > 4 * _ALIGNED and value.numel() >= _WORTH_PADDING:
+        value = example(node) if node.target in _BATCHED_PRODUCTS else None
+        if value is not None and value.device.type == device_type and has_static_shape(value):
+            is_large_batch = value.dim() > 2 and value.itemsize == 2 and value.numel() >= _WORTH_PADDING
+            if is_large_batch and value.shape[-1] % _ALIGNED and value.shape[-1] > 4 * _ALIGNED:
                 return True
     return False
 

@@ -4,21 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
+from lightning_fastpath.shapes import example, has_static_shape
 
-def example(node: Any) -> Tensor | None:
-    """A fake tensor with the shape, dtype and ``requires_grad`` that the node has in eager."""
-    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
-    return value if isinstance(value, Tensor) else None
+__all__ = ["dtype_of", "example", "fuse", "has_static_shape", "only_user"]
 
 
 def dtype_of(node: Any) -> torch.dtype | None:
     return None if (value := example(node)) is None else value.dtype
-
-
-def has_static_shape(tensor: Tensor) -> bool:
-    return all(isinstance(size, int) for size in tensor.shape)
 
 
 def only_user(node: fx.Node) -> fx.Node | None:

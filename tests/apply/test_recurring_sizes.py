@@ -1,6 +1,7 @@
 """Code for any size is compiled whole, and gets a graph for each size that keeps coming back."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -106,6 +107,22 @@ def test_two_calls_in_flight_do_not_share_memory(target):
 
     fast = compare(Twice, target, OPTIONS, 1e-4, data=sequences(LENGTHS * 4))
     assert fast.region()["graph_replays"] > 30
+
+
+def test_no_size_keeps_gradients_of_its_own(target):
+    class Alternating(Predict):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.handed_out = False, []
+
+        def training_step(self, batch, batch_idx):
+            for loss in [self.loss(*batch), self.loss(batch[0][:, 1:])]:
+                self.manual_backward(loss)
+                self.handed_out.append(weakref.ref(self.net.layers[0].up.weight.grad))
+                self.optimizers().zero_grad()
+            self.losses.append(torch.tensor(sum(each() is not None for each in self.handed_out)))
+
+    assert compare(Alternating, target, OPTIONS, data=sequences(LENGTHS * 4)).region()["graph_replays"] > 20
 
 
 def breaks(net, x):
