@@ -34,10 +34,10 @@ NEMO3 := "nemo_toolkit[asr]==3.0.0"
 $(VENV)/nemo%/.installed: examples/nemo/requirements-2.txt $(VENV)/.dev
 	$(BIN)/python -m venv $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/main.pth"
-	$(@D)/bin/python -m pip install --quiet $(NEMO$*)
+	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) $(NEMO$*)
 	touch $@
 
 # A stamp for each extra that is installed.
 $(VENV)/.%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable ".[$*]"
 	touch $@
