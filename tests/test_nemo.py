@@ -11,6 +11,7 @@ from tests.training import ROOT
 
 ENVIRONMENTS = os.environ.get("NEMO_ENVIRONMENTS")
 pytestmark = pytest.mark.skipif(not ENVIRONMENTS, reason="run by `make test-nemo`")
+ONLY_FOR_TESTS = ("TRITON_INTERPRET", "TORCHINDUCTOR_VEC_ISA_OK")  # the scripts run as they do for users
 RESTORE = """
 import sys
 sys.modules["lightning_fastpath"] = None
@@ -23,7 +24,7 @@ torch.testing.assert_close(fast.decoder.state_dict(), plain.decoder.state_dict()
 
 def python(environment, *arguments, **extra):
     command = [Path(ENVIRONMENTS, environment, "bin/python"), *arguments]
-    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    variables = {name: value for name, value in os.environ.items() if name not in ONLY_FOR_TESTS}
     run = subprocess.run(command, env={**variables, "OMP_NUM_THREADS": "1", **extra}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
 

@@ -14,9 +14,7 @@ from lightning_fastpath.rewrites.nodes import dtype_of, has_static_shape
 from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
 _MAX_MULTIPLICATIONS = 1 << 30  # a larger product fills the device alone
-_MAX_WITHOUT_GRAPH = (
-    1 << 33
-)  # code for any size has no CUDA graph, and a smaller product takes less time than its launch
+_MAX_FOR_ANY_SIZE = 1 << 33  # such code may have no CUDA graph, and a smaller product is quicker than its launch
 _RESHAPES = ("view", "reshape", "unflatten")
 _HARMLESS = (F.linear, "transpose", "permute", "size", operator.getitem, *_RESHAPES)
 
@@ -49,7 +47,7 @@ def _can_join(node: Any) -> bool:
     if not (has_static_shape(weight) and weight.requires_grad and output.requires_grad and weight.dim() == 2):
         return False
     multiplications = math.prod(map(_size_when_traced, output.shape)) * weight.shape[1]
-    limit = _MAX_MULTIPLICATIONS if has_static_shape(output) else _MAX_WITHOUT_GRAPH
+    limit = _MAX_MULTIPLICATIONS if has_static_shape(output) else _MAX_FOR_ANY_SIZE
     return multiplications <= limit and all(_divides_last_dimension(user, output) for user in node.users)
 
 
