@@ -46,7 +46,7 @@ def skip_the_race(monkeypatch):
 
 
 def skip_the_interpreted_layout_kernel(monkeypatch):
-    """Channels-last then runs as it does for users on a CPU, and a hundred times as fast."""
+    """Channels-last then runs as it does for users on a CPU."""
     if not torch.cuda.is_available():
         monkeypatch.setattr(channels_last, "_KernelConvolution", channels_last._PlainConvolution)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_fastpath.allocation import make_workspaces
+from lightning_fastpath.allocation import allocated_bytes, make_workspaces
 
 
 class Recording:
@@ -65,7 +65,7 @@ def spare_bytes(device: torch.device) -> int:
 
 def usable_bytes(device: torch.device) -> int:
     """What no tensor and no other process holds."""
-    return spare_bytes(device) + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return spare_bytes(device) + torch.cuda.memory_reserved(device) - allocated_bytes(device)
 
 
 def new_pool() -> Any:

@@ -105,17 +105,20 @@ class GraphMemory:
 class _Stage:
     """A backward graph, and the way out for the gradients that it completes."""
 
-    def __init__(self, graph: Any, indices: list[int], gradients: Gradients, owners: list[Tensor], inputs: int) -> None:
-        self._graph, self.indices = graph, indices
+    def __init__(
+        self, graph: Any, indices: list[int], gradients: Gradients, owners: list[Tensor], inputs: int, reuses: bool
+    ) -> None:
+        """With ``reuses``, its outlet keeps the gradients' tensors for the next step."""
+        self._graph, self.indices, self._reuses = graph, indices, reuses
         self._present = [gradients[index] is not None for index in indices]
         pairs = [(index, gradient) for index in indices if (gradient := gradients[index]) is not None]
         self._copy_for_inputs = converter([(gradient, owners[index]) for index, gradient in pairs if index < inputs])
         self.outlet = GradientOutlet([(gradient, owners[index]) for index, gradient in pairs if index >= inputs])
 
-    def run(self, reuses_gradients: bool) -> Gradients:
+    def run(self) -> Gradients:
         self._graph.replay()
         copies = chain(self._copy_for_inputs(), self.outlet.deliver())
-        if not reuses_gradients:
+        if not self._reuses:
             self.outlet.forget()
         return [next(copies) if present else None for present in self._present]
 
@@ -135,7 +138,7 @@ class _Slot:
     def __init__(self, replayer: "Replayer", tensors: Sequence[Tensor], spec: Spec) -> None:
         memory = replayer.memory
         self.empty()
-        self.is_new, self.reuses_gradients = True, replayer.reuses_gradients
+        self.is_new = True
         memory.slots.add(self)
         memory.captures += 1
         self.pool = memory.idle_pool()
@@ -179,7 +182,9 @@ class _Slot:
         for index in range(len(gradients)):
             indices[stage_of.get(index - inputs, -1)].append(index)
         owners = [*self.inputs, *trainable]
-        self.stages = [_Stage(*pair, gradients, owners, inputs) for pair in zip(recorder.graphs, indices, strict=True)]
+        reuses = not replayer.program.is_whole  # it has graphs for many sizes, and each would keep its own set
+        pairs = zip(recorder.graphs, indices, strict=True)
+        self.stages = [_Stage(*pair, gradients, owners, inputs, reuses) for pair in pairs]
 
 
 class GraphFlight:
@@ -218,9 +223,9 @@ class GraphFlight:
             if static is not None and given is not None:
                 static.copy_(given)
         for stage in slot.stages[:-1]:
-            yield stage.run(slot.reuses_gradients)
+            yield stage.run()
         slot.pool.flight = None
-        yield slot.stages[-1].run(slot.reuses_gradients)
+        yield slot.stages[-1].run()
 
 
 class Replayer:
@@ -229,7 +234,6 @@ class Replayer:
     def __init__(self, program: Program, memory: GraphMemory, used_outputs: tuple[bool, ...], answers: Answers) -> None:
         self.program, self.memory = program, memory
         self.used_outputs, self.answers = used_outputs, answers
-        self.reuses_gradients = not program.is_whole  # it has graphs for many sizes, and each would keep its own set
         self.slots: list[_Slot] = []
         self.captures = self._calls = 0
         memory.replayers.add(self)

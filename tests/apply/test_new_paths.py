@@ -126,13 +126,13 @@ def test_more_sequence_lengths_than_are_remembered_cost_a_bounded_number_of_comp
             return F.cross_entropy(self.net(tokens).mT, tokens)
 
         def on_train_epoch_end(self):
-            self.losses = [torch.stack(self.losses[-60:])]
+            self.losses = [torch.stack(self.losses[-200:])]
             gc.collect()
             tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
             held = tensors, torch.cuda.memory_allocated() if self.on_gpu else 0, len(compiles), len(captures)
             self.held = [*getattr(self, "held", []), held]
 
-    lengths = [40] * 4 + random.Random(0).sample(range(1, 61), 60)
+    lengths = [40] * 4 + random.Random(0).sample(range(1, 201), 200)
     data = torch.utils.data.DataLoader([[torch.arange(2 * n).view(2, n) % 32] for n in lengths], batch_size=None)
     options = {"backend": lambda *args: compiles.append(1) or aot_eager(*args)}
     fast = compare(lambda: Language(Reader()), target, options, 2e-3, data=data, max_epochs=2)
@@ -213,7 +213,7 @@ def test_an_early_size_that_comes_back_uses_the_code_for_any_size_until_it_is_co
     sizes = [2, 3, 4, 5, 6, 7, 9, 10, *[3] * repeats]  # 3 is watched before the sizes are seen to keep changing
     region = compare(Task, target, options, data=batches(sizes)).region()
     assert (len(graphs), region["fast_calls"]) == (compiles, 3 + repeats)
-    assert (region["graph_replays"] > 0) == (target.graphs and compiles == 2)
+    assert region["graph_replays"] == (4 if target.graphs and compiles == 2 else 0)
 
 
 def test_a_size_that_comes_back_now_and_then_gets_no_code_of_its_own():
