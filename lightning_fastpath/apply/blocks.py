@@ -49,9 +49,13 @@ def has_own_method(module: nn.Module, name: str) -> bool:
     return patched is None or patched == types.MethodType(getattr(type(module), name), module)
 
 
+class UntriedPiece(Exception):
+    """A whole program has stopped before code that no trial has covered. Dynamo applies side effects only after it."""
+
+
 @dataclass
 class Ledger:
-    """The compiled graphs of one program. Outside a trial, one that no trial has covered runs as it was traced."""
+    """The compiled graphs of one program. Outside a trial, a block that no trial has covered runs as it was traced."""
 
     on_trial: bool = True
     tried: set[int] = field(default_factory=set)
@@ -146,6 +150,8 @@ class BlockCompiler:
             if self._ledger.on_trial:
                 self._ledger.tried.add(serial_number)
             elif serial_number not in self._ledger.tried:
+                if self.whole:
+                    raise UntriedPiece("it takes a path that no trial has covered")
                 self._ledger.met_untried = True
                 return as_traced(*args)
             self._graph_runs += 1

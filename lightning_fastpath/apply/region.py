@@ -28,7 +28,7 @@ MAX_WATCHED_CALLS = 64
 MAX_EXACT_VARIANTS = 8  # of one family: calls that differ only in sizes, numbers and module state
 MAX_RECENT_VARIANTS = 3  # more new ones within RARE steps mean that the family never settles
 _PATIENCE = 3  # steps that a region which has run fast may be obstructed for, before it is split
-_UNTRIED = "a path that no trial has covered runs as it was traced"
+_UNTRIED = "a path that no trial has covered runs uncompiled"
 _TEXT = "it takes text, which changes from batch to batch"
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from lightning_fastpath.apply.advice import Advisor
+from lightning_fastpath.apply.blocks import UntriedPiece
 from lightning_fastpath.apply.bridge import Crossing
 from lightning_fastpath.apply.graphs import Replayer
 from lightning_fastpath.apply.program import Flight, Program
@@ -180,6 +181,12 @@ class Variant:
         try:
             program.before_call()
             flight = program.start(arguments.tensors, arguments.spec)
+        except UntriedPiece:
+            before.restore()  # its draws from Python's generator come first
+            if self._trials < _MAX_TRIALS:
+                return self._try_out(arguments, eager)
+            program.ledger.met_untried = True
+            return eager()
         except Exception as error:
             if collectives_so_far() != collectives:
                 raise  # a second attempt would wait for the other ranks for ever

@@ -9,11 +9,23 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_fastpath.apply import cuda_capture, recurring, region
+from lightning_fastpath.apply import cuda_capture, recurring, region, variant
+from lightning_fastpath.apply.workshop import Subject
 from lightning_fastpath.plan import blocks
 from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare
 
 GROWING = range(4, 20)  # the region goes over to one variant for any size at the sixth batch
+
+
+@pytest.fixture
+def by_blocks(monkeypatch):
+    monkeypatch.setattr(Subject, "prefers_whole", False)
+
+
+@pytest.fixture(params=["whole", "by blocks"])
+def compiled_either_way(request):
+    if request.param == "by blocks":
+        request.getfixturevalue("by_blocks")
 
 
 def wrong_where(condition):
@@ -43,7 +55,7 @@ class Late(ConvNet):
 
 
 @pytest.mark.parametrize("fault", ["differs from eager", "no can do"])
-def test_code_that_is_compiled_late_goes_live_only_after_a_trial(device, fault):
+def test_code_that_is_compiled_late_goes_live_only_after_a_trial(device, fault, compiled_either_way):
     def make():
         return Task(Late(lambda net, output: output.tanh()))
 
@@ -56,12 +68,45 @@ def test_code_that_is_compiled_late_goes_live_only_after_a_trial(device, fault):
     assert fault in fast.region()["reason"]
 
 
-def test_a_run_that_ends_before_the_trial_of_late_code_says_so():
+def test_a_path_that_comes_after_the_last_trial_runs_uncompiled_and_says_so(monkeypatch, compiled_either_way):
+    monkeypatch.setattr(variant, "_MAX_TRIALS", 3)
+    options = {"backend": wrong_where(lambda graph, output: "tanh" in graph.code)}
+    fast = compare(lambda: Task(Late(lambda _, y: y.tanh())), options=options, data=batches([*GROWING, 7]))
+    fast.assert_fast()
+    assert "no trial has covered" in fast.skipped("some calls")
+
+
+def test_a_run_that_ends_before_the_trial_of_late_code_says_so(by_blocks):
     def make():
         return Task(Late(lambda net, output: output.tanh()))
 
     fast = compare(make, options={"backend": "aot_eager"}, data=batches(range(4, 16)))
     assert "no trial has covered" in fast.region()["reason"] and fast.region()["fast_calls"] > 0
+
+
+def test_a_path_that_never_comes_twice_in_a_row_is_tried_once(device, monkeypatch):
+    tried, run_trial = [], variant.run_trial
+    monkeypatch.setattr(variant, "run_trial", lambda *args: tried.append(len(args[2].tensors[0])) or run_trial(*args))
+    data = batches([*range(2, 12), *[size for long in range(16, 21) for size in (long, 7, 8, 9)]])
+    fast = compare(lambda: Task(Late(lambda _, y: y.tanh())), Target(device), {"backend": "aot_eager"}, data=data)
+    assert tried[3:] == [16] and fast.region()["fast_calls"] == 25
+
+
+ASIDE = {"losses": []}
+
+
+def test_a_loss_that_a_new_path_puts_in_a_global_keeps_its_gradient(device):
+    def put_aside(_, output):
+        ASIDE["losses"].append(output.square().mean())
+        return output
+
+    class Penalised(Task):
+        def loss(self, x, y):
+            return super().loss(x, y) + (ASIDE["losses"].pop() if ASIDE["losses"] else 0)
+
+    data = batches([*range(2, 12), 15, 7, 16])
+    fast = compare(lambda: Penalised(Late(put_aside)), Target(device), {"backend": "aot_eager"}, warns=1, data=data)
+    assert "it changes" in fast.region()["reason"]
 
 
 def count(net, output):
@@ -81,9 +126,12 @@ EFFECTS = {
 }
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+WAYS = [("eager", "by blocks"), ("aot_eager", "by blocks"), ("aot_eager", "whole")]
+
+
+@pytest.mark.parametrize(("backend", "compiled_either_way"), WAYS, indirect=["compiled_either_way"])
 @pytest.mark.parametrize("kind", EFFECTS)
-def test_an_effect_on_a_new_path_happens_once_a_step(device, kind, backend):
+def test_an_effect_on_a_new_path_happens_once_a_step(device, kind, backend, compiled_either_way):
     effect, warns = EFFECTS[kind]
     warns = int(backend != "eager") if warns is None else warns  # only the trial of new compiled code notices it
 
@@ -182,7 +230,7 @@ def test_a_region_that_meets_ever_new_kinds_of_call_stops_watching_them(monkeypa
     assert "has met 3 kinds of call" in fast.skipped("some calls")
 
 
-def test_dropout_in_a_checkpoint_keeps_its_mask_on_a_path_that_runs_as_traced(device):
+def test_dropout_in_a_checkpoint_keeps_its_mask_on_a_path_that_runs_as_traced(device, by_blocks):
     class Late(Block):
         def forward(self, x):
             if len(x) > 10:
@@ -194,8 +242,8 @@ def test_dropout_in_a_checkpoint_keeps_its_mask_on_a_path_that_runs_as_traced(de
     assert run.region()["fast_calls"] >= 6
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_dropout_on_a_new_path_falls_on_eagers_elements_in_spite_of_channels_last(device, backend):
+@pytest.mark.parametrize(("backend", "compiled_either_way"), WAYS, indirect=["compiled_either_way"])
+def test_dropout_on_a_new_path_falls_on_eagers_elements_in_spite_of_channels_last(device, backend, compiled_either_way):
     class Late(Block):
         def forward(self, x):
             return x + self.conv(F.dropout(x, training=len(x) > 10))
