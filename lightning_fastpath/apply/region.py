@@ -72,7 +72,7 @@ class Region:
         exact = self._find(signature)
         if exact and exact.outcome:
             return exact.call(arguments, step, eager)
-        family = ("family", outline(spec), ambient, *[(t.dim(), t.dtype, t.device, t.requires_grad) for t in tensors])
+        family = _family(signature)
         general = self._find(family)
         if exact:
             return exact.call(arguments, step, eager, general)
@@ -160,11 +160,11 @@ class Region:
     def decisions(self) -> list[Decision]:
         main, reason = self._main_variant(), self.record().reason
         rows = [("some calls", note) for note in self.notes if note != reason]
-        for variant in self._all_variants():
+        for key, variant in ((key, variant) for key, variants in self._variants.items() for variant in variants):
             if variant.outcome:
                 rows += variant.outcome.declined.items()
                 rows += [("some calls", fault) for fault in variant.outcome.faults if variant is not main]
-            elif main is not None:
+            elif main is not None and (variant.subject.dynamic or not self._variants.get(_family(key))):
                 rows.append(("some calls", "their sizes or settings are too rare to be worth preparing"))
             if variant.outcome and variant.outcome.program and variant.outcome.program.ledger.met_untried:
                 rows.append(("some calls", _UNTRIED))
@@ -232,6 +232,12 @@ class Region:
         if not self._warned:
             self._warned = True
             warnings.warn(f"FastPath, region {self.path}: {message}", FastPathWarning, stacklevel=1)
+
+
+def _family(signature: Any) -> Hashable:
+    """What calls have in common that differ only in sizes and numbers."""
+    spec, ambient, *tensors = signature
+    return ("family", outline(spec), ambient, *[(len(shape), *rest) for shape, _strides, *rest in tensors])
 
 
 def _why_not_compiled(program: Program) -> str:
