@@ -1,6 +1,7 @@
 """Compiles blocks one by one. Blocks of one class and shape share their compiled code."""
 
 import itertools
+import logging
 import os
 import types
 import warnings
@@ -70,14 +71,21 @@ def _warn_unless_traced(message: Any, category: Any = None, stacklevel: int = 1,
         _warn(message, category, stacklevel + 1, *args, **kwargs)
 
 
+def _once_only_loggers() -> set[Callable[..., Any]]:
+    """Cached methods that libraries add to all loggers, such as ``warning_once``."""
+    return {method for method in vars(logging.Logger).values() if hasattr(method, "cache_info")}
+
+
 class BlockCompiler:
     def __init__(
         self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool, may_branch: bool, whole: bool
     ) -> None:
         """With ``whole``, a block that cannot be traced in one piece is an error."""
         self._compiler, self._passes, self._dynamic, self.whole = compiler, passes, dynamic, whole
-        # A warning would cut its block in two. On a path that cannot branch, the eager steps have issued it already.
-        self._quiet: list[Swap] = [] if may_branch else [(vars(warnings), "warn", _warn_unless_traced)]
+        # A warning would cut its block in two. Where every path has been watched, eager has issued it already.
+        watched = whole or not may_branch
+        self._quiet: list[Swap] = [(vars(warnings), "warn", _warn_unless_traced)] if watched else []
+        self._unlogged = torch._dynamo.config.ignore_logging_functions | (_once_only_loggers() if watched else set())
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
         self._graph_runs = self._compiles = 0
         self._fixes_floats = True  # symbolic ones make Dynamo trace most blocks twice, so they wait for a sign of need
@@ -91,6 +99,7 @@ class BlockCompiler:
             torch._dynamo.config.patch(
                 recompile_limit=MAX_COMPILES[self._dynamic],
                 specialize_float=self._fixes_floats,
+                ignore_logging_functions=self._unlogged,
                 optimize_ddp=False,
                 skip_fsdp_guards=False,  # blocks share code, so it has to be told apart by their weights
             ),

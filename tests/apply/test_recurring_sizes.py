@@ -1,6 +1,9 @@
 """Code for any size is compiled whole, and gets a graph for each size that keeps coming back."""
 
+import functools
+import logging
 import random
+import warnings
 import weakref
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from lightning_fastpath.api import accelerate, report
 from lightning_fastpath.apply import cuda_capture, graphs, recurring
 from lightning_fastpath.plan import blocks
 from tests.training import Task, compare, prepare_target
@@ -74,6 +78,7 @@ def test_sizes_that_come_back_are_replayed(target, captures, accumulated):
     region = fast.region()
     assert region["cuda_graph"] and region["compiled_blocks"] == 1 and region["graph_replays"] >= 28
     assert sorted(captures[3:]) == sorted(LENGTHS)  # after those of the three trials
+    assert not fast.skipped("some calls")
 
 
 def test_sizes_that_seldom_come_back_get_no_graph(target, captures):
@@ -123,6 +128,28 @@ def test_no_size_keeps_gradients_of_its_own(target):
             self.losses.append(torch.tensor(sum(each() is not None for each in self.handed_out)))
 
     assert compare(Alternating, target, OPTIONS, data=sequences(LENGTHS * 4)).region()["graph_replays"] > 20
+
+
+@pytest.mark.parametrize("from_length", [0, 45])
+@pytest.mark.parametrize("kind", ["warning", "log line"])
+def test_a_notice_is_issued_and_costs_no_graph(target, monkeypatch, caplog, kind, from_length):
+    once = functools.cache(lambda logger, message: logger.warning(message))  # as transformers adds it to all loggers
+    monkeypatch.setattr(logging.Logger, "warning_once", once, raising=False)
+    logger = logging.getLogger("model")
+
+    def finish(net, x):
+        if x.shape[1] >= from_length:
+            logger.warning_once("long input") if kind == "log line" else warnings.warn("long input", stacklevel=1)
+        return x
+
+    net = accelerate(Stack(finish).to(target.accelerator), **OPTIONS)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in [*LENGTHS * 2, 50, *LENGTHS * 2, 51, *LENGTHS]:
+            net(torch.ones(2, length, 8, device=target.accelerator)).sum().backward()
+    assert "long input" in (caplog.messages if kind == "log line" else [str(each.message) for each in caught])
+    (region,) = report(net).regions
+    assert region.compiled_blocks == 1 and region.graph_replays > len(LENGTHS)
 
 
 def breaks(net, x):
