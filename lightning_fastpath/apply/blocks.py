@@ -59,7 +59,8 @@ class Ledger:
     """The compiled graphs of one program. Outside a trial, a block that no trial has covered runs as it was traced."""
 
     on_trial: bool = True
-    tried: set[int] = field(default_factory=set)
+    unreached: frozenset[int] = frozenset()  # the gradients that eager does not give on the path of the trial
+    tried: dict[int, frozenset[int]] = field(default_factory=dict)  # each graph, with ``unreached`` of its trial
     met_untried: bool = False
     last_piece: int | None = None  # the serial number of the last compiled graph that ran
     left_to_eager: set[str] = field(default_factory=set)  # operators
@@ -157,7 +158,7 @@ class BlockCompiler:
 
         def run(*args: Any) -> Any:
             if self._ledger.on_trial:
-                self._ledger.tried.add(serial_number)
+                self._ledger.tried[serial_number] = self._ledger.unreached
             elif serial_number not in self._ledger.tried:
                 if self.whole:
                     raise UntriedPiece("it takes a path that no trial has covered")

@@ -101,7 +101,6 @@ class Program:
         self.ledger = Ledger()
         # Compiled code gives zeros where eager gives no gradient, so it is tied to the outputs that its trial used.
         self.tied_to: tuple[bool, ...] | None = None
-        self.unreached: set[int] = set()  # the gradients that those outputs do not give
         self.kept_bytes = 0  # the most that a forward pass has kept on the device for its backward pass
         self.dry_runs = [edit.dry_run for edit in edits if edit.dry_run]
         self._device, self._edits, self._compiler = device, edits, compiler
@@ -138,6 +137,14 @@ class Program:
     def ran_one_tried_piece(self) -> bool:
         """In the last forward pass. Then none of the user's Python ran, and a trial has covered all that did."""
         return self.is_whole and self.ledger.last_piece is not None
+
+    @property
+    def unreached(self) -> frozenset[int]:
+        """The gradients that eager does not give after the last forward pass. Each whole piece has its own path."""
+        ledger = self.ledger
+        if not self.is_whole:
+            return ledger.unreached
+        return frozenset() if ledger.last_piece is None else ledger.tried[ledger.last_piece]
 
     def before_call(self) -> None:
         for edit in self._edits:
@@ -184,7 +191,7 @@ class DirectFlight:
         self, program: Program, binding: _Binding, inputs: list[Tensor], outputs: list[Tensor], spec: Spec
     ) -> None:
         self._program, self._binding, self._inputs = program, binding, inputs
-        self._needs_edits = not program.ran_one_tried_piece
+        self._needs_edits, self._unreached = not program.ran_one_tried_piece, program.unreached
         self.outputs, self.spec = outputs, spec
         self.differentiable = tuple(output.requires_grad and program.ambient.grad_enabled for output in outputs)
 
@@ -220,7 +227,7 @@ class DirectFlight:
             # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
             with program.in_force(ambient, swaps) if self._needs_edits else ambient.restored():
                 torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
-            return [None if index in program.unreached else leaf.grad for index, leaf in enumerate(leaves)]
+            return [None if index in self._unreached else leaf.grad for index, leaf in enumerate(leaves)]
         finally:
             for leaf in leaves:
                 leaf.grad = None

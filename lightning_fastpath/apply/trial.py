@@ -147,7 +147,8 @@ class _Trial:
         tensors = static_copies(self._arguments.tensors) if recipe.graph else self._arguments.tensors
         if recipe.compiler:
             program.tied_to = self._used
-            program.unreached = verifier.unreached(program) if recipe.graph or not self._subject.may_branch else set()
+            if self._may_drop_zero_gradients(recipe):
+                program.ledger.unreached = verifier.unreached(program)
 
         def rehearse() -> DirectFlight:
             with probe:
@@ -161,6 +162,11 @@ class _Trial:
         self._outcome.program, self._outcome.dtypes = program, probe.dtypes
         self._outcome.difference = verifier.difference
         return build
+
+    def _may_drop_zero_gradients(self, recipe: Recipe) -> bool:
+        """On another path they could be real ones. A graph or a whole piece has no Python that could take one."""
+        has_spare_outputs = self._used != self._subject.findings.differentiable_outputs
+        return recipe.graph or recipe.whole or (has_spare_outputs and not self._subject.may_branch)
 
     def _verified_replayer(self, program: Program, verifier: Verifier, answers: Answers) -> graphs.Replayer:
         replayer = graphs.Replayer(program, self._workshop.memory, self._used, answers)

@@ -117,7 +117,8 @@ class Variant:
         if self.outcome.replayable_piece is not None:
             self.recurring.cover(self.outcome.replayable_piece, self.subject.findings)
         if earlier and self.outcome.program:
-            self.outcome.program.ledger.tried |= earlier.ledger.tried
+            ledger = self.outcome.program.ledger
+            ledger.tried = earlier.ledger.tried | ledger.tried
         if self.outcome.faults:
             self._on_fault("; ".join(self.outcome.faults))
         return self._run_best(arguments, eager)

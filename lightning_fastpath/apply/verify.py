@@ -38,9 +38,7 @@ class Verifier:
         self._before = Snapshot(subject.state, workshop.device)
         self._names = {id(parameter): name for name, parameter in members.named_parameters(subject.method.module)}
         findings, tensors = subject.findings, arguments.tensors
-        self._has_spare_outputs = used != findings.differentiable_outputs
-        if subject.options.verify or self._has_spare_outputs:
-            self._reference = self._run_eager(workshop.eager(subject), tensors)
+        self._reference = self._run_eager(workshop.eager(subject), tensors)
         if subject.options.verify:
             lent = subject.method.lent_weights(tensors, arguments.spec)
             weights = [*findings.parameters, *{id(weight): weight for weight in lent}.values()]
@@ -52,10 +50,10 @@ class Verifier:
             program = workshop.eager(subject, Edit(weights=None if lent else nudged.copy))
             self._rerun = self._run_eager(program, [moved.get(id(tensor), tensor) for tensor in tensors])
 
-    def unreached(self, program: Program) -> set[int]:
-        """Which of the program's gradients only the unused outputs would give."""
-        names = self._gradient_names(program) if self._has_spare_outputs else []
-        return {index for index, name in enumerate(names) if name not in self._reference.differentiated}
+    def unreached(self, program: Program) -> frozenset[int]:
+        """Which of the program's gradients eager does not give."""
+        names = self._gradient_names(program)
+        return frozenset(index for index, name in enumerate(names) if name not in self._reference.differentiated)
 
     def check(self, program: Program, start: Callable[[], Flight | None], first_run: bool) -> None:
         """Raise what the candidate raises, or Mismatch. With ``verify=False`` the values are not compared."""
@@ -69,6 +67,8 @@ class Verifier:
             results = self._run(program, start)
         if changed := guard.changed():
             raise Mismatch(f"running it changed {changed}")
+        if extra := results.differentiated - self._reference.differentiated:  # the optimizer would step on zeros
+            raise Mismatch(f"{min(extra)} is present, but not in eager")
         if not self._subject.options.verify:
             return
         reference, rerun = self._reference, self._rerun

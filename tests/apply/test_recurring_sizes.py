@@ -105,6 +105,26 @@ def test_sizes_on_different_paths_each_replay_their_own(target, captures):
     assert set(captures[-len(LENGTHS) :]) == set(LENGTHS) and min(LENGTHS) < 20 < max(LENGTHS)
 
 
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("swapped_from", [20, 100])
+def test_weights_that_only_an_unused_output_reads_get_no_gradient_on_each_path(target, captures, swapped_from, verify):
+    def heads(net, x):
+        main, spare = (net.second, net.first) if x.shape[1] >= swapped_from else (net.first, net.second)
+        return main(x), spare(x[:, 0])
+
+    class Pooled(Predict):  # as with BERT's pooler; weight decay would show a zero gradient
+        def __init__(self):
+            super().__init__(Stack(heads))
+            self.net.first, self.net.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def loss(self, x):
+            return F.mse_loss(self.net(x[:, 1:])[0], x[:, :-1])
+
+    fast = compare(Pooled, target, {**OPTIONS, "verify": verify}, 1e-4, data=sequences(LENGTHS * 5))
+    fast.assert_fast(target)
+    assert set(captures[-len(LENGTHS) :]) == set(LENGTHS)
+
+
 def test_two_calls_in_flight_do_not_share_memory(target):
     class Twice(Predict):
         def loss(self, x):
