@@ -1,4 +1,7 @@
-"""CUDA graphs for a CPU, with their hazards: a replay runs no Python and writes into the same tensors."""
+"""CUDA graphs for a CPU, with their hazards: a replay runs no Python and writes into the same tensors.
+
+They record ATen calls alone, so they miss the kernels that Inductor or Thunder generates. Use ``aot_eager`` with them.
+"""
 
 from contextlib import contextmanager
 

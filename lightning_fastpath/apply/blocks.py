@@ -8,7 +8,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_map_only
 
 from lightning_fastpath import __version__
+from lightning_fastpath.apply.ledger import Ledger, UntriedPiece
 from lightning_fastpath.backends import GraphCompiler
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.backends.traced import has_checkpoint, runnable
@@ -50,22 +50,6 @@ def has_own_method(module: nn.Module, name: str) -> bool:
     return patched is None or patched == types.MethodType(getattr(type(module), name), module)
 
 
-class UntriedPiece(Exception):
-    """A whole program has stopped before code that no trial has covered. Dynamo applies side effects only after it."""
-
-
-@dataclass
-class Ledger:
-    """The compiled graphs of one program. Outside a trial, a block that no trial has covered runs as it was traced."""
-
-    on_trial: bool = True
-    unreached: frozenset[int] = frozenset()  # the gradients that eager does not give on the path of the trial
-    tried: dict[int, frozenset[int]] = field(default_factory=dict)  # each graph, with ``unreached`` of its trial
-    met_untried: bool = False
-    last_piece: int | None = None  # the serial number of the last compiled graph that ran
-    left_to_eager: set[str] = field(default_factory=set)  # operators
-
-
 def _warn_unless_traced(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
     """Dynamo's own setting for this makes torch 2.11 log a traceback for each compile."""
     if not torch.compiler.is_dynamo_compiling():
@@ -83,8 +67,8 @@ class BlockCompiler:
     ) -> None:
         """With ``whole``, a block that cannot be traced in one piece is an error."""
         self._compiler, self._passes, self._dynamic, self.whole = compiler, passes, dynamic, whole
+        self._sees_every_path = watched = whole or not may_branch
         # A warning would cut its block in two. Where every path has been watched, eager has issued it already.
-        watched = whole or not may_branch
         self._quiet: list[Swap] = [(vars(warnings), "warn", _warn_unless_traced)] if watched else []
         self._unlogged = torch._dynamo.config.ignore_logging_functions | (_once_only_loggers() if watched else set())
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
@@ -157,9 +141,7 @@ class BlockCompiler:
             self._fixes_floats = torch._dynamo.config.specialize_float = False
 
         def run(*args: Any) -> Any:
-            if self._ledger.on_trial:
-                self._ledger.tried[serial_number] = self._ledger.unreached
-            elif serial_number not in self._ledger.tried:
+            if not self._ledger.covers(serial_number):
                 if self.whole:
                     raise UntriedPiece("it takes a path that no trial has covered")
                 self._ledger.met_untried = True
@@ -168,6 +150,8 @@ class BlockCompiler:
             self._ledger.last_piece = serial_number
             result = compiled(*args)
             count(counts)
+            if not self._sees_every_path and len(result) > 1:
+                self._ledger.watch_results(serial_number, result)
             if self._ledger.on_trial:
                 self._ledger.left_to_eager |= breaks | (
                     compiled.left_to_eager if isinstance(compiled, Compiled) else set()

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_fastpath.allocation import allocated_bytes
-from lightning_fastpath.apply.blocks import BlockCompiler, Ledger, has_own_method
+from lightning_fastpath.apply.blocks import BlockCompiler, has_own_method
+from lightning_fastpath.apply.ledger import Ledger
 from lightning_fastpath.observe.intercept import Swap, swapped
 from lightning_fastpath.observe.tree import Spec, flatten, unflatten
 from lightning_fastpath.precision import Ambient

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from lightning_fastpath.apply.advice import Advisor
-from lightning_fastpath.apply.blocks import UntriedPiece
 from lightning_fastpath.apply.bridge import Crossing
 from lightning_fastpath.apply.graphs import Replayer
+from lightning_fastpath.apply.ledger import UntriedPiece
 from lightning_fastpath.apply.program import Flight, Program
 from lightning_fastpath.apply.recurring import RecurringSizes
 from lightning_fastpath.apply.snapshot import Snapshot

@@ -109,6 +109,29 @@ def test_a_loss_that_a_new_path_puts_in_a_global_keeps_its_gradient(device):
     assert "it changes" in fast.region()["reason"]
 
 
+@pytest.mark.parametrize("own_weights", [True, False])
+def test_a_new_path_between_blocks_that_throws_a_result_away_gives_no_zero_gradient(device, own_weights, by_blocks):
+    class Probed(Block):
+        def __init__(self):
+            super().__init__()
+            self.probe = nn.Conv2d(8, 8, 1) if own_weights else nn.Tanh()
+
+        def forward(self, x):
+            return super().forward(x), self.probe(x)
+
+    class Net(ConvNet):
+        def features(self, x):
+            x = self.stem(x)
+            for block in self.blocks:
+                x, probed = block(x)
+                x = x + probed if len(x) < 15 else x
+            return x
+
+    data, options = batches([*GROWING, 7, 20]), {"backend": "aot_eager"}
+    fast = compare(lambda: Task(Net(Probed)), Target(device), options, 1e-4, warns=own_weights, data=data)
+    assert fast.region()["compiled_blocks"] == (0 if own_weights else 2) and fast.region()["fast_calls"] > 10
+
+
 def count(net, output):
     net.calls += 1
     return output / net.calls
