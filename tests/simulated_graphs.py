@@ -41,7 +41,8 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op is torch.ops.aten._local_scalar_dense.default:
+        # Dynamo passes a changing Python float as a float64 on the host. A capture reads it and keeps the value.
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].dtype != torch.float64:
             raise RuntimeError("called a synchronizing CUDA operation")
         if op._schema.is_mutable or "batch_norm" in str(op):
             tensors = [each for each in tensors_in((args, kwargs)) if storage_id(each) not in self.scratch]
