@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from lightning_fastpath import FastPath
 from lightning_fastpath.apply import cuda_capture, graphs, program, workshop
 from lightning_fastpath.errors import FallbackError
-from tests.training import CPU, ROOT, Block, ConvNet, Target, Task, compare, fit
+from tests.training import CPU, ROOT, ConvNet, Target, Task, compare, fit
 
 
 def exact(graph, example_inputs):
@@ -108,32 +108,6 @@ def test_strict_raises_instead():
 def test_without_verification_a_wrong_backend_goes_live_and_the_report_says_unverified():
     fast = fit(Task, FastPath(backend=BACKENDS["wrong backward"][0], verify=False))
     assert fast.region()["status"] == "active" and not fast.region()["verified"]
-
-
-@pytest.mark.parametrize("verify", [True, False])
-def test_a_weight_whose_result_is_thrown_away_between_blocks_gets_no_zero_gradient(target, verify):
-    class Probed(Block):
-        def __init__(self):
-            super().__init__()
-            self.probe = torch.nn.Conv2d(8, 1, 1)
-
-        def forward(self, x):
-            return super().forward(x), self.probe(x)
-
-    class Net(ConvNet):
-        def features(self, x):
-            x = self.stem(x)
-            for block in self.blocks:
-                x, _ = block(x)
-            return x
-
-    options = {"backend": "aot_eager", "verify": verify}
-    fast = compare(lambda: Task(Net(Probed)), target, options, warns=not target.graphs)
-    if target.graphs:
-        fast.assert_fast(target)
-        assert fast.region()["compiled_blocks"] == 2
-    else:
-        assert "probe.bias is present, but not in eager" in fast.region()["reason"]
 
 
 @pytest.mark.parametrize("direction", ["fw_compiler", "bw_compiler"])

@@ -109,26 +109,45 @@ def test_a_loss_that_a_new_path_puts_in_a_global_keeps_its_gradient(device):
     assert "it changes" in fast.region()["reason"]
 
 
+class Probed(Block):
+    def __init__(self, own_weights):
+        super().__init__()
+        self.probe = nn.Conv2d(8, 8, 1) if own_weights else nn.Tanh()
+
+    def forward(self, x):
+        return super().forward(x), self.probe(x)
+
+
+class Discarding(ConvNet):
+    """Throws away the second result of its blocks from a batch size on. Weight decay would show a zero gradient."""
+
+    def __init__(self, from_size, own_weights=True):
+        super().__init__(lambda: Probed(own_weights))
+        self.from_size = from_size
+
+    def features(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x, probed = block(x)
+            x = x + probed if len(x) < self.from_size else x
+        return x
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_result_that_is_always_thrown_away_gives_no_zero_gradient(target, verify):
+    options = {"backend": "aot_eager", "verify": verify}
+    fast = compare(lambda: Task(Discarding(0)), target, options, warns=not target.graphs)
+    if target.graphs:
+        fast.assert_fast(target)
+        assert fast.region()["compiled_blocks"] == 2
+    else:
+        assert "probe.bias is present, but not in eager" in fast.region()["reason"]
+
+
 @pytest.mark.parametrize("own_weights", [True, False])
-def test_a_new_path_between_blocks_that_throws_a_result_away_gives_no_zero_gradient(device, own_weights, by_blocks):
-    class Probed(Block):
-        def __init__(self):
-            super().__init__()
-            self.probe = nn.Conv2d(8, 8, 1) if own_weights else nn.Tanh()
-
-        def forward(self, x):
-            return super().forward(x), self.probe(x)
-
-    class Net(ConvNet):
-        def features(self, x):
-            x = self.stem(x)
-            for block in self.blocks:
-                x, probed = block(x)
-                x = x + probed if len(x) < 15 else x
-            return x
-
+def test_a_result_that_a_new_path_throws_away_gives_no_zero_gradient(device, own_weights, by_blocks):
     data, options = batches([*GROWING, 7, 20]), {"backend": "aot_eager"}
-    fast = compare(lambda: Task(Net(Probed)), Target(device), options, 1e-4, warns=own_weights, data=data)
+    fast = compare(lambda: Task(Discarding(15, own_weights)), Target(device), options, 1e-4, own_weights, data=data)
     assert fast.region()["compiled_blocks"] == (0 if own_weights else 2) and fast.region()["fast_calls"] > 10
 
 
