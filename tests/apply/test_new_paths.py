@@ -147,7 +147,9 @@ def test_a_result_that_is_always_thrown_away_gives_no_zero_gradient(target, veri
 @pytest.mark.parametrize("own_weights", [True, False])
 def test_a_result_that_a_new_path_throws_away_gives_no_zero_gradient(device, own_weights, by_blocks):
     data, options = batches([*GROWING, 7, 20]), {"backend": "aot_eager"}
-    fast = compare(lambda: Task(Discarding(15, own_weights)), Target(device), options, 1e-4, own_weights, data=data)
+    fast = compare(
+        lambda: Task(Discarding(15, own_weights)), Target(device), options, 1e-4, warns=own_weights, data=data
+    )
     assert fast.region()["compiled_blocks"] == (0 if own_weights else 2) and fast.region()["fast_calls"] > 10
 
 
