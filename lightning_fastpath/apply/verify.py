@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from lightning_fastpath.measure import numerics
 from lightning_fastpath.observe.tree import Spec, outline
 from lightning_fastpath.observe.watch import Arguments
 from lightning_fastpath.rewrites.protocol import Edit
+
+_OPPOSED_PAIRS = 3  # of eager runs, at most, before a candidate is refused
 
 
 class Mismatch(Exception):
@@ -34,21 +37,20 @@ class Verifier:
 
     def __init__(self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]) -> None:
         self._subject, self._arguments, self._used, self._device = subject, arguments, used, workshop.device
+        self._eager = partial(workshop.eager, subject)
         self.difference: float | None = None  # of the last candidate that passed
         self._before = Snapshot(subject.state, workshop.device)
         self._names = {id(parameter): name for name, parameter in members.named_parameters(subject.method.module)}
         findings, tensors = subject.findings, arguments.tensors
-        self._reference = self._run_eager(workshop.eager(subject), tensors)
+        self._reference = self._run_eager(self._eager(), tensors)
         if subject.options.verify:
             lent = subject.method.lent_weights(tensors, arguments.spec)
-            weights = [*findings.parameters, *{id(weight): weight for weight in lent}.values()]
-            dtypes = findings.footprint.product_dtypes | {weight.dtype for weight in weights}
+            self._weights = [*findings.parameters, *{id(weight): weight for weight in lent}.values()]
+            dtypes = findings.footprint.product_dtypes | {weight.dtype for weight in self._weights}
             self._step = numerics.rounding_step(dtypes, workshop.device.type == "cuda" and any(subject.ambient.tf32))
             self._floor = numerics.underflow(dtypes)
-            nudged = numerics.nudged(weights, self._step)
-            moved = {id(weight): copy.requires_grad_(weight.requires_grad) for weight, copy in nudged if lent}
-            program = workshop.eager(subject, Edit(weights=None if lent else nudged.copy))
-            self._rerun = self._run_eager(program, [moved.get(id(tensor), tensor) for tensor in tensors])
+            self._rerun = self._run_nudged(self._step, draw=0)
+            self._opposed: list[tuple[_Results, _Results]] = []
 
     def unreached(self, program: Program) -> frozenset[int]:
         """Which of the program's gradients eager does not give."""
@@ -71,18 +73,41 @@ class Verifier:
             raise Mismatch(f"{min(extra)} is present, but not in eager")
         if not self._subject.options.verify:
             return
-        reference, rerun = self._reference, self._rerun
+        reference = self._reference
         if results.spec != reference.spec:
             raise Mismatch("it returns another structure than eager")
-        if fault := (
-            numerics.disagreement(results.forward, reference.forward, rerun.forward, self._step)
-            or numerics.disagreement(results.backward, reference.backward, rerun.backward, self._step, self._floor)
-        ):
-            raise Mismatch(fault)
+        while fault := self._disagreement(results):
+            if not self._add_opposed_pair():
+                raise Mismatch(fault)
         if not all(map(torch.equal, results.random_state, reference.random_state)):
             raise Mismatch("it draws other random numbers than eager")
         passes = ((results.forward, reference.forward), (results.backward, reference.backward))
         self.difference = max(numerics.relative_difference(*each) for each in passes)
+
+    def _disagreement(self, results: _Results) -> str | None:
+        reference, rerun, step, floor = self._reference, self._rerun, self._step, self._floor
+        forward = [(first.forward, second.forward) for first, second in self._opposed]
+        backward = [(first.backward, second.backward) for first, second in self._opposed]
+        fault = numerics.disagreement(results.forward, reference.forward, rerun.forward, forward, step)
+        return fault or numerics.disagreement(
+            results.backward, reference.backward, rerun.backward, backward, step, floor
+        )
+
+    def _add_opposed_pair(self) -> bool:
+        """Its runs are compared only with each other, so that nothing a candidate has changed by now can excuse it."""
+        if (draw := len(self._opposed) + 1) > _OPPOSED_PAIRS:
+            return False
+        try:
+            self._opposed.append((self._run_nudged(self._step, draw), self._run_nudged(-self._step, draw)))
+        except Exception:  # as when a graph has taken the memory; the mismatch stands
+            return False
+        return True
+
+    def _run_nudged(self, step: float, draw: int) -> _Results:
+        nudged, lent = numerics.nudged(self._weights, step, draw), self._subject.method.lent
+        moved = {id(weight): copy.requires_grad_(weight.requires_grad) for weight, copy in nudged if lent}
+        program = self._eager(Edit(weights=None if lent else nudged.copy))
+        return self._run_eager(program, [moved.get(id(tensor), tensor) for tensor in self._arguments.tensors])
 
     def _gradient_names(self, program: Program | None) -> list[str]:
         """Those of one program, or all that any could give."""

@@ -2,6 +2,9 @@
 
 Eager's own rounding error is measured by running it again with its weights moved by one rounding step.
 That works at every precision, keeps the dropout masks, and needs no more memory than eager does.
+
+One such run misses a jump half of the time: a ReLU's input that is zero but for rounding moves either across zero or
+away from it. Two runs with opposite moves land on both sides, so their difference holds the jump.
 """
 
 import math
@@ -18,6 +21,7 @@ Weight = TypeVar("Weight", bound=Tensor)
 _SAMPLE = 1 << 14
 _NUDGED_BYTES = 64 << 20
 _NOISE_FACTOR = 4.0
+_JUMP_FACTOR = 2.0  # other jumps between the same two runs can cancel a part of the one that is looked for
 _FEW_ELEMENTS = 32
 # Wide types are limited by the order of long sums, not by their last bit.
 _MIN_STEP = {torch.float32: 1e-5, torch.float64: 1e-12}
@@ -64,23 +68,33 @@ def underflow(dtypes: set[torch.dtype]) -> float:
     return _FP16_UNDERFLOW if torch.float16 in dtypes else 0.0
 
 
-def nudged(parameters: Sequence[Weight], step: float) -> list[tuple[Weight, Tensor]]:
-    """Copies of the smallest weights, each element moved by up to half a step. Later roundings all fall anew."""
+def nudged(parameters: Sequence[Weight], step: float, draw: int) -> list[tuple[Weight, Tensor]]:
+    """Copies of the smallest weights, each element moved by up to half a step. Later roundings all fall anew.
+
+    The same draw with a negative step makes the opposite moves.
+    """
     copies, budget = [], _NUDGED_BYTES
     for index, parameter in enumerate(sorted(parameters, key=Tensor.numel)):
         budget -= parameter.nbytes
         if budget < 0:
             break
         if parameter.is_floating_point():
-            generator = torch.Generator(parameter.device).manual_seed(index)
+            generator = torch.Generator(parameter.device).manual_seed(draw * len(parameters) + index)
             factor = torch.rand(parameter.shape, generator=generator, device=parameter.device, dtype=torch.float64)
             moved = torch.empty_like(parameter).copy_(parameter.detach() * (1 + (factor - 0.5) * step))
             copies.append((parameter, moved))
     return copies
 
 
-def disagreement(actual: Sketches, reference: Sketches, rerun: Sketches, step: float, floor: float = 0.0) -> str | None:
-    """The worst way in which ``actual`` is further from ``reference`` than ``rerun`` explains, or None."""
+def disagreement(
+    actual: Sketches,
+    reference: Sketches,
+    rerun: Sketches,
+    opposed: Sequence[tuple[Sketches, Sketches]],
+    step: float,
+    floor: float = 0.0,
+) -> str | None:
+    """The worst way in which ``actual`` is further from ``reference`` than the other runs of eager explain, or None."""
     if actual.keys() != reference.keys():
         return "it returns other tensors than eager"
     pairs = {name: (expected, rerun[name]) for name, expected in reference.items() if expected is not None}
@@ -102,6 +116,8 @@ def disagreement(actual: Sketches, reference: Sketches, rerun: Sketches, step: f
             return f"{name} is {got.dtype} {list(got.shape)}, but {expected.dtype} {list(expected.shape)} in eager"
         noise = max(noises[name], level * sizes[name], typical_noise if got.shape.numel() < _FEW_ELEMENTS else 0.0)
         allowed = _NOISE_FACTOR * noise + (step * sizes[name] + floor if expected.dtype.is_floating_point else 0.0)
+        for first, second in opposed:
+            allowed = max(allowed, _JUMP_FACTOR * _distance_along(got, expected, first.get(name), second.get(name)))
         distance = _distance(got, expected)
         if distance > allowed * worst_excess:
             worst_excess = distance / allowed if allowed else math.inf
@@ -133,3 +149,15 @@ def _distance(got: Sketch, expected: Sketch) -> float:
     if not difference.isfinite().all() or not math.isfinite(norms):
         return math.inf
     return max(_rms(difference), norms / math.sqrt(max(expected.shape.numel(), 1)))
+
+
+def _distance_along(got: Sketch, expected: Sketch, first: Sketch | None, second: Sketch | None) -> float:
+    """How far apart two runs are in the direction in which ``got`` is off. So a jump excuses no other fault."""
+    if first is None or second is None or not first.shape == second.shape == expected.shape:
+        return 0.0
+    finite = expected.sample.isfinite()
+    off, apart = (got.sample - expected.sample)[finite], (first.sample - second.sample)[finite]
+    size = _rms(off)
+    along = abs((off * apart).mean().item()) / size if size else 0.0
+    norms = abs(first.norm - second.norm) / math.sqrt(max(expected.shape.numel(), 1))
+    return max((each for each in (along, norms) if math.isfinite(each)), default=0.0)
