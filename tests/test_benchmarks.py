@@ -38,7 +38,7 @@ H200 = ["h200_first", "h200_second"]
     ("names", "page"),
     [
         (H200, "benchmarks"),
-        *(([name], "benchmarks") for name in ("h200_warm_up", "h100", "h100_warm_up")),
+        *(([name], "benchmarks") for name in ("h200_warm_up", "h200_cold", "h100", "h100_warm_up")),
         (["vae_encoder"], "thunder"),
     ],
 )
