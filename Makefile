@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 nemo-environments: $(VENV)/nemo2/.installed $(VENV)/nemo3/.installed
 
 test-nemo: nemo-environments
-	NEMO_ENVIRONMENTS=$(abspath $(VENV)) $(BIN)/python -m pytest -n 2 tests/test_nemo.py $(ARGS)
+	NEMO_ENVIRONMENTS=$(abspath $(VENV)) $(BIN)/python -m pytest -n 2 tests/integrations/test_nemo.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

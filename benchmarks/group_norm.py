@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.common import environment, markdown, save
-from lightning_fastpath.apex_build import require_apex
+from lightning_fastpath._compat.apex import require_apex
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.nn import GroupNorm
 

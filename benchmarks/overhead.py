@@ -16,7 +16,7 @@ from torch import nn
 
 from benchmarks.common import environment, markdown, now, save
 from lightning_fastpath import FastPath, ThroughputLogger
-from lightning_fastpath.report.noise import block_means
+from lightning_fastpath.bench.stats.noise import block_means
 
 ON_GPU = torch.cuda.is_available()
 TURNS = 8  # in a round, which so takes in the logging that is done once a second

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lightning_fastpath import members
-from lightning_fastpath.apply.engine import Engine, check_model
 from lightning_fastpath.config import Options, parse_options
+from lightning_fastpath.core import members
+from lightning_fastpath.core.patching import Interceptor, swapped
+from lightning_fastpath.core.precision import Precision, autocast, autocast_dtype, parse_precision
 from lightning_fastpath.errors import ConfigError
-from lightning_fastpath.observe.intercept import Interceptor, swapped
-from lightning_fastpath.plan.paths import Paths
-from lightning_fastpath.precision import Precision, autocast, autocast_dtype, parse_precision
+from lightning_fastpath.partition.paths import Paths
 from lightning_fastpath.report import Report
+from lightning_fastpath.runtime.engine import Engine, check_model
 from lightning_fastpath.tune import check_files, create_advisor
 
 __all__ = ["accelerate", "report"]

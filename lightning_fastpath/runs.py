@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning_fastpath import storage
+from lightning_fastpath.core import storage
 
 FILE_NAME = "fastpath-run.json"
 _KIND, _VERSION = "run", 1

@@ -54,7 +54,7 @@ def layout_kernel_only_on_request(request, monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     """Stands in for the host's clock. The test advances ``now``."""
-    from lightning_fastpath.measure import timing
+    from lightning_fastpath.metrics import timing
 
     clock = types.SimpleNamespace(now=0.0)
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))

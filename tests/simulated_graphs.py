@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_fastpath.apply import cuda_capture, graphs
-from lightning_fastpath.onlooker import storage_id, tensors_in
+from lightning_fastpath.core.observer import storage_id, tensors_in
+from lightning_fastpath.cudagraphs import capture, graphs
 
 
 def pinned(tree):
@@ -72,7 +72,7 @@ def recording(device, pool):
 
 def install(monkeypatch):
     monkeypatch.setattr(graphs, "why_no_graphs", lambda device_type: None)
-    monkeypatch.setattr(cuda_capture, "recording", recording)
-    monkeypatch.setattr(cuda_capture, "make_space", lambda device: 0)
-    monkeypatch.setattr(cuda_capture, "usable_bytes", lambda device: 0)
-    monkeypatch.setattr(cuda_capture, "new_pool", object)
+    monkeypatch.setattr(capture, "recording", recording)
+    monkeypatch.setattr(capture, "make_space", lambda device: 0)
+    monkeypatch.setattr(capture, "usable_bytes", lambda device: 0)
+    monkeypatch.setattr(capture, "new_pool", object)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.errors import ConfigError
-from tests.rewrites.test_fused_optimizer import Scheduled
+from tests.optim.test_fused import Scheduled
 from tests.training import ConvNet, Target, Task, assert_same_weights, compare, fit
 
 GPU = Target("cuda", graphs=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from lightning_fastpath.plan import blocks
+from lightning_fastpath.partition import blocks
 from lightning_fastpath.rewrites.padded_heads import PaddedHeads, pad_heads
 from lightning_fastpath.rewrites.protocol import Edit
 from tests.training import Target, Task, compare

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_fastpath.measure.race import TIMED_STEPS
-from lightning_fastpath.measure.timing import StepClock
+from lightning_fastpath.metrics.timing import StepClock
+from lightning_fastpath.tune.ab_schedule import TIMED_STEPS
 from tests.training import Task, batches, compare
 
 WIDTH = 8

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import pytest
 
-from lightning_fastpath import storage
+from lightning_fastpath.core import storage
+from lightning_fastpath.core.storage import FileError
 from lightning_fastpath.runs import Kernel, Measurement, Run
-from lightning_fastpath.storage import FileError
 
 MEASUREMENT = Measurement("eager", (2.0, 2.5), phases_ms={"forward": (1.0, 1.5)}, kernels=(Kernel("mm", 1.0, 2),))
 RUN = Run("bench", "größe", "2026-01-01T00:00:00", {"torch": "2.11", "threads": 2, "cuda": None}, (MEASUREMENT,))

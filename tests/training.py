@@ -12,10 +12,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_fastpath import FastPath
-from lightning_fastpath.apply import graphs, stages
+from lightning_fastpath.cudagraphs import graphs, stages
 from lightning_fastpath.errors import FastPathWarning
-from lightning_fastpath.integrations import referee
-from lightning_fastpath.integrations.referee import Referee
+from lightning_fastpath.integrations.lightning import ab_test
+from lightning_fastpath.integrations.lightning.ab_test import Referee
 from lightning_fastpath.rewrites import channels_last
 from tests import simulated_graphs
 
@@ -42,7 +42,7 @@ def prepare_target(name, monkeypatch):
 
 
 def skip_the_race(monkeypatch):
-    monkeypatch.setattr(Referee, "_start", lambda self: setattr(self, "_stage", referee._STEADY))
+    monkeypatch.setattr(Referee, "_start", lambda self: setattr(self, "_stage", ab_test._STEADY))
 
 
 def skip_the_interpreted_layout_kernel(monkeypatch):

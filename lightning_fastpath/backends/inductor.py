@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from lightning_fastpath.backends.compiled import Compiled
+from lightning_fastpath.core.observer import Onlooker
+from lightning_fastpath.core.shapes import example, has_static_shape
 from lightning_fastpath.errors import ConfigError, nearest
-from lightning_fastpath.onlooker import Onlooker
-from lightning_fastpath.shapes import example, has_static_shape
 
 _LIBRARY = re.compile(r"attention|convolution|mm\b|empty|zero|clone|copy")  # and what its autotuner calls
 _BATCHED_PRODUCTS = (torch.bmm, torch.baddbmm, torch.matmul, torch.einsum, operator.matmul, "bmm", "matmul")

@@ -8,11 +8,11 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Literal
 
-from lightning_fastpath import storage
-from lightning_fastpath.cli import jobs, rounds
+from lightning_fastpath.bench import jobs, rounds
+from lightning_fastpath.bench.pages import comparison, page, sections, text
 from lightning_fastpath.cli.selection import matched_pairs, select
+from lightning_fastpath.core import storage
 from lightning_fastpath.errors import ConfigError
-from lightning_fastpath.report import comparison, page, sections, text
 from lightning_fastpath.runs import Run, record_path, timestamp
 
 

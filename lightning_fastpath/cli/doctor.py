@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from lightning_fastpath.apex_build import require_apex
+from lightning_fastpath._compat.apex import require_apex
+from lightning_fastpath.bench.pages.document import Section, Table
 from lightning_fastpath.errors import ConfigError, summarize
-from lightning_fastpath.measure.environment import environment, installed_version
-from lightning_fastpath.report.document import Section, Table
+from lightning_fastpath.metrics.environment import environment, installed_version
 
 
 def examine() -> list[Section]:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def callbacks() -> list[Any]:
-    if internals := sys.modules.get("lightning_fastpath.integrations.internals"):
+    if internals := sys.modules.get("lightning_fastpath.integrations.lightning.internals"):
         internals.adopt_trainer_under_construction()
     if "omegaconf" in sys.modules:  # without it there is no NeMo config
         _look_for_override()

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lightning_fastpath.apply.engine import check_model
-from lightning_fastpath.apply.workshop import check_options
+from lightning_fastpath.compile.builder import check_options
 from lightning_fastpath.config import parse_choice, parse_options, read_config
-from lightning_fastpath.integrations import internals
-from lightning_fastpath.integrations.closing import publish
-from lightning_fastpath.integrations.fit import Fit
-from lightning_fastpath.integrations.meter import StepMeter
-from lightning_fastpath.integrations.namespaces import Callback, register_as_plugin
+from lightning_fastpath.integrations.lightning import internals
+from lightning_fastpath.integrations.lightning.fit import Fit
+from lightning_fastpath.integrations.lightning.meter import StepMeter
+from lightning_fastpath.integrations.lightning.namespaces import Callback, register_as_plugin
+from lightning_fastpath.integrations.lightning.run_record import publish
 from lightning_fastpath.integrations.throughput import ThroughputLogger
 from lightning_fastpath.records import Decision
 from lightning_fastpath.report import Report
+from lightning_fastpath.runtime.engine import check_model
 from lightning_fastpath.tune import check_files
 
 

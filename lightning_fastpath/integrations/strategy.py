@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lightning_fastpath.integrations import internals
-from lightning_fastpath.integrations.namespaces import register_as_strategy
+from lightning_fastpath.integrations.lightning import internals
+from lightning_fastpath.integrations.lightning.namespaces import register_as_strategy
 from lightning_fastpath.integrations.plugin import FastPath
 from lightning_fastpath.report import Report
 

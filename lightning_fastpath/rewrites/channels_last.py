@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath import kernels
+from lightning_fastpath.core.precision import autocast_dtype
 from lightning_fastpath.kernels.transpose import transpose_cast
-from lightning_fastpath.precision import autocast_dtype
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
 
 

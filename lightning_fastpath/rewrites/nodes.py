@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lightning_fastpath.shapes import example, has_static_shape
+from lightning_fastpath.core.shapes import example, has_static_shape
 
 __all__ = ["dtype_of", "example", "fuse", "has_static_shape", "only_user"]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from lightning_fastpath.config import RegionOptions
-from lightning_fastpath.precision import Ambient
+from lightning_fastpath.core.precision import Ambient
 
 GraphPass = Callable[[fx.GraphModule], Counter[str]]
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from lightning_fastpath import storage
-from lightning_fastpath.apply.advice import Advisor
 from lightning_fastpath.config import Options
+from lightning_fastpath.core import storage
+from lightning_fastpath.runtime.tuning import Advisor
 from lightning_fastpath.tune import plans
-from lightning_fastpath.tune.replay import Replay, check_plan
+from lightning_fastpath.tune.plan_policy import Replay, check_plan
 from lightning_fastpath.tune.search import Search
 
 

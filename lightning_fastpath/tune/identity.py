@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from lightning_fastpath import members
+from lightning_fastpath.analysis.call import Arguments
 from lightning_fastpath.config import RegionOptions
-from lightning_fastpath.measure.environment import environment
-from lightning_fastpath.observe.watch import Arguments
-from lightning_fastpath.precision import dtype_name
+from lightning_fastpath.core import members
+from lightning_fastpath.core.precision import dtype_name
+from lightning_fastpath.metrics.environment import environment
 from lightning_fastpath.tune.plans import SEARCHED, Choice
 
 

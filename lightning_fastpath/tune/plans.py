@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from lightning_fastpath import storage
+from lightning_fastpath.core import storage
 
 FILE_NAME = "fastpath-plan.json"
 SEARCHED = ("backend", "cuda_graphs", "channels_last", "group_norm")

@@ -13,15 +13,15 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from lightning_fastpath.apply.advice import Advisor
-from lightning_fastpath.apply.trial import run_trial
-from lightning_fastpath.apply.workshop import Subject, Workshop, check_options
+from lightning_fastpath.analysis.call import Arguments
+from lightning_fastpath.compile.builder import Subject, Workshop, check_options
 from lightning_fastpath.config import Options, RegionOptions
+from lightning_fastpath.core.storage import FileError, FilePath
 from lightning_fastpath.errors import ConfigError, FastPathWarning, summarize
-from lightning_fastpath.measure.environment import usable_cores
-from lightning_fastpath.observe.watch import Arguments
+from lightning_fastpath.metrics.environment import usable_cores
 from lightning_fastpath.records import Decision
-from lightning_fastpath.storage import FileError, FilePath
+from lightning_fastpath.runtime.prepare import run_trial
+from lightning_fastpath.runtime.tuning import Advisor
 from lightning_fastpath.tune import identity, stopwatch
 from lightning_fastpath.tune.plans import Choice, SavedPlan
 

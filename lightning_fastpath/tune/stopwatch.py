@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import torch
 
-from lightning_fastpath.apply.program import Flight, Program
-from lightning_fastpath.apply.snapshot import Snapshot
-from lightning_fastpath.apply.trial import Outcome
-from lightning_fastpath.apply.workshop import Subject, Workshop
-from lightning_fastpath.measure.profile import synchronized_time
-from lightning_fastpath.observe.watch import Arguments
+from lightning_fastpath.analysis.call import Arguments
+from lightning_fastpath.compile.builder import Subject, Workshop
+from lightning_fastpath.compile.program import Flight, Program
+from lightning_fastpath.core.snapshot import Snapshot
+from lightning_fastpath.metrics.timing import synchronized_time
+from lightning_fastpath.runtime.prepare import Outcome
 
 _MIN_CALLS, _MAX_CALLS = 3, 25
 _SECONDS = 0.2

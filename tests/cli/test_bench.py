@@ -8,9 +8,9 @@ from statistics import median
 
 import pytest
 
-from lightning_fastpath.cli import jobs, rounds, worker
-from lightning_fastpath.cli.process import WorkerError
-from lightning_fastpath.report.kernel_names import ranked_changes
+from lightning_fastpath.bench import jobs, rounds, worker
+from lightning_fastpath.bench.process import WorkerError
+from lightning_fastpath.bench.stats.kernel_names import ranked_changes
 from lightning_fastpath.runs import Kernel, Run
 from tests.cli import models
 from tests.cli.records import assert_refused, measurement, record, run

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_fastpath.report.kernel_names import ranked_changes
+from lightning_fastpath.bench.stats.kernel_names import ranked_changes
 from lightning_fastpath.runs import Kernel, Measurement
 from tests.cli.records import assert_refused, measurement, record, run
 

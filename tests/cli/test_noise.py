@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from lightning_fastpath.report import noise
+from lightning_fastpath.bench.stats import noise
 from lightning_fastpath.runs import Measurement
 from tests.cli.records import measurement
 

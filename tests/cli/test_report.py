@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_fastpath.report.cliffs import find_cliffs
+from lightning_fastpath.bench.stats.cliffs import find_cliffs
 from lightning_fastpath.runs import Measurement, Run
 from tests.cli.records import assert_refused, measurement, record, run
 

@@ -16,11 +16,11 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_fastpath import FastPath, backends
-from lightning_fastpath.apply import stages
-from lightning_fastpath.apply.variant import Variant
-from lightning_fastpath.measure.timing import StepClock
+from lightning_fastpath.cudagraphs import stages
+from lightning_fastpath.metrics.timing import StepClock
+from lightning_fastpath.runtime.entry import Variant
 from tests import simulated_graphs
-from tests.apply.test_faults import BACKENDS
+from tests.runtime.test_faults import BACKENDS
 from tests.training import (
     Block,
     ConvNet,

@@ -14,7 +14,7 @@ from safetensors.torch import load, save
 from torch import nn
 
 from lightning_fastpath import FastPath
-from lightning_fastpath.apply import cuda_capture
+from lightning_fastpath.cudagraphs import capture
 from tests.training import ConvNet, Task, assert_same_weights, batches, compare, fit
 
 OPTIONS = {"backend": "aot_eager", "channels_last": True}
@@ -100,7 +100,7 @@ class Interrupt(Callback):
 
 @pytest.fixture
 def live_graphs(target, monkeypatch):
-    made, recording = [], cuda_capture.recording
+    made, recording = [], capture.recording
 
     @contextmanager
     def noting(*args):
@@ -108,7 +108,7 @@ def live_graphs(target, monkeypatch):
             yield recorder
             made.extend(map(weakref.ref, recorder.graphs))
 
-    monkeypatch.setattr(cuda_capture, "recording", noting)
+    monkeypatch.setattr(capture, "recording", noting)
     return lambda: (gc.collect(), len(made), sum(graph() is not None for graph in made))[1:]
 
 

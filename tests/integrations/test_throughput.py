@@ -10,9 +10,9 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 from lightning_fastpath import FastPath, ThroughputLogger
-from lightning_fastpath.integrations import loggers
-from lightning_fastpath.measure.batches import load_of
-from lightning_fastpath.measure.flops import peak_tflops
+from lightning_fastpath.integrations.lightning import loggers
+from lightning_fastpath.metrics.batches import load_of
+from lightning_fastpath.metrics.flops import peak_tflops
 from tests.training import Scalars, Target, Task, batches, fit
 
 
@@ -181,7 +181,7 @@ def test_a_cards_peak_is_known_by_whole_words(monkeypatch, card, peak):
 def test_our_checksums_are_tensorboards():
     from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
-    from lightning_fastpath.integrations.event_files import _checksums
+    from lightning_fastpath.integrations.lightning.event_files import _checksums
 
     generator = random.Random(0)
     messages = [generator.randbytes(generator.randint(4, 300)) for _ in range(100)]

@@ -8,8 +8,8 @@ from typing import Any
 from torch import fx
 
 from lightning_fastpath.backends.thunder.importing import import_thunder
+from lightning_fastpath.core.precision import autocast_dtype
 from lightning_fastpath.errors import ConfigError, nearest
-from lightning_fastpath.precision import autocast_dtype
 
 
 def create(options: Mapping[str, Any]) -> Callable[..., Any]:

@@ -14,8 +14,8 @@ from torch import Tensor, fx
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
 from lightning_fastpath.backends.traced import activation_checkpoint, runnable
-from lightning_fastpath.onlooker import Onlooker, tensors_in
-from lightning_fastpath.precision import autocast
+from lightning_fastpath.core.observer import Onlooker, tensors_in
+from lightning_fastpath.core.precision import autocast
 
 VALUE = "example_value"
 OPERATORS = "operators"  # the ATen operators that a node runs

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.backends.thunder.casts import OPERATORS, VALUE, WRITES, UnderAutocast
 from lightning_fastpath.backends.thunder.executor import KERNELS
-from lightning_fastpath.onlooker import storage_id, tensors_in
+from lightning_fastpath.core.observer import storage_id, tensors_in
 
 # Thunder would round attention's scores to 16 bits, and a batch norm updates its statistics without saying so.
 _TORCH_ONLY = (F.scaled_dot_product_attention, F.batch_norm, torch.batch_norm, F.instance_norm, torch.instance_norm)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from lightning_fastpath import kernels
-from lightning_fastpath.apex_build import require_apex
+from lightning_fastpath._compat.apex import require_apex
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.kernels.ahead import compiling_ahead

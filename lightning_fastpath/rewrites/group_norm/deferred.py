@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 from lightning_fastpath import kernels
-from lightning_fastpath.precision import autocast_dtype
+from lightning_fastpath.core.precision import autocast_dtype
 from lightning_fastpath.rewrites.group_norm.graph import AUTOCAST_READERS, DROPOUTS, dropout_is_off
 from lightning_fastpath.rewrites.group_norm.kernel_choice import Kernel
 from lightning_fastpath.rewrites.protocol import Deferred, count, resolve

@@ -1,0 +1,1 @@
+"""What one real call of a region reads, writes and returns."""

@@ -1,0 +1,43 @@
+"""Known causes of a slow region, as its watched calls show them. Each is a name and an explanation with a fix."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_fastpath.analysis.effects import Footprint
+from lightning_fastpath.core.precision import dtype_name
+
+Cause = tuple[str, str]
+
+
+class InputHistory:
+    def __init__(self) -> None:
+        self._first: dict[tuple[torch.Size, ...], list[tuple[tuple[int, ...], torch.dtype]]] = {}  # by sizes
+
+    def causes(self, tensors: Sequence[Tensor]) -> Iterator[Cause]:
+        forms = [(tensor.stride(), tensor.dtype) for tensor in tensors]
+        first = self._first.setdefault(tuple(tensor.shape for tensor in tensors), forms)
+        for index, (tensor, (strides, dtype)) in enumerate(zip(tensors, first, strict=True)):
+            name = f"input {index} of size {list(tensor.shape)}"
+            if tensor.dtype != dtype:
+                seen = f"{dtype_name(dtype)} and as {dtype_name(tensor.dtype)}"
+                yield "recompile", f"{name} comes as {seen}, and each is compiled. Give it one dtype"
+            elif tensor.stride() != strides:
+                seen = f"{list(strides)} and {list(tensor.stride())}"
+                yield "recompile", f"{name} comes with the strides {seen}, and each is compiled. Call .contiguous()"
+            if _has_gaps(tensor):
+                yield "copy", f"{name} is a slice with gaps, which most kernels copy first. Stack it in the loader"
+
+
+def _has_gaps(tensor: Tensor) -> bool:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return span > tensor.numel() > 0
+
+
+def causes_in(footprint: Footprint, expects_16_bits: bool) -> Iterator[Cause]:
+    if footprint.slow_attention:
+        usual = "its dtype, mask, dropout or head width suits no fused kernel, or those are switched off"
+        yield "slow attention", f"scaled_dot_product_attention fell to its math path: {usual}"
+    if expects_16_bits and torch.float32 in footprint.product_dtypes:
+        yield "fp32", 'products or convolutions run in fp32. Use precision="bf16-mixed", and leave autocast on here'

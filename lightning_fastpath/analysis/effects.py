@@ -1,0 +1,194 @@
+"""What a call does on the level of tensor operations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from lightning_fastpath.analysis.constants import READ, Constants
+from lightning_fastpath.core.observer import Onlooker, storage_id, tensors_in
+from lightning_fastpath.core.pytree import is_ordinary
+from lightning_fastpath.errors import summarize
+
+Copies = list[tuple[Tensor, Tensor]]
+
+aten = torch.ops.aten
+_PRODUCTS = {aten.convolution, aten._convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
+_READS_BACK = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+_DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
+
+
+@dataclass
+class Footprint:
+    """Tensors are filed by storage. An outside tensor is one that existed before the call."""
+
+    outside: dict[int, Tensor] = field(default_factory=dict)
+    trainable: dict[int, Tensor] = field(default_factory=dict)  # outside and in need of a gradient, by identity
+    written: dict[int, list[Tensor]] = field(default_factory=dict)
+    uses: dict[int, list[Any]] = field(default_factory=dict)  # the dtype of each cast, and None for any other use
+    product_dtypes: set[torch.dtype] = field(default_factory=set)
+    draws_random: bool = False
+    draws_random_maps: bool = False  # in the shape of an image, where the layout decides which element gets what
+    slow_attention: bool = False
+    reads_values: bool = False  # into Python, where they may steer the code
+    reads_data: bool = False  # and not only values that are the same in every call
+    constants: Constants = field(default_factory=Constants)
+    obstacle: str | None = None  # why the call cannot be repeated or replaced
+    graph_obstacle: str | None = None
+
+    @contextmanager
+    def inspecting(self) -> Iterator[None]:
+        """Probes run inside the user's call, so a probe's own failure must not be raised there."""
+        try:
+            yield
+        except Exception as error:
+            self.obstacle = f"it could not be inspected ({summarize(error)})"
+
+
+class ProductProbe(Onlooker):
+    """Notes the dtypes in which convolutions and matrix products run, in compiled code too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+
+    def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if getattr(op, "overloadpacket", None) in _PRODUCTS:
+            self.dtypes.add(args[1].dtype)
+
+
+def note_hidden_work(footprint: Footprint, outputs: list[Tensor], inputs: list[Tensor], buffers: Copies) -> None:
+    """Triton kernels and C extensions go past the probe. Autograd shows their weights, and copies their writes."""
+    edges = (get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad)
+    waiting, seen = [output.grad_fn for output in outputs], {None, *edges}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+            if (leaf := getattr(node, "variable", None)) is not None:
+                footprint.trainable[id(leaf)] = leaf
+                footprint.outside.setdefault(storage_id(leaf), leaf)
+                footprint.uses.setdefault(storage_id(leaf), [None])
+    for buffer, before in buffers:
+        if storage_id(buffer) not in footprint.written and not _same_bits(buffer, before):
+            footprint.written[storage_id(buffer)] = [buffer]
+
+
+def _same_bits(now: Tensor, before: Tensor) -> bool:
+    return torch.equal(now.reshape(-1).contiguous().view(torch.uint8), before.reshape(-1).view(torch.uint8))
+
+
+class OpProbe(Onlooker):
+    """Fills a Footprint without changing what the call computes."""
+
+    def __init__(self, footprint: Footprint, device_type: str) -> None:
+        super().__init__()
+        self._footprint, self._device_type = footprint, device_type
+        self._created: set[int] = set()
+
+    def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        footprint = self._footprint
+        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
+        if not isinstance(op, torch._ops.OpOverload):
+            footprint.obstacle = f"it uses the higher-order operator {op}"
+        elif not all(map(is_ordinary, inputs + outputs)):
+            footprint.obstacle = "it computes with sparse, nested or subclassed tensors"
+        elif op.namespace in ("c10d", "_c10d_functional"):
+            footprint.obstacle = "it communicates with other ranks"
+        elif torch._C._current_graph_task_id() != -1:
+            footprint.obstacle = "it runs a backward pass of its own"
+        else:
+            arguments = dict(zip(_argument_names(op), args, strict=False), **kwargs)
+            with torch._C.DisableTorchFunction(), footprint.inspecting():
+                self._note_memory(op, arguments, inputs, outputs)
+                self._note_effects(op, arguments, inputs, outputs)
+                self._note_reads(op, arguments, inputs, outputs, result)
+
+    def _note_memory(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        footprint = self._footprint
+        if op is not aten.lift_fresh.default:  # its input is the tensor that `torch.tensor` has just made
+            cast_to = outputs[0].dtype if op is aten._to_copy.default else None
+            for tensor in inputs:
+                if (storage := storage_id(tensor)) not in self._created:
+                    footprint.outside.setdefault(storage, tensor)
+                    footprint.uses.setdefault(storage, []).append(cast_to)
+                    if tensor.requires_grad and not tensor._is_view():  # the walk over autograd finds a view's weight
+                        footprint.trainable[id(tensor)] = tensor
+        for tensor in _written(op, arguments):
+            if (storage := storage_id(tensor)) not in self._created:
+                footprint.written.setdefault(storage, []).append(tensor)
+        self._created.update(storage for storage in map(storage_id, outputs) if storage not in footprint.outside)
+
+    def _note_effects(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        footprint = self._footprint
+        if op.overloadpacket in _PRODUCTS:
+            footprint.product_dtypes.add(inputs[1].dtype)
+        footprint.slow_attention |= op is aten._safe_softmax.default  # only the math path has it
+        if op.overloadpacket in (aten.embedding, aten._embedding_bag) and arguments.get("sparse"):
+            footprint.obstacle = "it has sparse gradients"
+        if torch.Tag.nondeterministic_seeded in op.tags and not _has_no_dropout(op, arguments):
+            footprint.draws_random = True
+            footprint.draws_random_maps |= any(
+                tensor.dim() >= 4 and tensor.shape[2:].numel() > 1
+                for tensor in inputs[:1]
+                if "attention" not in str(op)
+            )
+            if arguments.get("generator") is not None:
+                footprint.obstacle = "it draws from a generator of its own"
+            if outputs[0].device.type != self._device_type:
+                footprint.graph_obstacle = "it draws random numbers on the host"
+
+    def _note_reads(
+        self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor], result: Any
+    ) -> None:
+        footprint = self._footprint
+        footprint.constants.note_operator(op, inputs, (*outputs, *_written(op, arguments)))
+        if any(tag in op.tags for tag in _READS_BACK) and op is not aten.index.Tensor:
+            footprint.reads_values = True
+            footprint.reads_data |= op is not READ or not footprint.constants.settles(inputs[0], result)
+        if op.overloadpacket in (aten._to_copy, aten.copy_) and len({t.device for t in inputs + outputs}) > 1:
+            footprint.reads_values = footprint.reads_data = True
+            if arguments.get("non_blocking"):  # a blocking copy is refused during capture; this one would not be
+                footprint.graph_obstacle = "it copies between host and device"
+
+
+class DtypeReadProbe(TorchFunctionMode):
+    """Counts reading a tensor's dtype as a use: code may decide its own precision by it."""
+
+    def __init__(self, footprint: Footprint) -> None:
+        super().__init__()
+        self._footprint = footprint
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name in ("dtype", "type", "to", "type_as", "element_size", "new", "new_tensor", "result_type", "float"):
+            for tensor in filter(is_ordinary, tensors_in(args)):
+                if isinstance(tensor, torch.nn.Parameter):
+                    self._footprint.uses.setdefault(storage_id(tensor), []).append(None)
+        return func(*args, **(kwargs or {}))
+
+
+@cache
+def _argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+def _written(op: Any, arguments: dict[str, Any]) -> Iterator[Tensor]:
+    for argument in op._schema.arguments:
+        declared = argument.alias_info is not None and argument.alias_info.is_write
+        # Batch norm's schemas do not declare that they update the statistics.
+        if declared or (argument.name in ("running_mean", "running_var") and arguments.get("training")):
+            yield from tensors_in(arguments.get(argument.name))
+
+
+def _has_no_dropout(op: Any, arguments: dict[str, Any]) -> bool:
+    """Attention and RNN kernels are tagged as random even when their dropout is zero."""
+    return any(name in _argument_names(op) and not arguments.get(name) for name in _DROPOUT_ARGUMENTS)

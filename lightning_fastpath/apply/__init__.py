@@ -1,1 +1,0 @@
-"""Running regions the fast way, and stepping down where that is not possible."""

@@ -1,0 +1,1 @@
+"""The timing harness behind `fastpath bench`, with its statistics and pages."""

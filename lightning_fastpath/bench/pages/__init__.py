@@ -1,0 +1,1 @@
+"""Run records as text and as HTML. They need no torch."""

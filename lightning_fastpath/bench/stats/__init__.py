@@ -1,0 +1,1 @@
+"""Statistics on run records. They need no torch."""

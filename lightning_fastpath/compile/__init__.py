@@ -1,0 +1,1 @@
+"""Builds a region's program from its rewrites and compiled blocks."""

@@ -1,0 +1,166 @@
+"""Builds programs for the regions of one run, sharing compiled code between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fastpath._compat.apex import require_apex
+from lightning_fastpath.analysis.call import Findings
+from lightning_fastpath.backends import create_compiler
+from lightning_fastpath.compile.blocks import BlockCompiler, has_own_method
+from lightning_fastpath.compile.program import Method, Program
+from lightning_fastpath.config import Options, RegionOptions
+from lightning_fastpath.core import members
+from lightning_fastpath.core.allocation import make_workspaces
+from lightning_fastpath.core.observer import storage_id
+from lightning_fastpath.core.precision import Ambient
+from lightning_fastpath.core.pytree import plain_buffers
+from lightning_fastpath.cudagraphs import graphs
+from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.partition.blocks import find_blocks, find_shell, is_best_whole
+from lightning_fastpath.records import Call
+from lightning_fastpath.rewrites import REWRITES
+from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One kind of call of one region."""
+
+    method: Method
+    label: str
+    options: RegionOptions
+    ambient: Ambient
+    findings: Findings
+    dynamic: bool  # it stands for calls of any size, and with any values in the module's attributes
+
+    @property
+    def path(self) -> str:
+        return Call(self.label, self.method.name).path
+
+    @property
+    def may_branch(self) -> bool:
+        """Whether a call can take another path than the watched one took."""
+        return self.dynamic or self.findings.footprint.reads_values
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [] if self.method.lent else list(members.parameters(self.method.module))
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those that ran."""
+        root = self.method.module
+        return [member for member in root.modules() if member is root or id(member) in self.findings.called]
+
+    @property
+    def prefers_whole(self) -> bool:
+        """Whether to try it first as one piece of compiled code."""
+        module, called = self.method.module, self.findings.called
+        if not self.dynamic or self.method.lent or not has_own_method(module, self.method.name):
+            return False
+        return not find_blocks(module, called) or is_best_whole(self.modules, called)
+
+    @cached_property
+    def state(self) -> list[Tensor]:
+        """The tensors that a call may update, each once."""
+        buffers = plain_buffers(self.method.module) if self.may_branch else ()
+        tensors = (*self.findings.state, *(each.data for each in buffers))
+        return list({(storage_id(t), t.storage_offset(), t.shape, t.stride(), t.dtype): t for t in tensors}.values())
+
+
+@dataclass(frozen=True)
+class Recipe:
+    compiler: bool = False
+    graph: bool = False
+    without: frozenset[str] = frozenset()  # rewrites
+    whole: bool = False  # compiled in one piece, even if it has blocks
+
+
+WHOLE = Recipe(compiler=True, whole=True)
+
+
+@dataclass(frozen=True)
+class Build:
+    program: Program
+    rewrites: frozenset[str]
+    declined: Mapping[str, str]
+
+
+def check_options(options: Options, device_type: str | None) -> None:
+    """Raise if the options ask for what cannot exist, on that kind of device if it is known."""
+    if options.optimizer == "apex":
+        require_apex("optimizer", device_type)
+    for each in options.region_options:
+        create_compiler(each.backend, each.backend_options)
+        if device_type and each.cuda_graphs is True and (reason := graphs.why_no_graphs(device_type)):
+            raise ConfigError(f'`cuda_graphs=True` cannot be honoured: {reason}. Use `cuda_graphs="auto"`.')
+        for rewrite in REWRITES:
+            rewrite().check(each, device_type)
+
+
+class Workshop:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        if device.type == "cuda":
+            make_workspaces(device)
+        self.memory = graphs.GraphMemory(device)
+        self.preparations = 0  # it grows with each call that is watched, learnt from or tried out
+        self._rewrites = [create() for create in REWRITES]
+        self._compilers: dict[tuple[object, ...], BlockCompiler | None] = {}
+
+    def eager(self, subject: Subject, *edits: Edit) -> Program:
+        orders = subject.findings.output_orders
+        return Program(subject.method, subject.ambient, self.device, subject.parameters, orders, edits)
+
+    def build(self, subject: Subject, recipe: Recipe) -> Build:
+        findings, method = subject.findings, subject.method
+        one_path = recipe.graph or not subject.may_branch
+        uses = [(parameter, findings.footprint.uses[storage_id(parameter)]) for parameter in findings.parameters]
+        site = Site(
+            subject.options,
+            subject.ambient,
+            subject.modules,
+            [(parameter, len(each)) for parameter, each in uses if set(each) == {subject.ambient.autocast} != {None}],
+            findings.footprint.draws_random_maps,
+            one_path,
+            recipe.graph,
+        )
+        edits: dict[str, Edit] = {}
+        declined: dict[str, str] = {}
+        for rewrite in self._rewrites:
+            if rewrite.name not in recipe.without:
+                answer = rewrite.prepare(replace(site, earlier=frozenset(edits)))
+                if isinstance(answer, Declined):
+                    declined[rewrite.name] = answer.reason
+                elif answer is not None:
+                    edits[rewrite.name] = answer
+                    declined.update(answer.declined)
+        repeated = [] if recipe.whole else find_blocks(method.module, findings.called)
+        blocks = [Method(block, "forward") for block in repeated if id(block) in findings.called]
+        holders = [Method(each, "forward") for each in find_shell(method.module, repeated, findings.called)]
+        program = Program(
+            method,
+            subject.ambient,
+            self.device,
+            findings.parameters if one_path else subject.parameters,
+            findings.output_orders,
+            list(edits.values()),
+            self._compiler(subject, edits, recipe.whole) if recipe.compiler else None,
+            [*blocks, method] if holders or not blocks else blocks,
+            holders,
+        )
+        return Build(program, frozenset(edits), declined)
+
+    def _compiler(self, subject: Subject, edits: Mapping[str, Edit], whole: bool) -> BlockCompiler | None:
+        backend, options = subject.options.backend, subject.options.backend_options
+        passes = tuple(edit.graph_pass for edit in edits.values() if edit.graph_pass)
+        settings = (passes, subject.dynamic, subject.may_branch, whole)
+        key = (backend if isinstance(backend, str) else id(backend), repr(options), *settings)
+        if key not in self._compilers:
+            compiler = create_compiler(backend, options)
+            self._compilers[key] = BlockCompiler(compiler, *settings) if compiler else None
+        return self._compilers[key]

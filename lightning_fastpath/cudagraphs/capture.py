@@ -1,0 +1,140 @@
+"""Recording a CUDA graph so that a failure leaves the process usable."""
+
+import gc
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+from lightning_fastpath.core.allocation import allocated_bytes, make_workspaces
+
+
+class Recording:
+    def __init__(self, device: torch.device, pool: Any) -> None:
+        self._device, self._pool = device, pool
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self._open = False
+
+    def cut(self) -> None:
+        """What follows goes into a new graph."""
+        self.finish()
+        self.graphs.append(torch.cuda.CUDAGraph())
+        self._open = True
+        # thread_local: the data loader's pinning thread and NCCL's watchdog keep calling CUDA meanwhile.
+        self.graphs[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
+
+    def finish(self) -> None:
+        if self._open:
+            self._open = False
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                _end(self.graphs[-1], self._device, self._pool)
+
+
+@contextmanager
+def recording(device: torch.device, pool: Any) -> Iterator[Recording]:
+    recorder = Recording(device, pool)
+    _renew_workspaces(device)
+    with torch.cuda.device(device), torch.cuda.stream(_stream(device)), _no_collection():
+        try:
+            recorder.cut()
+            # A capture must end on the thread that began it, also when it is cut inside a backward pass.
+            with _no_waiting(), torch.autograd.set_multithreading_enabled(False):
+                yield recorder
+        except BaseException:
+            with suppress(RuntimeError):
+                recorder.finish()
+            recorder.graphs.clear()  # a traceback that is kept must not keep their memory
+            raise
+        recorder.finish()
+
+
+def make_space(device: torch.device) -> int:
+    """Return cached memory to the device, since a graph's pool cannot use it. Gives the bytes still reserved."""
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+def spare_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def usable_bytes(device: torch.device) -> int:
+    """What no tensor and no other process holds."""
+    return spare_bytes(device) + torch.cuda.memory_reserved(device) - allocated_bytes(device)
+
+
+def new_pool() -> Any:
+    return torch.cuda.graph_pool_handle()
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _renew_workspaces(device: torch.device) -> None:
+    """Graphs hold the address of cuBLAS's workspace. Made in a capture, it would pin that capture's pool.
+
+    Lightning drops all workspaces around each fit, and newer torch drops the stream's whenever one of its graphs dies.
+    So they come from a pool that is never released, where only the next workspace can take their place.
+    """
+    with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
+        index, pool = torch.cuda.current_device(), _workspace_pool(device)
+        with suppress(RuntimeError):  # an allocator without pools
+            torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
+            try:
+                make_workspaces(device)
+            finally:
+                torch._C._cuda_endAllocateToPool(index, pool)
+        make_workspaces(device)
+    _stream(device).synchronize()
+
+
+@cache
+def _workspace_pool(device: torch.device) -> Any:
+    return new_pool()
+
+
+def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # CUDA has invalidated the capture, and torch has left its allocator and random generator in capture mode.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+            torch._C._cuda_releasePool(device.index, pool)
+        spare = torch.cuda.CUDAGraph()
+        spare.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=device)
+        spare.capture_end()
+        raise
+
+
+@contextmanager
+def _no_waiting() -> Iterator[None]:
+    """Make torch refuse to wait for the device. CUDA would refuse too, but by invalidating the capture."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph during a capture would invalidate it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,48 @@
+"""What a region's code is told about the device while it is captured, when the device itself cannot be asked."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lightning_fastpath.analysis.constants import READ, Place, asking_place
+from lightning_fastpath.analysis.effects import Footprint
+from lightning_fastpath.core.observer import Onlooker
+from lightning_fastpath.core.patching import swapped
+
+_BROKEN = "FastPath: a value that it took for constant has changed. Set `cuda_graphs=False`."
+
+
+@dataclass(frozen=True)
+class Answers:
+    is_capturing: bool = False
+    values: Mapping[Place, Any] = field(default_factory=dict)
+
+    def on_capturing(self) -> AbstractContextManager[None]:
+        """For the rehearsal too, so that the path of the capture is the one that was compiled and verified."""
+        return swapped([(vars(torch.cuda), "is_current_stream_capturing", lambda: self.is_capturing)])
+
+    @contextmanager
+    def on_values(self) -> Iterator[None]:
+        with _Prompter(self.values) if self.values else nullcontext():
+            yield
+
+
+def answers_to_try(footprint: Footprint) -> list[Answers]:
+    """Some libraries avoid their reads by another path in a capture. It is often slower, so eager's own goes first."""
+    as_in_eager = [] if footprint.reads_data else [Answers(values=footprint.constants.answers)]
+    return as_in_eager + [Answers(is_capturing=True)] * footprint.reads_values
+
+
+class _Prompter(Onlooker):
+    def __init__(self, values: Mapping[Place, Any]) -> None:
+        super().__init__()
+        self._values = values
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is READ and (value := self._values.get(asking_place())) is not None:
+            torch._assert_async(args[0] == value, _BROKEN)  # each replay checks it, without a wait
+            return value
+        return op(*args, **(kwargs or {}))

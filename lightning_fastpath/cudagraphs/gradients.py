@@ -1,0 +1,74 @@
+"""Hands the parameters' gradients from a graph's buffers to the user."""
+
+import sys
+from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_fastpath import kernels
+from lightning_fastpath._compat.distributed import is_distributed
+from lightning_fastpath.kernels.convert import Converter
+
+_gradient = attrgetter("grad")
+_hooks = (attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks"))
+
+
+def converter(pairs: Sequence[tuple[Tensor, Tensor]]) -> Converter:
+    """From each gradient in a graph's memory to a new one in the dtype and layout of its owner."""
+    targets = [torch.empty_like(owner, device="meta") for _, owner in pairs]
+    use_kernel = all(kernels.on_gpu(owner.device.type) for _, owner in pairs[:1])
+    return Converter([gradient for gradient, _ in pairs], targets, use_kernel)
+
+
+class GradientOutlet:
+    """In the usual case it sets ``.grad`` itself, to the same tensors as last time if nobody still holds them.
+
+    For a small model, making hundreds of tensors and passing each through autograd is a quarter of the host's work.
+    """
+
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self._parameters, self._convert = [parameter for _, parameter in pairs], converter(pairs)
+        self._buffers: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        self._idle: list[Any] = []  # their holders when only we held them
+
+    def deliver(self) -> Sequence[Tensor | None]:
+        """What autograd still has to be given for each parameter."""
+        if not self._may_set_directly():
+            return self._convert()
+        if self._copies and self._holders() == self._idle:
+            self._convert.refill(self._buffers)
+        else:
+            self.forget()
+            self._buffers = self._convert.allocate()
+            self._convert.refill(self._buffers)
+            self._copies = self._convert.results(self._buffers)
+            self._idle = self._holders()
+        for parameter, gradient in zip(self._parameters, self._copies, strict=True):
+            parameter.grad = gradient
+        return [None] * len(self._parameters)
+
+    def forget(self) -> None:
+        self._buffers, self._copies, self._idle = [], [], []
+
+    def _may_set_directly(self) -> bool:
+        return (
+            torch._C._current_graph_task_id() != -1
+            and torch.autograd._is_checkpoint_valid()  # a plain backward(), not grad() or backward(inputs=...)
+            and not is_distributed()
+            and all(map(is_, map(_gradient, self._parameters), repeat(None)))
+            and not any(any(map(hooks, self._parameters)) for hooks in _hooks)
+        )
+
+    def _holders(self) -> list[Any]:
+        """Who refers to the copies from Python, from C++ and through views, and where their memory is."""
+        return [
+            *map(sys.getrefcount, self._copies),
+            *map(Tensor._use_count, self._copies),  # type: ignore[attr-defined]
+            *map(Tensor.data_ptr, self._copies),
+            *(torch._C._storage_Use_Count(buffer.untyped_storage()._cdata) for buffer in self._buffers),
+        ]

@@ -1,0 +1,1 @@
+"""Guards: checks that the Python state which a captured call depends on is unchanged."""

@@ -1,0 +1,291 @@
+"""Finds the Python state that a call can read or write.
+
+Code reaches state by name. So the walk starts at the module and at the globals of each function that runs,
+and follows only attributes whose names occur in code that has run. Each function is announced before its
+body runs, so all that it can reach is recorded as it was before the call.
+"""
+
+import collections
+import contextvars
+import dataclasses
+import enum
+import functools
+import os
+import pickle
+import random
+import sys
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fastpath._compat.fsdp import Slot
+from lightning_fastpath.core import members
+from lightning_fastpath.core.observer import storage_id
+from lightning_fastpath.core.pytree import is_ordinary
+from lightning_fastpath.guards.guard import Guard
+from lightning_fastpath.records import join_path
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_MEMBERS}
+_ATOMS = (type(None), int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.Size)
+_LIBRARIES = frozenset({"torch", "numpy", "triton", "lightning_fastpath", *sys.stdlib_module_names})
+_NOT_STATE = frozenset({"logging", "lightning_fastpath", "builtins", "typing", "os"})
+_LISTINGS = frozenset({"children", "named_children", "modules", "named_modules", "get_submodule", "_modules"})
+_ANY_MEMBER = object()
+_MAX_ENTRIES = 10_000
+_MAX_ARRAY_BYTES = 1 << 16
+
+
+def is_library(module_name: Any) -> bool:
+    """Whether code from this Python module is trusted to keep no state that bears on a result."""
+    return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
+
+
+def structure_guard(module: nn.Module, sharded: bool) -> Guard:
+    """Guards a module's members, modes and hooks, and none of its other attributes."""
+    guard = Guard()
+    for path, member in module.named_modules():
+        attributes = vars(member)
+        guard.add_entry(attributes, "training", path)
+        tables = ("_buffers", "_modules") if sharded else _MEMBERS
+        for name in (*HOOKS, *tables):
+            guard.add_length(attributes[name], f"{path}.{name}")
+        for name in tables:
+            for key in attributes[name]:
+                guard.add_entry(attributes[name], key, path)
+    for path, parameter in () if sharded else members.named_parameters(module):
+        guard.add_tensor(parameter, path)
+    return guard
+
+
+class Reach:
+    def __init__(self, lent: Sequence[Slot]) -> None:
+        self.guard = Guard()
+        self.generators = Guard()  # a call must not advance them, but they may move between calls
+        self.unnamed = Guard()
+        self.obstacle: str | None = None
+        self.graph_obstacle: str | None = None
+        self.loose_parameters: dict[int, str] = {}  # those that are also held outside `_parameters`
+        self.derived_tensors: dict[int, str] = {}  # by storage: those with an autograd history
+        self.storages: set[int] = set()  # of all guarded tensors
+        self._lent = {(id(holder), name) for holder, name in lent}  # inputs, not state
+        self._lenders = {id(holder) for holder, _ in lent}
+        self._names: set[Any] = {"forward"}
+        self._waiting: dict[Any, list[Callable[[], None]]] = collections.defaultdict(list)
+        self._seen: dict[int, Any] = {}
+        self._queue: list[tuple[Any, str]] = []
+
+    def add_root(self, value: Any, label: str) -> None:
+        self._queue.append((value, label))
+        self._drain()
+
+    def add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        self._note_code(code, namespace)
+        self._drain()
+
+    def add_member(self, member: nn.Module | Tensor) -> None:
+        """A module or tensor that the call has used. If no name led to it, names are no guide to the members."""
+        if id(member) not in self._seen:
+            self._note_name(_ANY_MEMBER)
+            self._drain()
+
+    def add_environment_variable(self, name: str) -> None:
+        if ("environ", name) not in self._names:
+            self._names.add(("environ", name))
+            self.guard.add_reader(functools.partial(os.environ.get, name), f"the environment variable {name}")
+
+    def _note_name(self, name: Any) -> None:
+        self._names.add(name)
+        for follow in self._waiting.pop(name, ()):
+            follow()
+
+    def _note_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        if id(code) in self._seen:
+            return
+        self._seen[id(code)] = code
+        strings = (constant for constant in code.co_consts if isinstance(constant, str))  # for getattr
+        for name in (code.co_name, *code.co_names, *strings):
+            self._note_name(name)
+        if not _LISTINGS.isdisjoint(code.co_names):
+            self._note_name(_ANY_MEMBER)
+        for name in code.co_names:
+            if name in namespace:
+                self._follow(namespace, name, namespace.get("__name__", ""))
+
+    def _drain(self) -> None:
+        while self._queue:
+            value, label = self._queue.pop()
+            if isinstance(value, nn.Parameter):
+                self.loose_parameters[id(value)] = label
+            self._visit(value, label)
+
+    def _when_named(self, name: Any, follow: Callable[[], None]) -> None:
+        if name in self._names:
+            follow()
+        else:
+            self._waiting[name].append(follow)
+
+    def _follow(self, holder: dict[Any, Any], key: Any, label: str) -> None:
+        self.guard.add_entry(holder, key, label)
+        self._queue.append((dict.get(holder, key), join_path(label, str(key))))
+
+    def _read(self, read: Callable[[], Any], label: str) -> None:
+        self.guard.add_reader(read, label)
+        self._queue.append((read(), label))
+
+    def _visit(self, value: Any, label: str) -> None:
+        if isinstance(value, _ATOMS) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            if is_ordinary(value):
+                self.guard.add_tensor(value, label)
+                self.storages.add(storage_id(value))
+                if value.grad_fn is not None:
+                    self.derived_tensors[storage_id(value)] = label
+        elif isinstance(value, types.ModuleType):
+            if not is_library(value.__name__):
+                for name in list(vars(value)):
+                    self._when_named(name, functools.partial(self._follow, vars(value), name, value.__name__))
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif not self._visit_callable(value, label) and not self._visit_native(value, label):
+            self._visit_container(value, label)
+            self._visit_instance(value, label)
+
+    def _visit_class(self, cls: type) -> None:
+        for base in cls.__mro__[1:]:
+            self._queue.append((base, ""))
+        if is_library(cls.__module__):
+            return
+        for name in list(vars(cls)):
+            label = f"{cls.__name__}.{name}"
+            if name.startswith("__") and name.endswith("__"):  # nobody sets these while training
+                self._when_named(name, functools.partial(self._queue.append, (vars(cls)[name], label)))
+            else:
+                self._when_named(name, functools.partial(self._read, functools.partial(vars(cls).get, name), label))
+        backward = getattr(vars(cls).get("backward"), "__func__", None)
+        if issubclass(cls, torch.autograd.Function) and isinstance(backward, types.FunctionType):
+            self._note_code(backward.__code__, backward.__globals__)  # it runs after the call, but is replayed too
+
+    def _visit_callable(self, value: Any, label: str) -> bool:
+        if type(value) is types.FunctionType:
+            parts: list[Any] = [value.__defaults__, value.__kwdefaults__]
+            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                if is_library(value.__globals__.get("__name__")):  # a decorator: only what it wraps matters
+                    parts.append(_contents(cell) if isinstance(_contents(cell), types.FunctionType) else None)
+                elif name != "__class__":
+                    self._read(functools.partial(_contents, cell), f"{label}.{name}")
+            parts.append(vars(value) or None)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType | staticmethod | classmethod):
+            parts = [getattr(value, "__self__", None), getattr(value, "__func__", None)]
+        elif isinstance(value, functools.partial):
+            parts = [value.func, value.args, value.keywords]
+        elif isinstance(value, property):
+            parts = [value.fget]
+        else:
+            return False
+        self._queue.extend((part, label) for part in parts)
+        return True
+
+    def _visit_native(self, value: Any, label: str) -> bool:
+        """State that lives in C, out of reach of a walk over attributes."""
+        numpy = sys.modules.get("numpy")
+        if isinstance(value, weakref.ref):
+            self._queue.append((value(), label))
+        elif isinstance(value, contextvars.ContextVar):
+            self._read(functools.partial(value.get, None), label)
+        elif isinstance(value, random.Random) or (
+            numpy and isinstance(value, numpy.random.Generator | numpy.random.RandomState)
+        ):
+            if isinstance(value, random.SystemRandom):
+                self.obstacle = f"it draws from {label}"
+            else:
+                self.generators.add_reader(functools.partial(pickle.dumps, value), label)
+        elif numpy and isinstance(value, numpy.ndarray):
+            if value.nbytes <= _MAX_ARRAY_BYTES:
+                self.guard.add_reader(value.tobytes, label)
+            else:
+                self.graph_obstacle = f"it reads the array {label}, which is too large to watch"
+        elif hasattr(type(value), "__next__") and is_library(type(value).__module__):
+            self.obstacle = f"it uses the iterator or file {label}"
+        else:
+            return False
+        return True
+
+    def _visit_container(self, value: Any, label: str) -> None:
+        if not isinstance(value, dict | list | tuple | set | frozenset | collections.deque):
+            return
+        if not isinstance(value, tuple | frozenset):
+            self.guard.add_length(value, label)
+        if len(value) > _MAX_ENTRIES:
+            self.graph_obstacle = f"it reads {label}, which is too large to watch"
+        elif isinstance(value, dict):
+            for key in list(dict.keys(value)):
+                self._follow(value, key, label)
+        else:
+            if value and not isinstance(value, tuple | frozenset):
+                self.guard.add_reader(functools.partial(tuple, value), label)
+            self._queue.extend((entry, label) for entry in value)
+
+    def _visit_instance(self, value: Any, label: str) -> None:
+        cls = type(value)
+        if str(cls.__module__).partition(".")[0] in _NOT_STATE or cls is dataclasses.Field:  # it describes a class
+            return
+        self._queue.append((cls, label))
+        for base in cls.__mro__:
+            for name, slot in vars(base).items():
+                if isinstance(slot, types.MemberDescriptorType) and "__slots__" in vars(base):
+                    read = functools.partial(getattr, value, name, None)
+                    self._when_named(name, functools.partial(self._read, read, join_path(label, name)))
+        try:
+            attributes = object.__getattribute__(value, "__dict__")
+        except (AttributeError, TypeError):
+            attributes = getattr(value, "__dict__", None)  # thread-local objects and proxies
+        if not isinstance(attributes, dict) or attributes is value:
+            return
+        is_module = isinstance(value, nn.Module)
+        if id(attributes) not in self._lenders:
+            self.guard.add_length(attributes, label)
+        for name, attribute in list(attributes.items()):
+            if is_module and name in HOOKS:
+                self.guard.add_length(attribute, f"{label}.{name}")
+            elif is_module and name in _MEMBERS:
+                self._visit_members(attribute, label, by_name=name == "_modules" and not is_library(cls.__module__))
+            elif not (is_module and name in _BOOKKEEPING) and (id(attributes), name) not in self._lent:
+                # Every attribute is guarded, since getattr can compute a name. Only named ones are followed.
+                self.guard.add_entry(attributes, name, label)
+                follow = functools.partial(self._queue.append, (attribute, join_path(label, str(name))))
+                if is_module and is_library(cls.__module__):  # torch's own code is not scanned for names
+                    follow()
+                elif not isinstance(attribute, _ATOMS):
+                    self._when_named(name, follow)
+                    if type(attribute) in (list, dict, collections.deque):
+                        self.unnamed.add_length(attribute, join_path(label, str(name)))
+
+    def _visit_members(self, table: dict[str, Any], label: str, by_name: bool) -> None:
+        self._seen[id(table)] = table
+        if id(table) not in self._lenders:
+            self.guard.add_length(table, label)
+        for name, member in table.items():
+            if (id(table), name) in self._lent:
+                continue
+            self.guard.add_entry(table, name, label)
+            if by_name:  # a part that the call never names, such as a decoder, is not worth guarding
+                follow = functools.partial(self._queue.append, (member, join_path(label, name)))
+                for cue in (name, _ANY_MEMBER):
+                    self._when_named(cue, follow)
+            else:
+                self._visit(member, join_path(label, name))
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None

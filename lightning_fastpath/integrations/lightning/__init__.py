@@ -1,0 +1,1 @@
+"""What the plugin needs of Lightning's Trainer."""

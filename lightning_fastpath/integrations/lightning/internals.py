@@ -1,0 +1,148 @@
+"""Every private name of Lightning that the package uses, but the entry point's one. Checked against 2.4 to 2.6."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from lightning_fastpath.core.patching import Interceptor, swapped
+from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.integrations.lightning.discovery import ensure_entry_point
+from lightning_fastpath.integrations.lightning.namespaces import NAMESPACES
+
+ensure_entry_point()
+
+
+class PluginStandIn:
+    """Passes as a layer sync until the Trainer is built, and is then moved to its callbacks."""
+
+
+class StrategyStandIn:
+    """Passes as a strategy until the Trainer is built, and then becomes the one that Lightning would have chosen."""
+
+    def __init__(self, fastpath: Any) -> None:
+        self.fastpath = fastpath
+        # On the instance, so that they are gone once it is a real strategy.
+        self._accelerator = self._precision_plugin = self._checkpoint_io = None
+        vars(self).update(launcher=None, _configure_launcher=lambda: None)
+
+
+def adopt_trainer_under_construction() -> None:
+    """Called from inside ``Trainer.__init__``, the only place that still knows the user's ``sync_batchnorm``."""
+    frame = inspect.currentframe()
+    constructors = {inspect.unwrap(namespace.Trainer.__init__).__code__: namespace for namespace in NAMESPACES}
+    while frame is not None and frame.f_code not in constructors:
+        frame = frame.f_back
+    if frame is None:
+        return
+    trainer, namespace = frame.f_locals["self"], constructors[frame.f_code]
+    connector = trainer._accelerator_connector
+    plugins = []
+    if isinstance(connector._layer_sync, PluginStandIn):
+        plugins.append(connector._layer_sync)
+        connector._layer_sync = namespace.plugins.TorchSyncBatchNorm() if frame.f_locals["sync_batchnorm"] else None
+        if hasattr(connector.strategy, "_layer_sync"):
+            connector.strategy._layer_sync = connector._layer_sync
+    if isinstance(connector.strategy, StrategyStandIn):
+        plugins.append(connector.strategy.fastpath)
+        if not isinstance(connector.strategy, _real_strategies(namespace)):
+            _become_default_strategy(connector)
+    given = [callback for callback in trainer.callbacks if isinstance(callback, PluginStandIn)]
+    if len(set(map(id, plugins + given))) > 1:
+        raise ConfigError("This Trainer has two FastPaths. Keep one, in `plugins`, `callbacks` or `strategy`.")
+    if plugins and not given:
+        _add_callback(trainer._callback_connector, plugins[0])
+
+
+def _real_strategies(namespace: ModuleType) -> tuple[type, ...]:
+    return namespace.strategies.SingleDeviceStrategy, namespace.strategies.ParallelStrategy
+
+
+def _become_default_strategy(connector: Any) -> None:
+    stand_in = connector.strategy
+    connector._strategy_flag = connector._choose_strategy()
+    connector._init_strategy()
+    classes: list[type] = [type(connector.strategy), type(stand_in)]
+    stand_in.__class__ = _combined(*classes)
+    stand_in.__dict__ = {**vars(connector.strategy), "fastpath": stand_in.fastpath}
+    connector.strategy = stand_in
+    connector._lazy_init_strategy()
+
+
+@cache
+def _combined(strategy: type, shell: type) -> type:
+    def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return _new_combined, (strategy, shell), vars(self)
+
+    return type(shell.__name__, (shell, strategy), {"__reduce_ex__": reduce, "__module__": shell.__module__})
+
+
+def _new_combined(strategy: type, shell: type) -> Any:
+    return object.__new__(_combined(strategy, shell))
+
+
+def _add_callback(connector: Any, callback: Any) -> None:
+    """A factory's result would be appended to the user's own list, and leak into the next Trainer that gets it."""
+
+    def reorder(callbacks: list[Any]) -> list[Any]:
+        del connector._reorder_callbacks
+        return connector._reorder_callbacks([*callbacks, callback])
+
+    connector._reorder_callbacks = reorder
+
+
+def unsupported_engine(trainer: Any) -> str | None:
+    """Why the model's parameters cannot be handled, if they cannot."""
+    strategy = trainer.strategy
+    if getattr(trainer.lightning_module, "_compiler_ctx", None):
+        return "the user has compiled the whole LightningModule"
+    config = getattr(trainer.lightning_module, "cfg", None)
+    if isinstance(config, Mapping) and isinstance(step := config.get("capture_cudagraph_iters"), int) and step >= 0:
+        return "NeMo captures the whole step itself. Set model.capture_cudagraph_iters=-1 to leave that to FastPath"
+    for kinds in (namespace.strategies for namespace in NAMESPACES):
+        if isinstance(strategy, kinds.FSDPStrategy):
+            flattened = any(vars(each).get("_fsdp_use_orig_params") is False for each in strategy.model.modules())
+            return "FSDP has replaced the parameters, because use_orig_params is False" if flattened else None
+        known = isinstance(strategy, kinds.SingleDeviceStrategy | kinds.DDPStrategy | kinds.ModelParallelStrategy)
+        if known and not isinstance(strategy, kinds.DeepSpeedStrategy):
+            return None
+    return f"{type(strategy).__name__} is not one of the supported engines: one device, DDP, FSDP and FSDP2"
+
+
+def has_stock_precision(trainer: Any) -> bool:
+    stock = (kind for each in NAMESPACES for kind in (each.plugins.Precision, each.plugins.MixedPrecision))
+    return type(trainer.precision_plugin) in stock
+
+
+def clipping_interceptor(precision_plugin: Any, handler: Callable[..., None]) -> Interceptor:
+    """For the last thing before every update: (module, optimizer, limit, gradient_clip_algorithm)."""
+    return Interceptor(precision_plugin, "_clip_gradients", handler)
+
+
+def logging_step(trainer: Any) -> int:
+    """The step under which Lightning logs this batch. ``global_step`` is ahead, and doubles with two optimizers."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def step_is_complete(trainer: Any) -> bool:
+    return not trainer.fit_loop._should_accumulate()
+
+
+def data_parallel_size(trainer: Any) -> int:
+    """The ranks that get batches of their own. Under tensor parallelism several share one."""
+    sampler = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+    return int(sampler.get("num_replicas") or trainer.world_size)
+
+
+def calling_before_fetch(trainer: Any, notify: Callable[[], None]) -> AbstractContextManager[None]:
+    """No hook lies before the data loader. The loop hands this method to its fetcher at the start of each epoch."""
+    loop = trainer.fit_loop.epoch_loop
+    original = loop._on_before_fetch
+
+    def before_fetch() -> None:
+        notify()
+        original()
+
+    return swapped([(vars(loop), "_on_before_fetch", before_fetch)])

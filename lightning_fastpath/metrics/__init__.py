@@ -1,0 +1,1 @@
+"""Step times, throughput, FLOPs and the environment that they were measured in."""

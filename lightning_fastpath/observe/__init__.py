@@ -1,1 +1,0 @@
-"""Learning what a step does from its real, eager calls."""

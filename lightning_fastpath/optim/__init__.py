@@ -1,0 +1,1 @@
+"""The user's own optimizer, on fused kernels."""

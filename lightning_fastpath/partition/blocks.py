@@ -1,0 +1,82 @@
+"""Which parts of a region are compiled."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import nn
+
+from lightning_fastpath.core.members import has_forward
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_LARGE_MAP = 1 << 20
+_SMALL_STACK = 64  # layers with weights
+LARGE_HEAD = 1 << 22
+MAX_LAYERS_WHOLE = 300
+_SMALL_OUTPUT = 1 << 23  # a GPU computes so many elements in about the time of a launch
+
+
+def is_best_whole(modules: Sequence[nn.Module], output_sizes: Mapping[int, int]) -> bool:
+    """Without a graph, small layers wait for the host, and entering a compiled block costs as much as thirty launches.
+
+    ``modules`` are those that ran. Compile time grows with their number, so a deep model still goes by blocks.
+    """
+    sizes = [output_sizes.get(id(module), 0) for module in modules if any(module._parameters)]
+    return len(sizes) <= MAX_LAYERS_WHOLE and sum(sizes) <= _SMALL_OUTPUT * len(sizes)
+
+
+def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.Module]:
+    """The modules to compile one by one. Empty if nothing repeats, and the region is best compiled whole.
+
+    ``output_sizes`` has the number of elements that each module returned, by its id.
+    """
+    layers: dict[int, int] = {}
+    repeats: dict[int, bool] = {}
+
+    def survey(current: nn.Module) -> None:
+        children = list(current.children())
+        for child in children:
+            if id(child) not in layers:
+                survey(child)
+        layers[id(current)] = any(current._parameters) + sum(layers[id(child)] for child in children)
+        kinds = Counter(type(child) for child in children if layers[id(child)] > 1)
+        repeats[id(current)] = any(repeats[id(child)] for child in children) or (
+            isinstance(current, _CONTAINERS) and any(count > 1 for count in kinds.values())
+        )
+
+    def collect(current: nn.Module) -> Iterator[nn.Module]:
+        if repeats[id(current)] and layers[id(current)] <= _SMALL_STACK and _joins_its_layers(current):
+            yield current
+        elif repeats[id(current)] or not has_forward(current):
+            for child in current.children():
+                yield from collect(child)
+        elif layers[id(current)] > 1 or _is_large_convolution(current, output_sizes):
+            yield current
+
+    survey(module)
+    return list(dict.fromkeys(collect(module))) if repeats[id(module)] else []
+
+
+def find_shell(module: nn.Module, blocks: Sequence[nn.Module], output_sizes: Mapping[int, int]) -> list[nn.Module]:
+    """The children that hold the blocks, if the module's own code around them is worth compiling. Otherwise empty.
+
+    It is where it calls a layer with a large output, as a language model's head is, with the loss after it.
+    """
+    compiled, children = set(blocks), {child for child in module.children() if id(child) in output_sizes}
+    if not any(type(child) is nn.Linear and output_sizes[id(child)] >= LARGE_HEAD for child in children):
+        return []
+    holders = [
+        child for child in module.children() if child not in compiled and not compiled.isdisjoint(child.modules())
+    ]
+    return holders if children.issuperset(holders) else []
+
+
+def _joins_its_layers(module: nn.Module) -> bool:
+    """It repeats bare lists of layers, so the sums between them are its own code, and would be left to eager."""
+    units = [unit for child in module.children() if not has_forward(child) for unit in child.children()]
+    return has_forward(module) and len(units) > 1 and not any(map(has_forward, units))
+
+
+def _is_large_convolution(module: nn.Module, output_sizes: Mapping[int, int]) -> bool:
+    """Worth compiling alone: eager pads its input and adds its bias at a fraction of the memory's speed."""
+    convolves = any(isinstance(member, nn.Conv2d | nn.Conv3d) for member in module.modules())
+    return convolves and output_sizes.get(id(module), 0) >= _LARGE_MAP

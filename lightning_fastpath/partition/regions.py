@@ -1,0 +1,164 @@
+"""Which calls become regions."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from lightning_fastpath._compat.fsdp import holds_units, named_children, submodule
+from lightning_fastpath.config import Options, RegionOptions
+from lightning_fastpath.core import members
+from lightning_fastpath.partition.paths import Paths, parents
+from lightning_fastpath.records import Call, Decision, join_path
+
+_LOOSE_LAYERS = 3  # a root `forward` that calls so many bare layers is better kept in one piece
+_MAX_LAYER_REGIONS = 8  # regions of one layer cost more than they save once there are many
+
+
+@dataclass(frozen=True)
+class PlannedRegion:
+    call: Call
+    options: RegionOptions
+    expected: bool = True  # False: not called so far, and worth a mention only if it is
+
+
+@dataclass(frozen=True)
+class Plan:
+    regions: tuple[PlannedRegion, ...]
+    skipped: tuple[Decision, ...]
+
+
+def make_plan(
+    root: nn.Module, observed: Sequence[Call], options: Options, leave: Iterable[Decision], keep_root: bool
+) -> Plan:
+    """``leave`` names more modules to leave untouched. ``keep_root`` prefers the root's call to its children."""
+    skipped, paths = [*leave], Paths(root)
+    for pattern in options.exclude:
+        skipped += [Decision(call.path, "everything", "excluded") for call in paths.resolve(pattern, "exclude")]
+    untouched = _Untouched(paths, {decision.path for decision in skipped})
+
+    wanted: list[PlannedRegion] = []
+    if options.regions is None:
+        outermost = [kept for call in observed for kept in ([call] if keep_root else _beneath_root(call))]
+        wanted += [PlannedRegion(call, options.defaults) for call in outermost]
+        wanted += [PlannedRegion(call, options.defaults, False) for call in _uncalled(root, outermost)]
+    else:
+        matching = _outermost_calls(observed)
+        for rule in options.regions:
+            for target in paths.resolve(rule.pattern, "regions"):
+                calls = matching.get(target) or _entry_points(root, target)
+                wanted += [PlannedRegion(call, rule.options) for call in calls]
+                if not calls:
+                    skipped.append(Decision(target.path, "everything", "it has no parameters"))
+
+    regions: dict[Call, PlannedRegion] = {}
+    for region in wanted:
+        for call in _around(root, region.call, untouched, skipped):
+            regions.setdefault(call, PlannedRegion(call, region.options, region.expected))
+    return Plan(tuple(regions.values()), tuple(dict.fromkeys(skipped)))
+
+
+def worthwhile_parts(root: nn.Module, call: Call, skipped: list[Decision]) -> list[Call]:
+    """The inner calls, less the single layers if those are many."""
+    calls = _inner_calls(root, call)
+    layers = dict.fromkeys(inner for inner in calls if not submodule(root, inner.module_path)._modules)
+    if len(layers) <= _MAX_LAYER_REGIONS:
+        return calls
+    skipped += [Decision(layer.path, "everything", "one layer is not worth a region") for layer in layers]
+    return [inner for inner in calls if inner not in layers]
+
+
+def _inner_calls(root: nn.Module, call: Call) -> list[Call]:
+    """The calls that stand in for ``call`` when it cannot be a region as a whole."""
+    if call.children:
+        return list(call.children)
+    children = named_children(submodule(root, call.module_path))
+    return [inner for name, _ in children for inner in _entry_points(root, Call(join_path(call.module_path, name)))]
+
+
+def _beneath_root(call: Call) -> Sequence[Call]:
+    if call.module_path or not call.children or sum(not child.children for child in call.children) >= _LOOSE_LAYERS:
+        return [call]
+    return call.children
+
+
+def _entry_points(root: nn.Module, call: Call) -> list[Call]:
+    """``call`` itself, or the members of a container that has no ``forward``."""
+    module = submodule(root, call.module_path)
+    if not members.has_parameters(module):
+        return []
+    return [call] if call.method != "forward" or members.has_forward(module) else _inner_calls(root, call)
+
+
+def _uncalled(root: nn.Module, calls: Sequence[Call]) -> Iterator[Call]:
+    """Parts that the step may start to use later, such as a discriminator."""
+    called = {call.module_path for call in calls}
+    holders = {"", *(parent for path in called for parent in parents(path))} - called
+
+    def search(path: str) -> Iterator[Call]:
+        if path in holders:
+            for name, _ in named_children(submodule(root, path)):
+                yield from search(join_path(path, name))
+        elif path not in called:
+            yield from _entry_points(root, Call(path))
+
+    return search("")
+
+
+def _outermost_calls(observed: Sequence[Call]) -> dict[Call, list[Call]]:
+    """By the method or module that an option could name. A module stands for all calls into it and its parts."""
+    found = defaultdict(list)
+
+    def visit(call: Call, taken: set[Call]) -> None:
+        modules = filter(None, (call.module_path, *parents(call.module_path)))
+        targets = {call, *map(Call, modules)}
+        for target in targets - taken:
+            found[target].append(call)
+        for child in call.children:
+            visit(child, taken | targets)
+
+    for call in observed:
+        visit(call, set())
+    return found
+
+
+class _Untouched:
+    def __init__(self, paths: Paths, untouched: Collection[str]) -> None:
+        self._untouched = untouched
+        self._first_part: dict[str, str] = {}  # by each module that holds one
+        self._first_unobserved_part: dict[str, str] = {}  # calls into a module without parameters are not observed
+        for path in sorted(untouched):
+            for holder in ("", *parents(path)) if path else ():
+                self._first_part.setdefault(holder, path)
+                if path in paths.modules and not members.has_parameters(paths.modules[path]):
+                    self._first_unobserved_part.setdefault(holder, path)
+
+    def covering(self, call: Call) -> list[str]:
+        return [path for path in (call.path, *parents(call.path)) if path in self._untouched]
+
+    def entered_by(self, call: Call) -> Iterator[str]:
+        """Some of the untouched paths that the call may enter, if there are any."""
+        shows_its_parts = call.children and (call.method != "forward" or not call.module_path)
+        if part := (self._first_unobserved_part if shows_its_parts else self._first_part).get(call.module_path):
+            yield part
+        for child in call.children:
+            yield from self.covering(child)
+            yield from self.entered_by(child)
+
+
+def _around(root: nn.Module, call: Call, untouched: _Untouched, skipped: list[Decision]) -> Iterator[Call]:
+    """``call``, or the calls inside it that leave out the untouched paths and FSDP's communication."""
+    if untouched.covering(call):
+        return
+    inside = min(untouched.entered_by(call), default=None)
+    if inside is not None:
+        reason, parts = f"{inside} is left untouched, so the other parts run one by one", _inner_calls(root, call)
+    elif holds_units(submodule(root, call.module_path)):
+        reason, parts = "FSDP gathers its parts one by one", worthwhile_parts(root, call, skipped)
+    else:
+        yield call
+        return
+    skipped.append(Decision(call.path, "one region", reason))
+    for inner in parts:
+        yield from _around(root, inner, untouched, skipped)

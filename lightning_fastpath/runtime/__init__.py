@@ -1,0 +1,1 @@
+"""Dispatches each call of a region to a cache entry, and prepares and runs that entry."""

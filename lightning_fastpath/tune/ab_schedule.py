@@ -1,0 +1,89 @@
+"""Decides by the user's own steps which of the things applied are worth keeping.
+
+Two setups take turns for a few steps each. The functions here are generators: each yields the parts to switch off
+for a turn, and is sent that turn's step times.
+"""
+
+import statistics
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+
+from lightning_fastpath.metrics.timing import StepTime
+
+TIMED_STEPS = 4  # of a turn. One more goes before them, in which graphs are captured again
+_ROUNDS = 4
+_CLEAR = 1.25  # a lead that needs no second round
+_TIE = 1.03
+_UNEVEN_TIE = 1.1
+
+Parts = frozenset[str]
+
+
+@dataclass
+class Heat:
+    """One setup against another. The loader's time is left out, since it would hide any difference."""
+
+    ratios: list[float] = field(default_factory=list)  # the second's time over the first's, in each round
+    is_clear: bool = False
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+    @property
+    def first_wins(self) -> bool:
+        return self.ratio >= _TIE and sum(ratio <= 1 for ratio in self.ratios) <= len(self.ratios) // _ROUNDS
+
+    @property
+    def second_wins(self) -> bool:
+        return Heat([1 / ratio for ratio in self.ratios]).first_wins
+
+    @property
+    def second_always_wins(self) -> bool:
+        return max(self.ratios) < 1 and self.ratio <= 1 / _UNEVEN_TIE
+
+
+@dataclass(frozen=True)
+class Verdict:
+    against_eager: Heat  # with everything on
+    dropped: dict[str, float]  # each with the step's speed with it, over that without it
+
+
+def race(
+    droppable: Sequence[str], named: Parts, in_step: bool, uneven: bool = False
+) -> Generator[Parts, list[StepTime], Verdict]:
+    """``in_step`` keeps to a schedule that no time can change, so that all ranks run the same setup at once.
+
+    ``uneven`` steps differ in size, which hides all but a large difference. Only a loss in every round then counts.
+    """
+    nothing: Parts = frozenset()
+    whole = yield from _heat(nothing, named.union(droppable), may_stop=not (in_step or uneven))
+    if uneven:
+        return Verdict(whole, dict.fromkeys(droppable if whole.second_always_wins else (), whole.ratio))
+    lost = dict.fromkeys(() if whole.first_wins else droppable, whole.ratio)
+    if in_step or (whole.is_clear and whole.first_wins) or len(droppable) + len(named) < 2:
+        return Verdict(whole, lost)
+    for part in droppable:
+        off = frozenset(lost) - {part}
+        heat = yield from _heat(off, off | {part}, may_stop=True)
+        # Where the whole has won, it may have done so by many gains that are each too small to see.
+        if heat.second_wins or not (heat.first_wins or whole.first_wins):
+            lost[part] = heat.ratio
+        else:
+            lost.pop(part, None)
+    return Verdict(whole, lost)
+
+
+def _heat(first: Parts, second: Parts, may_stop: bool) -> Generator[Parts, list[StepTime], Heat]:
+    heat = Heat()
+    for round_ in range(_ROUNDS):
+        times = {}
+        for off in (second, first) if round_ % 2 else (first, second):  # so that a drift favours neither
+            times[off] = [max(step.milliseconds - step.data_wait_milliseconds, 1e-6) for step in (yield off)]
+        ours, theirs = times[first], times[second]
+        heat.ratios.append(statistics.median(theirs) / statistics.median(ours))
+        apart = max(ours) < min(theirs) or max(theirs) < min(ours)
+        if may_stop and apart and (min(heat.ratios) >= _CLEAR or max(heat.ratios) <= 1 / _CLEAR):
+            heat.is_clear = True
+            break
+    return heat

@@ -1,0 +1,1 @@
+"""Compares a program with eager on the user's batch."""
