@@ -17,7 +17,7 @@ from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.partition.paths import Paths
 from lightning_fastpath.report import Report
 from lightning_fastpath.runtime.engine import Engine, check_model
-from lightning_fastpath.tune import check_files, create_advisor
+from lightning_fastpath.tune import check_files, create_policy
 
 __all__ = ["accelerate", "report"]
 
@@ -70,8 +70,8 @@ class _Accelerated:
 
     def _new_engine(self, device: torch.device) -> Engine:
         # Nothing tells when the user's loop ends, so a thread count could never be put back.
-        advisor = create_advisor(self._module, self._options, device, Path(), sets_threads=False)
-        return Engine(self._module, self._options, device, advisor, self._methods)
+        tuning = create_policy(self._module, self._options, device, Path(), sets_threads=False)
+        return Engine(self._module, self._options, device, tuning, self._methods)
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if (device := _device(self._module)) != self._device:

@@ -1,26 +1,7 @@
-"""Plain data that passes between the layers."""
+"""The rows of a report. Users' pickles name this module, so it stays where it is."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
-
-
-def join_path(*parts: str) -> str:
-    return ".".join(part for part in parts if part)
-
-
-@dataclass(frozen=True)
-class Call:
-    """A call of a sub-module's method, with the calls into other sub-modules that it made."""
-
-    module_path: str
-    method: str = "forward"
-    children: tuple["Call", ...] = field(default=(), compare=False)
-
-    @property
-    def path(self) -> str:
-        if self.method == "forward" and self.module_path:
-            return self.module_path
-        return join_path(self.module_path, self.method)
 
 
 @dataclass(frozen=True)

@@ -35,12 +35,12 @@ def quiet_and_tidy(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def racing_only_on_request(request, monkeypatch):
+def ab_test_only_on_request(request, monkeypatch):
     """The race against eager depends on the time, so only a test that controls the clock, or asks, has one."""
-    from tests.training import skip_the_race
+    from tests.training import skip_the_ab_test
 
     if "clock" not in request.fixturenames and not request.node.get_closest_marker("races"):
-        skip_the_race(monkeypatch)
+        skip_the_ab_test(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

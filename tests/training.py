@@ -15,7 +15,7 @@ from lightning_fastpath import FastPath
 from lightning_fastpath.cudagraphs import graphs, stages
 from lightning_fastpath.errors import FastPathWarning
 from lightning_fastpath.integrations.lightning import ab_test
-from lightning_fastpath.integrations.lightning.ab_test import Referee
+from lightning_fastpath.integrations.lightning.ab_test import ABTest
 from lightning_fastpath.rewrites import channels_last
 from tests import simulated_graphs
 
@@ -41,8 +41,8 @@ def prepare_target(name, monkeypatch):
     return Target("cuda" if name.startswith("cuda") else "cpu", graphs=name != "cpu")
 
 
-def skip_the_race(monkeypatch):
-    monkeypatch.setattr(Referee, "_start", lambda self: setattr(self, "_stage", ab_test._STEADY))
+def skip_the_ab_test(monkeypatch):
+    monkeypatch.setattr(ABTest, "_start", lambda self: setattr(self, "_stage", ab_test._STEADY))
 
 
 def skip_the_interpreted_layout_kernel(monkeypatch):

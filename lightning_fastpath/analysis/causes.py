@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lightning_fastpath.analysis.effects import Footprint
+from lightning_fastpath.analysis.effects import OpEffects
 from lightning_fastpath.core.precision import dtype_name
 
 Cause = tuple[str, str]
@@ -35,9 +35,9 @@ def _has_gaps(tensor: Tensor) -> bool:
     return span > tensor.numel() > 0
 
 
-def causes_in(footprint: Footprint, expects_16_bits: bool) -> Iterator[Cause]:
-    if footprint.slow_attention:
+def causes_in(effects: OpEffects, expects_16_bits: bool) -> Iterator[Cause]:
+    if effects.slow_attention:
         usual = "its dtype, mask, dropout or head width suits no fused kernel, or those are switched off"
         yield "slow attention", f"scaled_dot_product_attention fell to its math path: {usual}"
-    if expects_16_bits and torch.float32 in footprint.product_dtypes:
+    if expects_16_bits and torch.float32 in effects.matmul_dtypes:
         yield "fp32", 'products or convolutions run in fp32. Use precision="bf16-mixed", and leave autocast on here'

@@ -12,27 +12,27 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from lightning_fastpath.analysis.constants import READ, Constants
-from lightning_fastpath.core.observer import Onlooker, storage_id, tensors_in
+from lightning_fastpath.core.observer import ObserverMode, storage_id, tensors_in
 from lightning_fastpath.core.pytree import is_ordinary
 from lightning_fastpath.errors import summarize
 
 Copies = list[tuple[Tensor, Tensor]]
 
 aten = torch.ops.aten
-_PRODUCTS = {aten.convolution, aten._convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
+_MATMULS = {aten.convolution, aten._convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
 _READS_BACK = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
 
 @dataclass
-class Footprint:
+class OpEffects:
     """Tensors are filed by storage. An outside tensor is one that existed before the call."""
 
     outside: dict[int, Tensor] = field(default_factory=dict)
     trainable: dict[int, Tensor] = field(default_factory=dict)  # outside and in need of a gradient, by identity
     written: dict[int, list[Tensor]] = field(default_factory=dict)
     uses: dict[int, list[Any]] = field(default_factory=dict)  # the dtype of each cast, and None for any other use
-    product_dtypes: set[torch.dtype] = field(default_factory=set)
+    matmul_dtypes: set[torch.dtype] = field(default_factory=set)
     draws_random: bool = False
     draws_random_maps: bool = False  # in the shape of an image, where the layout decides which element gets what
     slow_attention: bool = False
@@ -51,7 +51,7 @@ class Footprint:
             self.obstacle = f"it could not be inspected ({summarize(error)})"
 
 
-class ProductProbe(Onlooker):
+class MatmulProbe(ObserverMode):
     """Notes the dtypes in which convolutions and matrix products run, in compiled code too."""
 
     def __init__(self) -> None:
@@ -59,11 +59,11 @@ class ProductProbe(Onlooker):
         self.dtypes: set[torch.dtype] = set()
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        if getattr(op, "overloadpacket", None) in _PRODUCTS:
+        if getattr(op, "overloadpacket", None) in _MATMULS:
             self.dtypes.add(args[1].dtype)
 
 
-def note_hidden_work(footprint: Footprint, outputs: list[Tensor], inputs: list[Tensor], buffers: Copies) -> None:
+def note_hidden_work(effects: OpEffects, outputs: list[Tensor], inputs: list[Tensor], buffers: Copies) -> None:
     """Triton kernels and C extensions go past the probe. Autograd shows their weights, and copies their writes."""
     edges = (get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad)
     waiting, seen = [output.grad_fn for output in outputs], {None, *edges}
@@ -72,98 +72,98 @@ def note_hidden_work(footprint: Footprint, outputs: list[Tensor], inputs: list[T
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
             if (leaf := getattr(node, "variable", None)) is not None:
-                footprint.trainable[id(leaf)] = leaf
-                footprint.outside.setdefault(storage_id(leaf), leaf)
-                footprint.uses.setdefault(storage_id(leaf), [None])
+                effects.trainable[id(leaf)] = leaf
+                effects.outside.setdefault(storage_id(leaf), leaf)
+                effects.uses.setdefault(storage_id(leaf), [None])
     for buffer, before in buffers:
-        if storage_id(buffer) not in footprint.written and not _same_bits(buffer, before):
-            footprint.written[storage_id(buffer)] = [buffer]
+        if storage_id(buffer) not in effects.written and not _same_bits(buffer, before):
+            effects.written[storage_id(buffer)] = [buffer]
 
 
 def _same_bits(now: Tensor, before: Tensor) -> bool:
     return torch.equal(now.reshape(-1).contiguous().view(torch.uint8), before.reshape(-1).view(torch.uint8))
 
 
-class OpProbe(Onlooker):
+class OpProbe(ObserverMode):
     """Fills a Footprint without changing what the call computes."""
 
-    def __init__(self, footprint: Footprint, device_type: str) -> None:
+    def __init__(self, effects: OpEffects, device_type: str) -> None:
         super().__init__()
-        self._footprint, self._device_type = footprint, device_type
+        self._effects, self._device_type = effects, device_type
         self._created: set[int] = set()
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        footprint = self._footprint
+        effects = self._effects
         inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
         if not isinstance(op, torch._ops.OpOverload):
-            footprint.obstacle = f"it uses the higher-order operator {op}"
+            effects.obstacle = f"it uses the higher-order operator {op}"
         elif not all(map(is_ordinary, inputs + outputs)):
-            footprint.obstacle = "it computes with sparse, nested or subclassed tensors"
+            effects.obstacle = "it computes with sparse, nested or subclassed tensors"
         elif op.namespace in ("c10d", "_c10d_functional"):
-            footprint.obstacle = "it communicates with other ranks"
+            effects.obstacle = "it communicates with other ranks"
         elif torch._C._current_graph_task_id() != -1:
-            footprint.obstacle = "it runs a backward pass of its own"
+            effects.obstacle = "it runs a backward pass of its own"
         else:
             arguments = dict(zip(_argument_names(op), args, strict=False), **kwargs)
-            with torch._C.DisableTorchFunction(), footprint.inspecting():
+            with torch._C.DisableTorchFunction(), effects.inspecting():
                 self._note_memory(op, arguments, inputs, outputs)
                 self._note_effects(op, arguments, inputs, outputs)
                 self._note_reads(op, arguments, inputs, outputs, result)
 
     def _note_memory(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        footprint = self._footprint
+        effects = self._effects
         if op is not aten.lift_fresh.default:  # its input is the tensor that `torch.tensor` has just made
             cast_to = outputs[0].dtype if op is aten._to_copy.default else None
             for tensor in inputs:
                 if (storage := storage_id(tensor)) not in self._created:
-                    footprint.outside.setdefault(storage, tensor)
-                    footprint.uses.setdefault(storage, []).append(cast_to)
+                    effects.outside.setdefault(storage, tensor)
+                    effects.uses.setdefault(storage, []).append(cast_to)
                     if tensor.requires_grad and not tensor._is_view():  # the walk over autograd finds a view's weight
-                        footprint.trainable[id(tensor)] = tensor
+                        effects.trainable[id(tensor)] = tensor
         for tensor in _written(op, arguments):
             if (storage := storage_id(tensor)) not in self._created:
-                footprint.written.setdefault(storage, []).append(tensor)
-        self._created.update(storage for storage in map(storage_id, outputs) if storage not in footprint.outside)
+                effects.written.setdefault(storage, []).append(tensor)
+        self._created.update(storage for storage in map(storage_id, outputs) if storage not in effects.outside)
 
     def _note_effects(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        footprint = self._footprint
-        if op.overloadpacket in _PRODUCTS:
-            footprint.product_dtypes.add(inputs[1].dtype)
-        footprint.slow_attention |= op is aten._safe_softmax.default  # only the math path has it
+        effects = self._effects
+        if op.overloadpacket in _MATMULS:
+            effects.matmul_dtypes.add(inputs[1].dtype)
+        effects.slow_attention |= op is aten._safe_softmax.default  # only the math path has it
         if op.overloadpacket in (aten.embedding, aten._embedding_bag) and arguments.get("sparse"):
-            footprint.obstacle = "it has sparse gradients"
+            effects.obstacle = "it has sparse gradients"
         if torch.Tag.nondeterministic_seeded in op.tags and not _has_no_dropout(op, arguments):
-            footprint.draws_random = True
-            footprint.draws_random_maps |= any(
+            effects.draws_random = True
+            effects.draws_random_maps |= any(
                 tensor.dim() >= 4 and tensor.shape[2:].numel() > 1
                 for tensor in inputs[:1]
                 if "attention" not in str(op)
             )
             if arguments.get("generator") is not None:
-                footprint.obstacle = "it draws from a generator of its own"
+                effects.obstacle = "it draws from a generator of its own"
             if outputs[0].device.type != self._device_type:
-                footprint.graph_obstacle = "it draws random numbers on the host"
+                effects.graph_obstacle = "it draws random numbers on the host"
 
     def _note_reads(
         self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor], result: Any
     ) -> None:
-        footprint = self._footprint
-        footprint.constants.note_operator(op, inputs, (*outputs, *_written(op, arguments)))
+        effects = self._effects
+        effects.constants.note_operator(op, inputs, (*outputs, *_written(op, arguments)))
         if any(tag in op.tags for tag in _READS_BACK) and op is not aten.index.Tensor:
-            footprint.reads_values = True
-            footprint.reads_data |= op is not READ or not footprint.constants.settles(inputs[0], result)
+            effects.reads_values = True
+            effects.reads_data |= op is not READ or not effects.constants.settles(inputs[0], result)
         if op.overloadpacket in (aten._to_copy, aten.copy_) and len({t.device for t in inputs + outputs}) > 1:
-            footprint.reads_values = footprint.reads_data = True
+            effects.reads_values = effects.reads_data = True
             if arguments.get("non_blocking"):  # a blocking copy is refused during capture; this one would not be
-                footprint.graph_obstacle = "it copies between host and device"
+                effects.graph_obstacle = "it copies between host and device"
 
 
 class DtypeReadProbe(TorchFunctionMode):
     """Counts reading a tensor's dtype as a use: code may decide its own precision by it."""
 
-    def __init__(self, footprint: Footprint) -> None:
+    def __init__(self, effects: OpEffects) -> None:
         super().__init__()
-        self._footprint = footprint
+        self._effects = effects
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -172,7 +172,7 @@ class DtypeReadProbe(TorchFunctionMode):
         if name in ("dtype", "type", "to", "type_as", "element_size", "new", "new_tensor", "result_type", "float"):
             for tensor in filter(is_ordinary, tensors_in(args)):
                 if isinstance(tensor, torch.nn.Parameter):
-                    self._footprint.uses.setdefault(storage_id(tensor), []).append(None)
+                    self._effects.uses.setdefault(storage_id(tensor), []).append(None)
         return func(*args, **(kwargs or {}))
 
 

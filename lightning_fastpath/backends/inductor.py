@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from lightning_fastpath.backends.compiled import Compiled
-from lightning_fastpath.core.observer import Onlooker
+from lightning_fastpath.core.observer import ObserverMode
 from lightning_fastpath.core.shapes import example, has_static_shape
 from lightning_fastpath.errors import ConfigError, nearest
 
 _LIBRARY = re.compile(r"attention|convolution|mm\b|empty|zero|clone|copy")  # and what its autotuner calls
-_BATCHED_PRODUCTS = (torch.bmm, torch.baddbmm, torch.matmul, torch.einsum, operator.matmul, "bmm", "matmul")
+_BATCHED_MATMULS = (torch.bmm, torch.baddbmm, torch.matmul, torch.einsum, operator.matmul, "bmm", "matmul")
 _ALIGNED, _WORTH_PADDING = 8, 1 << 20
 _DEFAULTS = {
     "fallback_random": True,  # dropout draws eager's masks
@@ -44,7 +44,7 @@ def create(options: Mapping[str, Any]) -> Callable[..., Any]:
 def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    padding = {"force_shape_pad": True} if has_unaligned_batched_products(graph, "cuda") else {}
+    padding = {"force_shape_pad": True} if has_unaligned_batched_matmuls(graph, "cuda") else {}
     compiled: Any = compile_fx(graph, example_inputs, config_patches={**padding, **settings})
     probes = [_Fallbacks()]
 
@@ -57,13 +57,13 @@ def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inpu
     return Compiled(run, probes[0].names)
 
 
-def has_unaligned_batched_products(module: torch.fx.GraphModule, device_type: str) -> bool:
+def has_unaligned_batched_matmuls(module: torch.fx.GraphModule, device_type: str) -> bool:
     """As attention that is written out has over 65 tokens. cuBLAS runs them on kernels for much older cards.
 
     Left to itself, Inductor pads only products that are limited by arithmetic.
     """
     for node in module.graph.nodes:
-        value = example(node) if node.target in _BATCHED_PRODUCTS else None
+        value = example(node) if node.target in _BATCHED_MATMULS else None
         if value is not None and value.device.type == device_type and has_static_shape(value):
             is_large_batch = value.dim() > 2 and value.itemsize == 2 and value.numel() >= _WORTH_PADDING
             if is_large_batch and value.shape[-1] % _ALIGNED and value.shape[-1] > 4 * _ALIGNED:
@@ -71,7 +71,7 @@ def has_unaligned_batched_products(module: torch.fx.GraphModule, device_type: st
     return False
 
 
-class _Fallbacks(Onlooker):
+class _Fallbacks(ObserverMode):
     """Notes the operators for which Inductor makes no code. Only a run shows them if the code came from the cache."""
 
     def __init__(self) -> None:

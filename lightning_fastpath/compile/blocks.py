@@ -21,7 +21,7 @@ from lightning_fastpath import __version__
 from lightning_fastpath.backends import GraphCompiler
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.backends.traced import has_checkpoint, runnable
-from lightning_fastpath.compile.verified_graphs import Ledger, UntriedPiece
+from lightning_fastpath.compile.verified_graphs import UnverifiedGraph, VerifiedGraphs
 from lightning_fastpath.core.patching import Swap, swapped
 from lightning_fastpath.core.precision import autocast, autocast_dtype
 from lightning_fastpath.errors import summarize
@@ -63,21 +63,21 @@ def _once_only_loggers() -> set[Callable[..., Any]]:
 
 class BlockCompiler:
     def __init__(
-        self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool, may_branch: bool, whole: bool
+        self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool, may_branch: bool, fullgraph: bool
     ) -> None:
         """With ``whole``, a block that cannot be traced in one piece is an error."""
-        self._compiler, self._passes, self._dynamic, self.whole = compiler, passes, dynamic, whole
-        self._sees_every_path = watched = whole or not may_branch
+        self._compiler, self._passes, self._dynamic, self.fullgraph = compiler, passes, dynamic, fullgraph
+        self._sees_every_path = watched = fullgraph or not may_branch
         # A warning would cut its block in two. Where every path has been watched, eager has issued it already.
         self._quiet: list[Swap] = [(vars(warnings), "warn", _warn_unless_traced)] if watched else []
         self._unlogged = torch._dynamo.config.ignore_logging_functions | (_once_only_loggers() if watched else set())
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
         self._graph_runs = self._compiles = 0
         self._fixes_floats = True  # symbolic ones make Dynamo trace most blocks twice, so they wait for a sign of need
-        self._ledger = Ledger()
+        self._ledger = VerifiedGraphs()
 
     @contextmanager
-    def settings(self, ledger: Ledger) -> Iterator[None]:
+    def settings(self, ledger: VerifiedGraphs) -> Iterator[None]:
         self._ledger = ledger
         with (
             swapped(self._quiet),
@@ -120,7 +120,7 @@ class BlockCompiler:
             code = _in_precision.__code__.replace(co_name=f"{cls.__name__}_{name}")
             entry = types.FunctionType(code, globals())
             self._compiled[cls, name] = torch.compile(
-                entry, backend=self._backend, dynamic=self._dynamic, fullgraph=self.whole
+                entry, backend=self._backend, dynamic=self._dynamic, fullgraph=self.fullgraph
             )
         return self._compiled[cls, name]
 
@@ -142,8 +142,8 @@ class BlockCompiler:
 
         def run(*args: Any) -> Any:
             if not self._ledger.covers(serial_number):
-                if self.whole:
-                    raise UntriedPiece("it takes a path that no trial has covered")
+                if self.fullgraph:
+                    raise UnverifiedGraph("it takes a path that no trial has covered")
                 self._ledger.met_untried = True
                 return as_traced(*args)
             self._graph_runs += 1

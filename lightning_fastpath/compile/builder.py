@@ -8,33 +8,33 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath._compat.apex import require_apex
-from lightning_fastpath.analysis.call import Findings
+from lightning_fastpath.analysis.call import CallAnalysis
 from lightning_fastpath.backends import create_compiler
 from lightning_fastpath.compile.blocks import BlockCompiler, has_own_method
 from lightning_fastpath.compile.program import Method, Program
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.core import members
 from lightning_fastpath.core.allocation import make_workspaces
+from lightning_fastpath.core.calls import Call
+from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.observer import storage_id
-from lightning_fastpath.core.precision import Ambient
 from lightning_fastpath.core.pytree import plain_buffers
 from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.errors import ConfigError
-from lightning_fastpath.partition.blocks import find_blocks, find_shell, is_best_whole
-from lightning_fastpath.records import Call
+from lightning_fastpath.partition.blocks import find_blocks, find_shell, is_best_fullgraph
 from lightning_fastpath.rewrites import REWRITES
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
 
 
 @dataclass(frozen=True)
-class Subject:
+class CallSpec:
     """One kind of call of one region."""
 
     method: Method
     label: str
     options: RegionOptions
-    ambient: Ambient
-    findings: Findings
+    global_state: GlobalState
+    analysis: CallAnalysis
     dynamic: bool  # it stands for calls of any size, and with any values in the module's attributes
 
     @property
@@ -44,43 +44,43 @@ class Subject:
     @property
     def may_branch(self) -> bool:
         """Whether a call can take another path than the watched one took."""
-        return self.dynamic or self.findings.footprint.reads_values
+        return self.dynamic or self.analysis.effects.reads_values
 
     @property
     def parameters(self) -> list[nn.Parameter]:
-        return [] if self.method.lent else list(members.parameters(self.method.module))
+        return [] if self.method.unsharded else list(members.parameters(self.method.module))
 
     @property
     def modules(self) -> list[nn.Module]:
         """Those that ran."""
         root = self.method.module
-        return [member for member in root.modules() if member is root or id(member) in self.findings.called]
+        return [member for member in root.modules() if member is root or id(member) in self.analysis.called]
 
     @property
-    def prefers_whole(self) -> bool:
+    def prefers_fullgraph(self) -> bool:
         """Whether to try it first as one piece of compiled code."""
-        module, called = self.method.module, self.findings.called
-        if not self.dynamic or self.method.lent or not has_own_method(module, self.method.name):
+        module, called = self.method.module, self.analysis.called
+        if not self.dynamic or self.method.unsharded or not has_own_method(module, self.method.name):
             return False
-        return not find_blocks(module, called) or is_best_whole(self.modules, called)
+        return not find_blocks(module, called) or is_best_fullgraph(self.modules, called)
 
     @cached_property
     def state(self) -> list[Tensor]:
         """The tensors that a call may update, each once."""
         buffers = plain_buffers(self.method.module) if self.may_branch else ()
-        tensors = (*self.findings.state, *(each.data for each in buffers))
+        tensors = (*self.analysis.state, *(each.data for each in buffers))
         return list({(storage_id(t), t.storage_offset(), t.shape, t.stride(), t.dtype): t for t in tensors}.values())
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CompileConfig:
     compiler: bool = False
     graph: bool = False
     without: frozenset[str] = frozenset()  # rewrites
-    whole: bool = False  # compiled in one piece, even if it has blocks
+    fullgraph: bool = False  # compiled in one piece, even if it has blocks
 
 
-WHOLE = Recipe(compiler=True, whole=True)
+FULLGRAPH = CompileConfig(compiler=True, fullgraph=True)
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def check_options(options: Options, device_type: str | None) -> None:
             rewrite().check(each, device_type)
 
 
-class Workshop:
+class ProgramBuilder:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         if device.type == "cuda":
@@ -112,53 +112,57 @@ class Workshop:
         self._rewrites = [create() for create in REWRITES]
         self._compilers: dict[tuple[object, ...], BlockCompiler | None] = {}
 
-    def eager(self, subject: Subject, *edits: Edit) -> Program:
-        orders = subject.findings.output_orders
-        return Program(subject.method, subject.ambient, self.device, subject.parameters, orders, edits)
+    def eager(self, subject: CallSpec, *edits: Edit) -> Program:
+        orders = subject.analysis.output_orders
+        return Program(subject.method, subject.global_state, self.device, subject.parameters, orders, edits)
 
-    def build(self, subject: Subject, recipe: Recipe) -> Build:
-        findings, method = subject.findings, subject.method
-        one_path = recipe.graph or not subject.may_branch
-        uses = [(parameter, findings.footprint.uses[storage_id(parameter)]) for parameter in findings.parameters]
+    def build(self, subject: CallSpec, config: CompileConfig) -> Build:
+        analysis, method = subject.analysis, subject.method
+        one_path = config.graph or not subject.may_branch
+        uses = [(parameter, analysis.effects.uses[storage_id(parameter)]) for parameter in analysis.parameters]
         site = Site(
             subject.options,
-            subject.ambient,
+            subject.global_state,
             subject.modules,
-            [(parameter, len(each)) for parameter, each in uses if set(each) == {subject.ambient.autocast} != {None}],
-            findings.footprint.draws_random_maps,
+            [
+                (parameter, len(each))
+                for parameter, each in uses
+                if set(each) == {subject.global_state.autocast} != {None}
+            ],
+            analysis.effects.draws_random_maps,
             one_path,
-            recipe.graph,
+            config.graph,
         )
         edits: dict[str, Edit] = {}
         declined: dict[str, str] = {}
         for rewrite in self._rewrites:
-            if rewrite.name not in recipe.without:
+            if rewrite.name not in config.without:
                 answer = rewrite.prepare(replace(site, earlier=frozenset(edits)))
                 if isinstance(answer, Declined):
                     declined[rewrite.name] = answer.reason
                 elif answer is not None:
                     edits[rewrite.name] = answer
                     declined.update(answer.declined)
-        repeated = [] if recipe.whole else find_blocks(method.module, findings.called)
-        blocks = [Method(block, "forward") for block in repeated if id(block) in findings.called]
-        holders = [Method(each, "forward") for each in find_shell(method.module, repeated, findings.called)]
+        repeated = [] if config.fullgraph else find_blocks(method.module, analysis.called)
+        blocks = [Method(block, "forward") for block in repeated if id(block) in analysis.called]
+        holders = [Method(each, "forward") for each in find_shell(method.module, repeated, analysis.called)]
         program = Program(
             method,
-            subject.ambient,
+            subject.global_state,
             self.device,
-            findings.parameters if one_path else subject.parameters,
-            findings.output_orders,
+            analysis.parameters if one_path else subject.parameters,
+            analysis.output_orders,
             list(edits.values()),
-            self._compiler(subject, edits, recipe.whole) if recipe.compiler else None,
+            self._compiler(subject, edits, config.fullgraph) if config.compiler else None,
             [*blocks, method] if holders or not blocks else blocks,
             holders,
         )
         return Build(program, frozenset(edits), declined)
 
-    def _compiler(self, subject: Subject, edits: Mapping[str, Edit], whole: bool) -> BlockCompiler | None:
+    def _compiler(self, subject: CallSpec, edits: Mapping[str, Edit], fullgraph: bool) -> BlockCompiler | None:
         backend, options = subject.options.backend, subject.options.backend_options
         passes = tuple(edit.graph_pass for edit in edits.values() if edit.graph_pass)
-        settings = (passes, subject.dynamic, subject.may_branch, whole)
+        settings = (passes, subject.dynamic, subject.may_branch, fullgraph)
         key = (backend if isinstance(backend, str) else id(backend), repr(options), *settings)
         if key not in self._compilers:
             compiler = create_compiler(backend, options)

@@ -17,10 +17,10 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_fastpath._compat.fsdp import Slot
 from lightning_fastpath.compile.blocks import BlockCompiler, has_own_method
-from lightning_fastpath.compile.verified_graphs import Ledger
+from lightning_fastpath.compile.verified_graphs import VerifiedGraphs
 from lightning_fastpath.core.allocation import allocated_bytes
+from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.patching import Swap, swapped
-from lightning_fastpath.core.precision import Ambient
 from lightning_fastpath.core.pytree import Spec, flatten, unflatten
 from lightning_fastpath.rewrites.protocol import Edit, resolve, tallied
 
@@ -33,17 +33,20 @@ class Method:
 
     module: nn.Module
     name: str
-    lent: tuple[Slot, ...] = ()  # FSDP's weights come and go with each call, so they are treated as inputs
+    unsharded: tuple[Slot, ...] = ()  # FSDP's weights come and go with each call, so they are treated as inputs
 
     def __call__(self, tensors: Sequence[Tensor], spec: Spec) -> Any:
         args, kwargs, _ = unflatten(tensors, spec)
         return getattr(self.module, self.name)(*args, **kwargs)
 
-    def lent_weights(self, tensors: Sequence[Tensor], spec: Spec) -> list[Tensor]:
-        return unflatten(tensors, spec)[2] if self.lent else []
+    def unsharded_parameters(self, tensors: Sequence[Tensor], spec: Spec) -> list[Tensor]:
+        return unflatten(tensors, spec)[2] if self.unsharded else []
 
-    def lending_swaps(self, tensors: Sequence[Tensor], spec: Spec) -> list[Swap]:
-        return [(*slot, weight) for slot, weight in zip(self.lent, self.lent_weights(tensors, spec), strict=True)]
+    def unsharded_swaps(self, tensors: Sequence[Tensor], spec: Spec) -> list[Swap]:
+        return [
+            (*slot, weight)
+            for slot, weight in zip(self.unsharded, self.unsharded_parameters(tensors, spec), strict=True)
+        ]
 
     def parameter_swaps(self, substitutes: Mapping[int, Tensor]) -> list[Swap]:
         """Puts each substitute wherever the parameter with that id is registered."""
@@ -55,7 +58,7 @@ class Method:
         ]
 
 
-class Flight(Protocol):
+class ForwardResult(Protocol):
     """A forward pass that has run, and whose backward pass may follow."""
 
     spec: Spec
@@ -84,7 +87,7 @@ class Program:
     def __init__(
         self,
         method: Method,
-        ambient: Ambient,
+        global_state: GlobalState,
         device: torch.device,
         parameters: Sequence[nn.Parameter],
         output_orders: Sequence[tuple[int, ...]],
@@ -94,20 +97,22 @@ class Program:
         untraced: Sequence[Method] = (),
     ) -> None:
         """The compiler steps over the ``untraced`` methods where a block calls them."""
-        self.method, self.ambient, self.output_orders = method, ambient, output_orders
-        self.trainable = [parameter for parameter in parameters if parameter.requires_grad and ambient.grad_enabled]
+        self.method, self.global_state, self.output_orders = method, global_state, output_orders
+        self.trainable = [
+            parameter for parameter in parameters if parameter.requires_grad and global_state.grad_enabled
+        ]
         # Held so that autograd does not build them anew in every step.
         self._accumulators = [get_gradient_edge(parameter) for parameter in self.trainable]
         self.counts: Counter[str] = Counter()  # of what really ran in the last forward pass
-        self.ledger = Ledger()
+        self.ledger = VerifiedGraphs()
         # Compiled code gives zeros where eager gives no gradient, so it is tied to the outputs that its trial used.
         self.tied_to: tuple[bool, ...] | None = None
         self.kept_bytes = 0  # the most that a forward pass has kept on the device for its backward pass
         self.dry_runs = [edit.dry_run for edit in edits if edit.dry_run]
         self._device, self._edits, self._compiler = device, edits, compiler
-        self.is_whole = compiler is not None and compiler.whole
+        self.is_fullgraph = compiler is not None and compiler.fullgraph
         self._stand_ins: list[Swap] = [
-            (vars(block.module), block.name, compiler.stand_in(block.module, block.name, ambient.device_type))
+            (vars(block.module), block.name, compiler.stand_in(block.module, block.name, global_state.device_type))
             for block in blocks
             if compiler and has_own_method(block.module, block.name)
         ]
@@ -137,13 +142,13 @@ class Program:
     @property
     def ran_one_tried_piece(self) -> bool:
         """In the last forward pass. Then none of the user's Python ran, and a trial has covered all that did."""
-        return self.is_whole and self.ledger.last_piece is not None
+        return self.is_fullgraph and self.ledger.last_piece is not None
 
     @property
     def unreached(self) -> frozenset[int]:
         """The gradients that eager does not give after the last forward pass. Each whole piece has its own path."""
         ledger = self.ledger
-        if not self.is_whole:
+        if not self.is_fullgraph:
             return ledger.unreached
         return frozenset() if ledger.last_piece is None else ledger.tried[ledger.last_piece]
 
@@ -152,28 +157,28 @@ class Program:
             if edit.before_call:
                 edit.before_call()
 
-    def start(self, tensors: Sequence[Tensor], spec: Spec, capturing: bool = False) -> "DirectFlight":
-        tracked = self.ambient.grad_enabled
+    def start(self, tensors: Sequence[Tensor], spec: Spec, capturing: bool = False) -> "DirectResult":
+        tracked = self.global_state.grad_enabled
         inputs = [tensor.detach().requires_grad_(tensor.requires_grad and tracked) for tensor in tensors]
         # Autograd ties a leaf to the stream on which it was first used, so a capture needs new ones.
         binding = self._bind() if capturing or self._plain is None else self._plain
-        if lent := set(map(id, self.method.lent_weights(inputs, spec))):
+        if unsharded := set(map(id, self.method.unsharded_parameters(inputs, spec))):
             # As parameters, whose sizes the compiler takes to be fixed.
-            inputs = [nn.Parameter(each, each.requires_grad) if id(each) in lent else each for each in inputs]
-            binding = replace(binding, swaps=binding.swaps + self.method.lending_swaps(inputs, spec))
+            inputs = [nn.Parameter(each, each.requires_grad) if id(each) in unsharded else each for each in inputs]
+            binding = replace(binding, swaps=binding.swaps + self.method.unsharded_swaps(inputs, spec))
         self.ledger.last_piece, allocated = None, allocated_bytes(self._device)
-        with self.in_force(self.ambient, binding.swaps), tallied() as counts:
+        with self.in_force(self.global_state, binding.swaps), tallied() as counts:
             outputs, output_spec = flatten(self.method(inputs, spec), resolve)
         self.kept_bytes = max(self.kept_bytes, allocated_bytes(self._device) - allocated)
         if [output.dim() for output in outputs] != list(map(len, self.output_orders)):
             raise RuntimeError("it returned other tensors than on the call that was watched")
         self.counts = sum((Counter(edit.counts) for edit in self._edits), counts)
-        return DirectFlight(self, binding, inputs, outputs, output_spec)
+        return DirectResult(self, binding, inputs, outputs, output_spec)
 
     @contextmanager
-    def in_force(self, ambient: Ambient, swaps: list[Swap]) -> Iterator[None]:
+    def in_force(self, global_state: GlobalState, swaps: list[Swap]) -> Iterator[None]:
         compiling = self._compiler.settings(self.ledger) if self._compiler else nullcontext()
-        with ambient.restored(), swapped(swaps), compiling:
+        with global_state.restored(), swapped(swaps), compiling:
             try:
                 for module, _, mixed in self._classes:
                     object.__setattr__(module, "__class__", mixed)
@@ -183,7 +188,7 @@ class Program:
                     object.__setattr__(module, "__class__", original)
 
 
-class DirectFlight:
+class DirectResult:
     """A pass that launches its kernels itself."""
 
     stages: Sequence[Sequence[int]] = ()
@@ -194,7 +199,7 @@ class DirectFlight:
         self._program, self._binding, self._inputs = program, binding, inputs
         self._needs_edits, self._unreached = not program.ran_one_tried_piece, program.unreached
         self.outputs, self.spec = outputs, spec
-        self.differentiable = tuple(output.requires_grad and program.ambient.grad_enabled for output in outputs)
+        self.differentiable = tuple(output.requires_grad and program.global_state.grad_enabled for output in outputs)
 
     def take_outputs(self) -> list[Tensor]:
         orders = self._program.output_orders
@@ -223,10 +228,10 @@ class DirectFlight:
         pairs = [pair for pair in zip(self.outputs, output_gradients, strict=True) if pair[1] is not None]
         leaves, swaps = [*self._inputs, *self._binding.aliases], self._binding.swaps
         self.outputs, self._inputs, self._binding = [], [], _Binding([], [])
-        program, ambient = self._program, replace(self._program.ambient, autocast=None)
+        program, global_state = self._program, replace(self._program.global_state, autocast=None)
         try:
             # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
-            with program.in_force(ambient, swaps) if self._needs_edits else ambient.restored():
+            with program.in_force(global_state, swaps) if self._needs_edits else global_state.restored():
                 torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
             return [None if index in self._unreached else leaf.grad for index, leaf in enumerate(leaves)]
         finally:

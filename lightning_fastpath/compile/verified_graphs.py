@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 
-class UntriedPiece(Exception):
+class UnverifiedGraph(Exception):
     """A whole program has stopped before code that no trial has covered. Dynamo applies side effects only after it."""
 
 
 @dataclass
-class Ledger:
+class VerifiedGraphs:
     """A piece is one compiled graph. Outside a trial, a block's piece that is not covered runs as it was traced."""
 
     on_trial: bool = True

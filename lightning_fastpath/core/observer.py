@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
-class Onlooker(TorchDispatchMode):
+class ObserverMode(TorchDispatchMode):
     """Compiled code still runs as compiled under it, and shows only the operators that it calls."""
 
     supports_higher_order_operators = True

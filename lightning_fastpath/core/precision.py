@@ -1,7 +1,5 @@
-"""The numerical settings that a call runs under, and Lightning's names for them."""
+"""Autocast, and Lightning's names for precisions."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -43,49 +41,3 @@ def autocast(device_type: str, dtype: torch.dtype | None) -> torch.autocast:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-@dataclass(frozen=True)
-class Ambient:
-    """The settings in force where a region is called.
-
-    They are read at the call, not from the Trainer's flag, so that they also hold for
-    a block that the user keeps in fp32 and for a step that enters autocast by itself.
-    """
-
-    device_type: str
-    autocast: torch.dtype | None
-    default_dtype: torch.dtype
-    grad_enabled: bool
-    tf32: tuple[bool, bool]
-    kernel_choices: tuple[bool, ...]
-
-    @classmethod
-    def current(cls, device_type: str) -> "Ambient":
-        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-        return cls(
-            device_type,
-            autocast_dtype(device_type),
-            torch.get_default_dtype(),
-            torch.is_grad_enabled(),
-            (cuda.matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"),  # type: ignore[attr-defined]
-            (
-                torch.are_deterministic_algorithms_enabled(),
-                bool(cudnn.enabled),
-                bool(cudnn.deterministic),
-                cuda.flash_sdp_enabled(),
-                cuda.mem_efficient_sdp_enabled(),
-                cuda.cudnn_sdp_enabled(),
-            ),
-        )
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """The call's autocast, default dtype and grad mode, wherever its forward has to run."""
-        previous = torch.get_default_dtype()
-        torch.set_default_dtype(self.default_dtype)
-        try:
-            with autocast(self.device_type, self.autocast), torch.set_grad_enabled(self.grad_enabled):
-                yield
-        finally:
-            torch.set_default_dtype(previous)

@@ -21,7 +21,7 @@ def _with_same_strides(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) if fits else tensor.clone()
 
 
-def disowned(tensor: Tensor) -> Tensor:
+def weak_ref_tensor(tensor: Tensor) -> Tensor:
     """The same memory, which the allocator may hand out again once ``tensor`` is gone."""
     storage = tensor.untyped_storage()
     if not storage.nbytes() or tensor.is_conj() or tensor.is_neg():  # an alias would lose those marks
@@ -31,5 +31,5 @@ def disowned(tensor: Tensor) -> Tensor:
     return alias.set_(pointer, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
 
 
-def all_disowned(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if gradient is None else disowned(gradient) for gradient in gradients]
+def weak_ref_tensors(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if gradient is None else weak_ref_tensor(gradient) for gradient in gradients]

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from lightning_fastpath.analysis.constants import READ, Place, asking_place
-from lightning_fastpath.analysis.effects import Footprint
-from lightning_fastpath.core.observer import Onlooker
+from lightning_fastpath.analysis.effects import OpEffects
+from lightning_fastpath.core.observer import ObserverMode
 from lightning_fastpath.core.patching import swapped
 
 _BROKEN = "FastPath: a value that it took for constant has changed. Set `cuda_graphs=False`."
 
 
 @dataclass(frozen=True)
-class Answers:
+class CaptureConstants:
     is_capturing: bool = False
     values: Mapping[Place, Any] = field(default_factory=dict)
 
@@ -30,13 +30,13 @@ class Answers:
             yield
 
 
-def answers_to_try(footprint: Footprint) -> list[Answers]:
+def answers_to_try(effects: OpEffects) -> list[CaptureConstants]:
     """Some libraries avoid their reads by another path in a capture. It is often slower, so eager's own goes first."""
-    as_in_eager = [] if footprint.reads_data else [Answers(values=footprint.constants.answers)]
-    return as_in_eager + [Answers(is_capturing=True)] * footprint.reads_values
+    as_in_eager = [] if effects.reads_data else [CaptureConstants(values=effects.constants.answers)]
+    return as_in_eager + [CaptureConstants(is_capturing=True)] * effects.reads_values
 
 
-class _Prompter(Onlooker):
+class _Prompter(ObserverMode):
     def __init__(self, values: Mapping[Place, Any]) -> None:
         super().__init__()
         self._values = values

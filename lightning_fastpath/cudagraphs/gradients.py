@@ -24,7 +24,7 @@ def converter(pairs: Sequence[tuple[Tensor, Tensor]]) -> Converter:
     return Converter([gradient for gradient, _ in pairs], targets, use_kernel)
 
 
-class GradientOutlet:
+class GradientWriter:
     """In the usual case it sets ``.grad`` itself, to the same tensors as last time if nobody still holds them.
 
     For a small model, making hundreds of tensors and passing each through autograd is a quarter of the host's work.

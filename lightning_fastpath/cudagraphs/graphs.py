@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from lightning_fastpath._compat.distributed import is_distributed
-from lightning_fastpath.compile.program import DirectFlight, Gradients, Program, copy_in_order
+from lightning_fastpath.compile.program import DirectResult, Gradients, Program, copy_in_order
 from lightning_fastpath.core.allocation import reserve_in_one_piece
 from lightning_fastpath.core.pytree import Spec
 from lightning_fastpath.cudagraphs import capture
-from lightning_fastpath.cudagraphs.buffers import all_disowned, disowned, static_copies
-from lightning_fastpath.cudagraphs.constants import Answers
-from lightning_fastpath.cudagraphs.gradients import GradientOutlet, converter
+from lightning_fastpath.cudagraphs.buffers import static_copies, weak_ref_tensor, weak_ref_tensors
+from lightning_fastpath.cudagraphs.constants import CaptureConstants
+from lightning_fastpath.cudagraphs.gradients import GradientWriter, converter
 from lightning_fastpath.cudagraphs.stages import cutting
 
 MAX_IN_FLIGHT = 4  # calls of one region that wait for their backward pass
@@ -36,7 +36,7 @@ class _Pool:
     def __init__(self) -> None:
         self.handle = capture.new_pool()
         self.reserved_bytes = 0
-        self.flight: weakref.ref[GraphFlight] | None = None
+        self.flight: weakref.ref[GraphResult] | None = None
 
     @property
     def busy(self) -> bool:
@@ -49,7 +49,7 @@ class GraphMemory:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.replayers: weakref.WeakSet[Replayer] = weakref.WeakSet()
-        self.slots: weakref.WeakSet[_Slot] = weakref.WeakSet()  # also those that only a call in flight holds
+        self.slots: weakref.WeakSet[CUDAGraphEntry] = weakref.WeakSet()  # also those that only a call in flight holds
         self.captures = 0
         self._displaced = False
 
@@ -102,7 +102,7 @@ class GraphMemory:
         return {slot.pool for replayer in self.replayers for slot in replayer.slots}
 
 
-class _Stage:
+class BackwardGraph:
     """A backward graph, and the way out for the gradients that it completes."""
 
     def __init__(
@@ -113,7 +113,7 @@ class _Stage:
         self._present = [gradients[index] is not None for index in indices]
         pairs = [(index, gradient) for index in indices if (gradient := gradients[index]) is not None]
         self._copy_for_inputs = converter([(gradient, owners[index]) for index, gradient in pairs if index < inputs])
-        self.outlet = GradientOutlet([(gradient, owners[index]) for index, gradient in pairs if index >= inputs])
+        self.outlet = GradientWriter([(gradient, owners[index]) for index, gradient in pairs if index >= inputs])
 
     def run(self) -> Gradients:
         self._graph.replay()
@@ -123,14 +123,14 @@ class _Stage:
         return [next(copies) if present else None for present in self._present]
 
 
-class _Slot:
+class CUDAGraphEntry:
     """One forward graph, its backward graphs, and their buffers.
 
     The buffers lie in the pool and are not held: none needs its value beyond the call, so other graphs may reuse them.
     """
 
     forward_graph: Any
-    stages: list[_Stage]
+    stages: list[BackwardGraph]
     inputs: list[Tensor]
     outputs: list[Tensor]
     output_gradients: list[Tensor | None]
@@ -163,13 +163,13 @@ class _Slot:
             used = zip(flight.outputs, replayer.used_outputs, strict=any(replayer.used_outputs))
             output_gradients = [torch.empty_like(output) if flag else None for output, flag in used]
         self.forward_graph, self._allocations = recorder.graphs.pop(1), recorder.graphs
-        self.inputs, self.outputs = list(map(disowned, inputs)), list(map(disowned, flight.outputs))
+        self.inputs, self.outputs = list(map(weak_ref_tensor, inputs)), list(map(weak_ref_tensor, flight.outputs))
         self.spec, self.differentiable = flight.spec, flight.differentiable
         if any(replayer.used_outputs):
-            self.output_gradients = all_disowned(output_gradients)
+            self.output_gradients = weak_ref_tensors(output_gradients)
             self._record_backward(replayer, flight, output_gradients)
 
-    def _record_backward(self, replayer: "Replayer", flight: DirectFlight, output_gradients: Gradients) -> None:
+    def _record_backward(self, replayer: "Replayer", flight: DirectResult, output_gradients: Gradients) -> None:
         trainable, inputs = replayer.program.trainable, len(self.inputs)
         sizes = [parameter.nbytes for parameter in trainable]
         with (
@@ -177,18 +177,18 @@ class _Slot:
             cutting(flight.aliases if is_distributed() else [], sizes, recorder.cut) as stage_of,
         ):
             found = flight.raw_backward(output_gradients)
-        gradients = all_disowned(found)
+        gradients = weak_ref_tensors(found)
         indices: list[list[int]] = [[] for _ in recorder.graphs]
         for index in range(len(gradients)):
             indices[stage_of.get(index - inputs, -1)].append(index)
         owners = [*self.inputs, *trainable]
-        reuses = not replayer.program.is_whole  # it has graphs for many sizes, and each would keep its own set
+        reuses = not replayer.program.is_fullgraph  # it has graphs for many sizes, and each would keep its own set
         pairs = zip(recorder.graphs, indices, strict=True)
-        self.stages = [_Stage(*pair, gradients, owners, inputs, reuses) for pair in pairs]
+        self.stages = [BackwardGraph(*pair, gradients, owners, inputs, reuses) for pair in pairs]
 
 
-class GraphFlight:
-    def __init__(self, slot: _Slot, tensors: Sequence[Tensor], orders: Sequence[tuple[int, ...]]) -> None:
+class GraphResult:
+    def __init__(self, slot: CUDAGraphEntry, tensors: Sequence[Tensor], orders: Sequence[tuple[int, ...]]) -> None:
         with torch.no_grad():
             for static, tensor in zip(slot.inputs, tensors, strict=True):
                 static.copy_(tensor)
@@ -231,14 +231,16 @@ class GraphFlight:
 class Replayer:
     """Runs a program from graphs, with one slot for each call that is in flight."""
 
-    def __init__(self, program: Program, memory: GraphMemory, used_outputs: tuple[bool, ...], answers: Answers) -> None:
+    def __init__(
+        self, program: Program, memory: GraphMemory, used_outputs: tuple[bool, ...], answers: CaptureConstants
+    ) -> None:
         self.program, self.memory = program, memory
         self.used_outputs, self.answers = used_outputs, answers
-        self.slots: list[_Slot] = []
+        self.slots: list[CUDAGraphEntry] = []
         self.captures = self._calls = 0
         memory.replayers.add(self)
 
-    def start(self, tensors: Sequence[Tensor], spec: Spec) -> GraphFlight | None:
+    def start(self, tensors: Sequence[Tensor], spec: Spec) -> GraphResult | None:
         """None if no graph is free and no more may be captured."""
         self._calls += 1
         slot = next((slot for slot in self.slots if not slot.pool.busy), None)
@@ -247,9 +249,9 @@ class Replayer:
             if len(self.slots) >= MAX_IN_FLIGHT or self.captures >= allowed:
                 return None
             self.captures += 1
-            slot = _Slot(self, tensors, spec)
+            slot = CUDAGraphEntry(self, tensors, spec)
             self.slots.append(slot)
-        return GraphFlight(slot, tensors, self.program.output_orders)
+        return GraphResult(slot, tensors, self.program.output_orders)
 
     def release(self) -> None:
         """A call in flight keeps its slot until its backward pass."""

@@ -24,10 +24,10 @@ from torch import Tensor, nn
 
 from lightning_fastpath._compat.fsdp import Slot
 from lightning_fastpath.core import members
+from lightning_fastpath.core.calls import join_path
 from lightning_fastpath.core.observer import storage_id
 from lightning_fastpath.core.pytree import is_ordinary
 from lightning_fastpath.guards.guard import Guard
-from lightning_fastpath.records import join_path
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -63,8 +63,8 @@ def structure_guard(module: nn.Module, sharded: bool) -> Guard:
     return guard
 
 
-class Reach:
-    def __init__(self, lent: Sequence[Slot]) -> None:
+class GuardBuilder:
+    def __init__(self, unsharded: Sequence[Slot]) -> None:
         self.guard = Guard()
         self.generators = Guard()  # a call must not advance them, but they may move between calls
         self.unnamed = Guard()
@@ -73,8 +73,8 @@ class Reach:
         self.loose_parameters: dict[int, str] = {}  # those that are also held outside `_parameters`
         self.derived_tensors: dict[int, str] = {}  # by storage: those with an autograd history
         self.storages: set[int] = set()  # of all guarded tensors
-        self._lent = {(id(holder), name) for holder, name in lent}  # inputs, not state
-        self._lenders = {id(holder) for holder, _ in lent}
+        self._unsharded = {(id(holder), name) for holder, name in unsharded}  # inputs, not state
+        self._unsharded_holders = {id(holder) for holder, _ in unsharded}
         self._names: set[Any] = {"forward"}
         self._waiting: dict[Any, list[Callable[[], None]]] = collections.defaultdict(list)
         self._seen: dict[int, Any] = {}
@@ -250,14 +250,14 @@ class Reach:
         if not isinstance(attributes, dict) or attributes is value:
             return
         is_module = isinstance(value, nn.Module)
-        if id(attributes) not in self._lenders:
+        if id(attributes) not in self._unsharded_holders:
             self.guard.add_length(attributes, label)
         for name, attribute in list(attributes.items()):
             if is_module and name in HOOKS:
                 self.guard.add_length(attribute, f"{label}.{name}")
             elif is_module and name in _MEMBERS:
                 self._visit_members(attribute, label, by_name=name == "_modules" and not is_library(cls.__module__))
-            elif not (is_module and name in _BOOKKEEPING) and (id(attributes), name) not in self._lent:
+            elif not (is_module and name in _BOOKKEEPING) and (id(attributes), name) not in self._unsharded:
                 # Every attribute is guarded, since getattr can compute a name. Only named ones are followed.
                 self.guard.add_entry(attributes, name, label)
                 follow = functools.partial(self._queue.append, (attribute, join_path(label, str(name))))
@@ -270,10 +270,10 @@ class Reach:
 
     def _visit_members(self, table: dict[str, Any], label: str, by_name: bool) -> None:
         self._seen[id(table)] = table
-        if id(table) not in self._lenders:
+        if id(table) not in self._unsharded_holders:
             self.guard.add_length(table, label)
         for name, member in table.items():
-            if (id(table), name) in self._lent:
+            if (id(table), name) in self._unsharded:
                 continue
             self.guard.add_entry(table, name, label)
             if by_name:  # a part that the call never names, such as a decoder, is not worth guarding

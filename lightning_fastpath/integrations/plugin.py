@@ -93,7 +93,7 @@ class FastPath(Callback, internals.PluginStandIn):
     @property
     def warmed_up(self) -> bool:
         """Whether the current ``fit`` has compiled, has been timed against eager, and runs its steady steps."""
-        return self._fit is not None and self._fit.referee.is_over
+        return self._fit is not None and self._fit.ab_test.is_over
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_fit": None}
@@ -143,7 +143,7 @@ class FastPath(Callback, internals.PluginStandIn):
             report = self._fit.report()
             pl_module.print(Report(causes=report.causes, summary=report.summary) if self._announced else report)
             if trainer.is_global_zero:
-                publish(report, trainer, self._fit.referee)
+                publish(report, trainer, self._fit.ab_test)
         self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:

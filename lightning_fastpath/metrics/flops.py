@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from lightning_fastpath.core.observer import Onlooker
+from lightning_fastpath.core.observer import ObserverMode
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry whose words are all in the card's name counts.
 _PEAKS = {
@@ -27,7 +27,7 @@ def peak_tflops(device: torch.device) -> float | None:
     return None if "MIG" in words else next((peak for card, peak in _PEAKS.items() if words >= {*card.split()}), None)
 
 
-class FlopCounter(Onlooker):
+class FlopCounter(ObserverMode):
     """Counts products, convolutions and attention. Unlike torch's own counter, it decomposes nothing."""
 
     def __init__(self) -> None:

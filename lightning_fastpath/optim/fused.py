@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lightning_fastpath.core.allocation import lasting
 from lightning_fastpath.kernels.optimizer import Adjustment, clip_factor
 from lightning_fastpath.optim import eligibility
-from lightning_fastpath.optim.group_guard import Approval
+from lightning_fastpath.optim.group_guard import GroupGuard
 
 _DTYPES = {
     "cuda": (torch.float32, torch.bfloat16, torch.float16, torch.float64),
@@ -33,25 +33,25 @@ class FusedOptimizer:
         self._clip: Tensor | None = None
         self.last_obstacle: str | None = None
         self.kernel_fault: str | None = None  # why torch's kernel stands in for ours
-        self._approved: dict[int, Approval] = {}  # by group
+        self._guards: dict[int, GroupGuard] = {}  # by group
         self._changed: list[tuple[dict[str, Any], bool | None]] = []
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(lambda *_: self._restore_flags()),
-            optimizer.register_load_state_dict_post_hook(lambda _: self._approved.clear()),
+            optimizer.register_load_state_dict_post_hook(lambda _: self._guards.clear()),
             optimizer.register_state_dict_post_hook(self._as_if_unfused),
         ]
 
     def can_adjust(self) -> bool:
         """Whether our kernel will update every weight that now has a gradient."""
         self._review()
-        approvals = [self._approved.get(id(group)) for group in self.optimizer.param_groups]
-        devices = {each.kernel.device for each in approvals if each and each.kernel}
-        return len(devices) == 1 and all(each and (each.kernel or each.is_idle) for each in approvals)
+        guards = [self._guards.get(id(group)) for group in self.optimizer.param_groups]
+        devices = {each.kernel.device for each in guards if each and each.kernel}
+        return len(devices) == 1 and all(each and (each.kernel or each.is_idle) for each in guards)
 
     def remove(self) -> None:
         self._restore_flags()
-        self._approved.clear()
+        self._guards.clear()
         for handle in self._handles:
             handle.remove()
         for group in self.optimizer.param_groups:
@@ -73,17 +73,17 @@ class FusedOptimizer:
     def _review(self) -> None:
         for group in self.optimizer.param_groups:
             if group["fused"] is not None:
-                self._approved.pop(id(group), None)
+                self._guards.pop(id(group), None)
             elif self.is_off:
-                if self._approved.pop(id(group), None):
+                if self._guards.pop(id(group), None):
                     self._place_counters(group, fused=False)
-            elif id(group) not in self._approved or not self._approved[id(group)].holds():
-                self._approved.pop(id(group), None)
+            elif id(group) not in self._guards or not self._guards[id(group)].holds():
+                self._guards.pop(id(group), None)
                 obstacle = eligibility.obstacle(self.optimizer, group, _DTYPES) or self._late_gradient(group)
                 self._place_counters(group, fused=obstacle is None)
                 if obstacle is None:
-                    self._approved[id(group)] = Approval(self.optimizer, group, self._own_kernel)
-                    self.kernel_fault = self._approved[id(group)].kernel_fault or self.kernel_fault
+                    self._guards[id(group)] = GroupGuard(self.optimizer, group, self._own_kernel)
+                    self.kernel_fault = self._guards[id(group)].kernel_fault or self.kernel_fault
                 else:
                     self.last_obstacle = obstacle
 
@@ -94,12 +94,12 @@ class FusedOptimizer:
             self._review()
         on_kernel = []
         for group in self.optimizer.param_groups:
-            if approval := self._approved.get(id(group)):
+            if guard := self._guards.get(id(group)):
                 self._changed.append((group, group["foreach"]))
                 group.update(fused=True, foreach=False)
-                if approval.kernel:
-                    approval.kernel.take(approval.gradients())
-                    on_kernel.append(approval.kernel)
+                if guard.kernel:
+                    guard.kernel.take(guard.gradients())
+                    on_kernel.append(guard.kernel)
         self._under_way = adjustment or Adjustment()
         self._clip = clip_factor(on_kernel, adjustment) if adjustment else None
         self.fused_steps += bool(self._changed)
@@ -114,11 +114,11 @@ class FusedOptimizer:
 
     def _gather_or_update(self, group: dict[str, Any], *lists: Any) -> Any:
         """In place of torch's gathering, after which it finds nothing left to update."""
-        approval = self._approved.get(id(group))
-        if approval and approval.kernel:
-            approval.kernel.update(group, self._under_way, self._clip)
-        elif not approval or not approval.update_with_torch():
-            makes_state = approval and not approval.is_idle and self.fused_steps == 1
+        guard = self._guards.get(id(group))
+        if guard and guard.kernel:
+            guard.kernel.update(group, self._under_way, self._clip)
+        elif not guard or not guard.update_with_torch():
+            makes_state = guard and not guard.is_idle and self.fused_steps == 1
             with lasting(group["params"][0].device) if makes_state else nullcontext():
                 return type(self.optimizer)._init_group(self.optimizer, group, *lists)  # type: ignore[attr-defined]
         return False

@@ -14,7 +14,7 @@ from lightning_fastpath.kernels.optimizer import Group, fault_on
 _gradient, _bytes = attrgetter("grad"), attrgetter("nbytes")
 
 
-class Approval:
+class GroupGuard:
     def __init__(self, optimizer: Optimizer, group: dict[str, Any], own_kernel: bool) -> None:
         self._optimizer, self._group = optimizer, group
         self._parameters, self._state, self._facts = self._survey()

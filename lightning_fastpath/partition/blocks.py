@@ -11,17 +11,17 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _LARGE_MAP = 1 << 20
 _SMALL_STACK = 64  # layers with weights
 LARGE_HEAD = 1 << 22
-MAX_LAYERS_WHOLE = 300
+MAX_FULLGRAPH_LAYERS = 300
 _SMALL_OUTPUT = 1 << 23  # a GPU computes so many elements in about the time of a launch
 
 
-def is_best_whole(modules: Sequence[nn.Module], output_sizes: Mapping[int, int]) -> bool:
+def is_best_fullgraph(modules: Sequence[nn.Module], output_sizes: Mapping[int, int]) -> bool:
     """Without a graph, small layers wait for the host, and entering a compiled block costs as much as thirty launches.
 
     ``modules`` are those that ran. Compile time grows with their number, so a deep model still goes by blocks.
     """
     sizes = [output_sizes.get(id(module), 0) for module in modules if any(module._parameters)]
-    return len(sizes) <= MAX_LAYERS_WHOLE and sum(sizes) <= _SMALL_OUTPUT * len(sizes)
+    return len(sizes) <= MAX_FULLGRAPH_LAYERS and sum(sizes) <= _SMALL_OUTPUT * len(sizes)
 
 
 def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.Module]:

@@ -11,8 +11,8 @@ from torch import nn
 
 from lightning_fastpath._compat.fsdp import named_children
 from lightning_fastpath.core import members
+from lightning_fastpath.core.calls import Call, join_path
 from lightning_fastpath.core.patching import Interceptor, swapped
-from lightning_fastpath.records import Call, join_path
 
 
 def is_precompiled(module: nn.Module) -> bool:
@@ -53,7 +53,7 @@ class CallObserver:
         return _frozen(self._stack[0])
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def observing(self) -> Iterator[None]:
         interceptors = [
             Interceptor(module, name, partial(self._record, Call(path, name), getattr(module, name)))
             for path, module in _candidates(self._root, "", set())

@@ -7,8 +7,8 @@ from torch import nn
 
 from lightning_fastpath._compat.fsdp import modules_by_path
 from lightning_fastpath.config import Options
+from lightning_fastpath.core.calls import Call, join_path
 from lightning_fastpath.errors import ConfigError, nearest
-from lightning_fastpath.records import Call, join_path
 
 
 class Paths:

@@ -9,54 +9,55 @@ from torch import nn
 from lightning_fastpath._compat.fsdp import holds_units, named_children, submodule
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.core import members
+from lightning_fastpath.core.calls import Call, join_path
 from lightning_fastpath.partition.paths import Paths, parents
-from lightning_fastpath.records import Call, Decision, join_path
+from lightning_fastpath.records import Decision
 
 _LOOSE_LAYERS = 3  # a root `forward` that calls so many bare layers is better kept in one piece
 _MAX_LAYER_REGIONS = 8  # regions of one layer cost more than they save once there are many
 
 
 @dataclass(frozen=True)
-class PlannedRegion:
+class RegionSpec:
     call: Call
     options: RegionOptions
     expected: bool = True  # False: not called so far, and worth a mention only if it is
 
 
 @dataclass(frozen=True)
-class Plan:
-    regions: tuple[PlannedRegion, ...]
+class Partition:
+    regions: tuple[RegionSpec, ...]
     skipped: tuple[Decision, ...]
 
 
-def make_plan(
+def partition_calls(
     root: nn.Module, observed: Sequence[Call], options: Options, leave: Iterable[Decision], keep_root: bool
-) -> Plan:
+) -> Partition:
     """``leave`` names more modules to leave untouched. ``keep_root`` prefers the root's call to its children."""
     skipped, paths = [*leave], Paths(root)
     for pattern in options.exclude:
         skipped += [Decision(call.path, "everything", "excluded") for call in paths.resolve(pattern, "exclude")]
     untouched = _Untouched(paths, {decision.path for decision in skipped})
 
-    wanted: list[PlannedRegion] = []
+    wanted: list[RegionSpec] = []
     if options.regions is None:
         outermost = [kept for call in observed for kept in ([call] if keep_root else _beneath_root(call))]
-        wanted += [PlannedRegion(call, options.defaults) for call in outermost]
-        wanted += [PlannedRegion(call, options.defaults, False) for call in _uncalled(root, outermost)]
+        wanted += [RegionSpec(call, options.defaults) for call in outermost]
+        wanted += [RegionSpec(call, options.defaults, False) for call in _uncalled(root, outermost)]
     else:
         matching = _outermost_calls(observed)
         for rule in options.regions:
             for target in paths.resolve(rule.pattern, "regions"):
                 calls = matching.get(target) or _entry_points(root, target)
-                wanted += [PlannedRegion(call, rule.options) for call in calls]
+                wanted += [RegionSpec(call, rule.options) for call in calls]
                 if not calls:
                     skipped.append(Decision(target.path, "everything", "it has no parameters"))
 
-    regions: dict[Call, PlannedRegion] = {}
+    regions: dict[Call, RegionSpec] = {}
     for region in wanted:
         for call in _around(root, region.call, untouched, skipped):
-            regions.setdefault(call, PlannedRegion(call, region.options, region.expected))
-    return Plan(tuple(regions.values()), tuple(dict.fromkeys(skipped)))
+            regions.setdefault(call, RegionSpec(call, region.options, region.expected))
+    return Partition(tuple(regions.values()), tuple(dict.fromkeys(skipped)))
 
 
 def worthwhile_parts(root: nn.Module, call: Call, skipped: list[Decision]) -> list[Call]:

@@ -23,7 +23,7 @@ class AttentionShapes(Rewrite):
     name = "attention"
 
     def prepare(self, site: Site) -> Edit | None:
-        return Edit(graph_pass=reshape_attention) if site.ambient.device_type == "cuda" else None
+        return Edit(graph_pass=reshape_attention) if site.global_state.device_type == "cuda" else None
 
 
 def reshape_attention(module: fx.GraphModule) -> Counter[str]:

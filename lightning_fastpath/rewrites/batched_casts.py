@@ -28,16 +28,16 @@ class BatchedCasts(Rewrite):
 
     def prepare(self, site: Site) -> Edit | None:
         if not site.graph:
-            return Edit(graph_pass=pack_casts) if site.ambient.device_type == "cuda" else None
+            return Edit(graph_pass=pack_casts) if site.global_state.device_type == "cuda" else None
         # A weight that is cast twice has its two gradients added in fp32, which one copy could not do.
         trained = [parameter for parameter, casts in site.only_cast if parameter.requires_grad and casts == 1]
         if not trained:
             return None
         targets = [
-            torch.empty_like(parameter, dtype=site.ambient.autocast, device="meta", memory_format=layout)
+            torch.empty_like(parameter, dtype=site.global_state.autocast, device="meta", memory_format=layout)
             for parameter, layout in zip(trained, site.layouts(trained), strict=True)
         ]
-        convert = Converter(trained, targets, use_kernel=kernels.on_gpu(site.ambient.device_type))
+        convert = Converter(trained, targets, use_kernel=kernels.on_gpu(site.global_state.device_type))
         return Edit(counts={self.name: len(trained)}, weights=lambda: zip(trained, convert(), strict=True))
 
 

@@ -20,7 +20,7 @@ class ChannelsLast(Rewrite):
         convolutions = [module for module in site.modules if isinstance(module, nn.Conv2d | nn.Conv3d)]
         if site.options.channels_last is False or not convolutions:
             return None
-        device_type = site.ambient.device_type
+        device_type = site.global_state.device_type
         if site.options.channels_last == "auto":
             if device_type != "cuda":
                 return Declined("it is chosen by itself only on a CUDA device")

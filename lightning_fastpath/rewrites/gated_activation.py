@@ -20,7 +20,7 @@ class GatedActivation(Rewrite):
     name = "gated_activation"
 
     def prepare(self, site: Site) -> Edit | None:
-        return Edit(graph_pass=fuse_gates) if kernels.on_gpu(site.ambient.device_type) else None
+        return Edit(graph_pass=fuse_gates) if kernels.on_gpu(site.global_state.device_type) else None
 
 
 def fuse_gates(module: fx.GraphModule) -> Counter[str]:

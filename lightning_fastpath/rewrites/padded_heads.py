@@ -21,7 +21,7 @@ class PaddedHeads(Rewrite):
     name = "padded_heads"
 
     def prepare(self, site: Site) -> Edit | None:
-        return Edit(graph_pass=pad_heads) if site.ambient.device_type == "cuda" else None
+        return Edit(graph_pass=pad_heads) if site.global_state.device_type == "cuda" else None
 
 
 def pad_heads(module: fx.GraphModule) -> Counter[str]:

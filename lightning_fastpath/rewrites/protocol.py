@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from lightning_fastpath.config import RegionOptions
-from lightning_fastpath.core.precision import Ambient
+from lightning_fastpath.core.global_state import GlobalState
 
 GraphPass = Callable[[fx.GraphModule], Counter[str]]
 
@@ -21,13 +21,18 @@ class Site:
     """A region as one real call showed it."""
 
     options: RegionOptions
-    ambient: Ambient
+    global_state: GlobalState
     modules: Sequence[nn.Module]  # those that ran
     only_cast: Sequence[tuple[nn.Parameter, int]]  # those that nothing but autocast looks at, with how often it does
     draws_random_maps: bool
     one_path: bool  # every call runs the same operations as this one
     graph: bool  # it will be captured
     earlier: frozenset[str] = frozenset()  # the rewrites already applied
+
+    @property
+    def ambient(self) -> GlobalState:
+        """The released name of ``global_state``."""
+        return self.global_state
 
     def layouts(self, parameters: Sequence[nn.Parameter]) -> list[torch.memory_format]:
         """The layout in which the region will want each weight."""

@@ -23,7 +23,7 @@ class SiblingLinears(Rewrite):
     name = "sibling_linears"
 
     def prepare(self, site: Site) -> Edit | None:
-        return Edit(graph_pass=join_linears) if site.ambient.device_type == "cuda" else None
+        return Edit(graph_pass=join_linears) if site.global_state.device_type == "cuda" else None
 
 
 def join_linears(module: fx.GraphModule) -> Counter[str]:

@@ -11,17 +11,18 @@ from torch import nn
 
 from lightning_fastpath._compat.fsdp import find_submodule, modules_by_path, submodule
 from lightning_fastpath.analysis.call import has_global_hooks
-from lightning_fastpath.compile.builder import Workshop, check_options
+from lightning_fastpath.compile.builder import ProgramBuilder, check_options
 from lightning_fastpath.compile.program import Method
 from lightning_fastpath.config import Options
+from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.patching import Interceptor, swapped
 from lightning_fastpath.partition.calls import CallObserver, is_precompiled
 from lightning_fastpath.partition.paths import Paths
-from lightning_fastpath.partition.regions import PlannedRegion, make_plan, worthwhile_parts
-from lightning_fastpath.records import Call, Decision, RewriteRecord
+from lightning_fastpath.partition.regions import RegionSpec, partition_calls, worthwhile_parts
+from lightning_fastpath.records import Decision, RewriteRecord
 from lightning_fastpath.report import Report
 from lightning_fastpath.runtime.region import Region
-from lightning_fastpath.runtime.tuning import Advisor
+from lightning_fastpath.runtime.tuning import TuningPolicy
 
 MAX_WARM_UP_STEPS = 16
 MAX_REPLACEMENTS = 8
@@ -40,12 +41,12 @@ class Engine:
         root: nn.Module,
         options: Options,
         device: torch.device,
-        advisor: Advisor,
+        tuning: TuningPolicy,
         entry_points: Sequence[str] = (),
     ) -> None:
         """``entry_points`` are methods of the root that are regions in themselves, unless the options name others."""
         self._root, self._options, self._entry_points = root, options, entry_points
-        self._workshop, self._advisor = Workshop(device), advisor
+        self._builder, self._tuning = ProgramBuilder(device), tuning
         self._off: Collection[str] = ()  # the paths of regions that sit out for now
         self._regions: dict[Call, Region] = {}
         self._running: dict[Region, list[Region]] = {}  # each with the regions inside its module, itself included
@@ -64,12 +65,12 @@ class Engine:
         if self._steps == 1:
             observer = CallObserver(self._root, ["forward", *self._entry_points])
             try:
-                with observer.watching():
+                with observer.observing():
                     yield
             finally:
                 self._plan(observer.calls)
             return
-        self._workshop.memory.step_begins()
+        self._builder.memory.step_begins()
         self._follow_replaced_modules()
         self._interceptors = {
             region: Interceptor(region.method.module, region.method.name, partial(self._call, region))
@@ -78,10 +79,10 @@ class Engine:
         with swapped([interceptor.placed() for interceptor in self._interceptors.values()]):
             yield
         self._split([region for region in self._running if region.obstacle])
-        self._advisor.step_ends(sum(region.calls > 0 for region in self._running))
-        if self._advisor.declined:
-            self._drop(self._advisor.declined)
-            self._advisor.declined = {}
+        self._tuning.step_ends(sum(region.calls > 0 for region in self._running))
+        if self._tuning.declined:
+            self._drop(self._tuning.declined)
+            self._tuning.declined = {}
 
     def applied(self) -> dict[str, bool]:
         """The paths of the regions that run fast, each with whether the user has named it."""
@@ -90,13 +91,13 @@ class Engine:
     def switch_off(self, paths: Collection[str]) -> None:
         """Until the next call of this. Eager cannot use the graphs' memory, so they are captured anew."""
         if set(paths) != set(self._off):
-            self._workshop.memory.give_way()
+            self._builder.memory.give_way()
         self._off = paths
 
     def drop(self, reasons: Mapping[str, str]) -> None:
         self.switch_off(())
         self._drop(reasons)
-        self._advisor.on_dropped(reasons.keys())
+        self._tuning.on_dropped(reasons.keys())
         if reasons and not any(region.is_applied or region.planned.options.is_named for region in self._running):
             self._running = {}  # nothing has gained, so what is not yet called is not worth waiting for
 
@@ -117,24 +118,24 @@ class Engine:
     @property
     def preparations(self) -> int:
         """A step in which this grows does work that is not repeated."""
-        return self._workshop.preparations + self._workshop.memory.captures
+        return self._builder.preparations + self._builder.memory.captures
 
     @property
     def sizes_vary(self) -> bool:
         return any(region.takes_any_size for region in self._running)
 
     def make_room(self) -> None:
-        self._workshop.memory.make_room()
+        self._builder.memory.make_room()
 
     def close(self) -> None:
-        self._workshop.memory.destroy()
+        self._builder.memory.destroy()
 
     def report(self) -> Report:
         regions = [region for region in self._regions.values() if region.calls or region.planned.expected]
         counts = sum((region.rewrite_counts() for region in regions), Counter[str]())
         skipped = [
             *self._skipped,
-            *self._advisor.notes,
+            *self._tuning.notes,
             *(decision for region in regions for decision in region.decisions()),
         ]
         if not regions:
@@ -145,7 +146,7 @@ class Engine:
             tuple(RewriteRecord(name, count) for name, count in counts.items()),
             tuple(skipped),
             tuple(cause for region in regions for cause in region.causes()),
-            plan=self._advisor.saved_to,
+            plan=self._tuning.saved_to,
         )
 
     def _plan(self, observed: Sequence[Call]) -> None:
@@ -154,15 +155,15 @@ class Engine:
             for path, module in modules_by_path(self._root).items()
             if is_precompiled(module)
         ]
-        plan = make_plan(self._root, observed, self._options, precompiled, keep_root=bool(self._entry_points))
+        plan = partition_calls(self._root, observed, self._options, precompiled, keep_root=bool(self._entry_points))
         self._skipped += plan.skipped
         self._add(plan.regions)
         self._list_running()
 
-    def _add(self, planned: Sequence[PlannedRegion], told: str | None = None) -> None:
+    def _add(self, planned: Sequence[RegionSpec], told: str | None = None) -> None:
         for each in planned:
             method = Method(submodule(self._root, each.call.module_path), each.call.method)
-            self._regions.setdefault(each.call, Region(self._workshop, self._advisor, each, method, told))
+            self._regions.setdefault(each.call, Region(self._builder, self._tuning, each, method, told))
         self._planned_at = self._steps
 
     def _list_running(self) -> None:
@@ -197,7 +198,7 @@ class Engine:
     def _split(self, blocked: Sequence[Region]) -> None:
         for region in blocked:
             calls = worthwhile_parts(self._root, region.planned.call, self._skipped)
-            self._add([PlannedRegion(call, region.planned.options, expected=False) for call in calls], region.obstacle)
+            self._add([RegionSpec(call, region.planned.options, expected=False) for call in calls], region.obstacle)
         if blocked:
             self._list_running()
 
@@ -212,7 +213,7 @@ class Engine:
         ):
             return original(*args, **kwargs)
         region.calls += 1
-        if reason := _foreign_context(self._workshop.device):
+        if reason := _foreign_context(self._builder.device):
             region.notes[reason] = None
             return original(*args, **kwargs)
         self._busy = True

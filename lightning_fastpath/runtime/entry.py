@@ -6,18 +6,18 @@ from functools import partial
 from typing import Any
 
 from lightning_fastpath._compat.distributed import collectives_so_far
-from lightning_fastpath.analysis.call import Arguments, Findings, watch
-from lightning_fastpath.compile.builder import WHOLE, Recipe, Subject, Workshop
-from lightning_fastpath.compile.program import Flight, Program
-from lightning_fastpath.compile.verified_graphs import UntriedPiece
+from lightning_fastpath.analysis.call import CallAnalysis, CallInputs, analyze_call
+from lightning_fastpath.compile.builder import FULLGRAPH, CallSpec, CompileConfig, ProgramBuilder
+from lightning_fastpath.compile.program import ForwardResult, Program
+from lightning_fastpath.compile.verified_graphs import UnverifiedGraph
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs.graphs import Replayer
 from lightning_fastpath.errors import summarize
 from lightning_fastpath.guards.builder import structure_guard
-from lightning_fastpath.runtime.function import Crossing
+from lightning_fastpath.runtime.function import BackwardState
 from lightning_fastpath.runtime.prepare import Outcome, run_trial
 from lightning_fastpath.runtime.recurring import RecurringSizes
-from lightning_fastpath.runtime.tuning import Advisor
+from lightning_fastpath.runtime.tuning import TuningPolicy
 
 RARE = 20  # a call seen in fewer than one of so many steps, such as a short last batch, stays eager
 _SIGHTINGS = 3  # where sizes keep changing, so many of one size may be chance
@@ -29,31 +29,38 @@ _VERIFIED_SIZES = 3  # of a variant that takes any size
 _MAX_TRIALS = 16
 
 
-class Variant:
+class CacheEntry:
     def __init__(
-        self, workshop: Workshop, advisor: Advisor, subject: Subject, step: int, on_fault: Callable[[str], None]
+        self,
+        builder: ProgramBuilder,
+        tuning: TuningPolicy,
+        subject: CallSpec,
+        step: int,
+        on_fault: Callable[[str], None],
     ) -> None:
         self.subject = subject
         method = subject.method
-        self.guard = structure_guard(method.module, bool(method.lent)) if subject.dynamic else subject.findings.guard
+        self.guard = (
+            structure_guard(method.module, bool(method.unsharded)) if subject.dynamic else subject.analysis.guard
+        )
         self.outcome: Outcome | None = None
         self.first_step = self.last_step = step
         self.fast_calls = self.graph_replays = self.detours = 0
         self.detour_cause: str | None = None
         self.ran_out_of_graphs = False
-        self._workshop, self._advisor, self._on_fault = workshop, advisor, on_fault
-        self.recurring = RecurringSizes(workshop.memory)
+        self._builder, self._tuning, self._on_fault = builder, tuning, on_fault
+        self.recurring = RecurringSizes(builder.memory)
         self._steps = 1
         self._learning_steps = 0
         self._no_graph: str | None = None
-        self._failures: dict[Recipe, str] = {}
+        self._failures: dict[CompileConfig, str] = {}
         self._verified_sizes: set[tuple[Any, ...]] = set()
         self._trials = self._unsettled = 0
         # Which outputs get a gradient. With several candidates, only a real backward pass can tell.
-        differentiable = subject.findings.differentiable_outputs
+        differentiable = subject.analysis.differentiable_outputs
         self._used = differentiable if sum(differentiable) <= 1 else None
 
-    def call(self, arguments: Arguments, step: int, eager: Callable[[], Any], general: "Variant | None" = None) -> Any:
+    def call(self, arguments: CallInputs, step: int, eager: Callable[[], Any], general: "CacheEntry | None" = None) -> Any:
         """``general`` takes any size, and serves the call until this kind has proved common."""
         new_step = step != self.last_step
         self._steps, self.last_step = self._steps + new_step, step
@@ -65,8 +72,8 @@ class Variant:
                 return general.call(arguments, step, eager) if general else eager()
             self._learning_steps += new_step
             if self._used is None and self._learning_steps <= _LEARNING_STEPS:
-                self._workshop.preparations += 1
-                return self._run(self._workshop.eager(self.subject), arguments, eager)
+                self._builder.preparations += 1
+                return self._run(self._builder.eager(self.subject), arguments, eager)
             return self._try_out(arguments, eager)
         if self._is_due_another_trial(arguments):
             return self._try_out(arguments, eager)
@@ -86,36 +93,36 @@ class Variant:
         if self.outcome is not None and self.outcome.program is None:
             return
         too_many = self.detours > _TOLERATED_DETOURS and self.detours * 4 > self.fast_calls
-        if cause := self.subject.findings.obstacle or (self.detour_cause if too_many else None):
+        if cause := self.subject.analysis.obstacle or (self.detour_cause if too_many else None):
             self._give_up(cause)
 
-    def _is_due_another_trial(self, arguments: Arguments) -> bool:
+    def _is_due_another_trial(self, arguments: CallInputs) -> bool:
         if self.outcome is None or self.outcome.program is None or self._trials >= _MAX_TRIALS:
             return False
         few_sizes = self.subject.dynamic and self.subject.options.verify and len(self._verified_sizes) < _VERIFIED_SIZES
         return self.outcome.program.ledger.met_untried or (few_sizes and _sizes(arguments) not in self._verified_sizes)
 
-    def _try_out(self, arguments: Arguments, eager: Callable[[], Any]) -> Any:
+    def _try_out(self, arguments: CallInputs, eager: Callable[[], Any]) -> Any:
         self._trials += 1
-        self._workshop.preparations += 1
+        self._builder.preparations += 1
         self.recurring.release()
-        self._workshop.memory.clear_for_trial()
+        self._builder.memory.clear_for_trial()
         if self.subject.may_branch:  # a trial repeats the call, so this very call must be shown to be repeatable
-            before, method = Snapshot(self.subject.state, self._workshop.device), self.subject.method
-            result, findings = watch(method.module, method.name, self.subject.label, arguments, method.lent)
-            if not self._adopt(findings) or not before.covers(findings.state):
+            before, method = Snapshot(self.subject.state, self._builder.device), self.subject.method
+            result, analysis = analyze_call(method.module, method.name, self.subject.label, arguments, method.unsharded)
+            if not self._adopt(analysis) or not before.covers(analysis.state):
                 return result
             del result
             before.restore()
         earlier = self.outcome.program if self.outcome else None
-        used = self._used or self.subject.findings.differentiable_outputs
-        if (options := self._advisor.options_for(self._workshop, self.subject, arguments, used)) is None:
+        used = self._used or self.subject.analysis.differentiable_outputs
+        if (options := self._tuning.options_for(self._builder, self.subject, arguments, used)) is None:
             return eager()
         self.subject = replace(self.subject, options=options)
-        self.outcome = run_trial(self._workshop, self.subject, arguments, used, self._no_graph, self._failures)
+        self.outcome = run_trial(self._builder, self.subject, arguments, used, self._no_graph, self._failures)
         self._verified_sizes.add(_sizes(arguments))
         if self.outcome.replayable_piece is not None:
-            self.recurring.cover(self.outcome.replayable_piece, self.subject.findings)
+            self.recurring.cover(self.outcome.replayable_piece, self.subject.analysis)
         if earlier and self.outcome.program:
             ledger = self.outcome.program.ledger
             ledger.tried = earlier.ledger.tried | ledger.tried
@@ -123,38 +130,40 @@ class Variant:
             self._on_fault("; ".join(self.outcome.faults))
         return self._run_best(arguments, eager)
 
-    def _adopt(self, findings: Findings) -> bool:
-        if findings.obstacle:
+    def _adopt(self, analysis: CallAnalysis) -> bool:
+        if analysis.obstacle:
             self._unsettled += 1
-            if not findings.may_settle or self._unsettled > 1:
-                self._give_up(findings.obstacle)
+            if not analysis.may_settle or self._unsettled > 1:
+                self._give_up(analysis.obstacle)
             return False
         self._unsettled = 0
-        findings.footprint.reads_values |= self.subject.findings.footprint.reads_values
-        findings.footprint.draws_random_maps |= self.subject.findings.footprint.draws_random_maps
-        self.subject = replace(self.subject, findings=findings)
+        analysis.effects.reads_values |= self.subject.analysis.effects.reads_values
+        analysis.effects.draws_random_maps |= self.subject.analysis.effects.draws_random_maps
+        self.subject = replace(self.subject, analysis=analysis)
         if not self.subject.dynamic:
-            self.guard = findings.guard
+            self.guard = analysis.guard
         return True
 
-    def _run_best(self, arguments: Arguments, eager: Callable[[], Any]) -> Any:
+    def _run_best(self, arguments: CallInputs, eager: Callable[[], Any]) -> Any:
         if self.outcome is None or self.outcome.program is None:
             return eager()
         program = self.outcome.program
         if self.outcome.replayer:
-            return self._replay(self.outcome.replayer, self.subject.findings, arguments, eager)
+            return self._replay(self.outcome.replayer, self.subject.analysis, arguments, eager)
         if not self.may_replay_sizes:
             return self._run(program, arguments, eager)
         if found := self.recurring.find(program, arguments, self.subject.state):
             return self._replay(*found, arguments, partial(self._run, program, arguments, eager))
         if self.graph_replays:
-            self._workshop.memory.make_room()
+            self._builder.memory.make_room()
         result = self._run(program, arguments, eager)
         self.recurring.ran_directly(program.ledger.last_piece)
         return result
 
-    def _replay(self, replayer: Replayer, findings: Findings, arguments: Arguments, eager: Callable[[], Any]) -> Any:
-        before = Snapshot(findings.state, self._workshop.device, findings.footprint.draws_random)
+    def _replay(
+        self, replayer: Replayer, analysis: CallAnalysis, arguments: CallInputs, eager: Callable[[], Any]
+    ) -> Any:
+        before = Snapshot(analysis.state, self._builder.device, analysis.effects.draws_random)
         try:
             replayer.program.before_call()
             flight = replayer.start(arguments.tensors, arguments.spec)
@@ -171,18 +180,18 @@ class Variant:
         self.outcome, self._no_graph = None, f"a later capture failed ({cause})"
         return eager()
 
-    def _run(self, program: Program, arguments: Arguments, eager: Callable[[], Any]) -> Any:
+    def _run(self, program: Program, arguments: CallInputs, eager: Callable[[], Any]) -> Any:
         """Without a graph the code may take a path that was never watched. A call with side effects is taken back."""
-        findings = self.subject.findings
-        guards = [findings.guard, findings.unnamed] if self.subject.may_branch else [findings.guard]
+        analysis = self.subject.analysis
+        guards = [analysis.guard, analysis.unnamed] if self.subject.may_branch else [analysis.guard]
         for guard in guards if self.subject.may_branch else ():
             guard.refresh()
-        before, collectives = Snapshot(self.subject.state, self._workshop.device), collectives_so_far()
+        before, collectives = Snapshot(self.subject.state, self._builder.device), collectives_so_far()
         cause: str | None
         try:
             program.before_call()
             flight = program.start(arguments.tensors, arguments.spec)
-        except UntriedPiece:
+        except UnverifiedGraph:
             before.restore()  # its draws from Python's generator come first
             if self._trials < _MAX_TRIALS:
                 return self._try_out(arguments, eager)
@@ -209,20 +218,20 @@ class Variant:
         for guard in guards:
             guard.roll_back()
         result = eager()  # if the exception was the user's own, this raises it as it would have been raised
-        if cause and failed and program.is_whole:  # a new path may need several pieces
-            self.outcome, self._failures[WHOLE] = None, cause
+        if cause and failed and program.is_fullgraph:  # a new path may need several pieces
+            self.outcome, self._failures[FULLGRAPH] = None, cause
         elif cause:
             self._give_up(cause)
         return result
 
     def _may_have_misplaced_noise(self, program: Program, before: Snapshot) -> bool:
         """A mask is drawn in memory order, so on a new path channels-last may have put it on other elements."""
-        is_new = program.ledger.met_untried or not self.subject.findings.footprint.draws_random
+        is_new = program.ledger.met_untried or not self.subject.analysis.effects.draws_random
         return is_new and self.subject.may_branch and "channels_last" in program.counts and before.has_drawn()
 
-    def _cross(self, program: Program, flight: Flight, arguments: Arguments, before: Snapshot) -> Any:
+    def _cross(self, program: Program, flight: ForwardResult, arguments: CallInputs, before: Snapshot) -> Any:
         self.fast_calls += self.outcome is not None
-        crossing = Crossing(program, flight, arguments.spec, before, self.guard, self._on_backward)
+        crossing = BackwardState(program, flight, arguments.spec, before, self.guard, self._on_backward)
         return crossing.result(arguments.tensors)
 
     def _on_backward(self, used: tuple[bool, ...], detour_cause: str | None) -> None:
@@ -237,5 +246,5 @@ class Variant:
         self._on_fault(self.outcome.faults[0])
 
 
-def _sizes(arguments: Arguments) -> tuple[Any, ...]:
+def _sizes(arguments: CallInputs) -> tuple[Any, ...]:
     return tuple(tensor.shape for tensor in arguments.tensors)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fastpath.compile.program import Flight, Gradients, Program
+from lightning_fastpath.compile.program import ForwardResult, Gradients, Program
 from lightning_fastpath.core.patching import all_lifted, swapped
 from lightning_fastpath.core.pytree import Spec, flatten, unflatten
 from lightning_fastpath.core.snapshot import Snapshot
@@ -22,9 +22,9 @@ from lightning_fastpath.guards.guard import Guard
 
 
 @dataclass
-class Crossing:
+class BackwardState:
     program: Program
-    flight: Flight
+    forward: ForwardResult
     input_spec: Spec
     before: Snapshot
     guard: Guard
@@ -32,23 +32,23 @@ class Crossing:
     pending: Iterator[Gradients] | None = None  # the later stages of a backward pass
 
     def result(self, inputs: Sequence[Tensor]) -> Any:
-        if not any(self.flight.differentiable):
-            return unflatten(self.flight.take_outputs(), self.flight.spec)
+        if not any(self.forward.differentiable):
+            return unflatten(self.forward.take_outputs(), self.forward.spec)
         owners = [*inputs, *self.program.trainable]
-        first, *later = [[owners[index] for index in stage] for stage in self.flight.stages] or [owners]
+        first, *later = [[owners[index] for index in stage] for stage in self.forward.stages] or [owners]
         link = None
         for stage in reversed(later):
-            link = _Stage.apply(self, link, *stage)
-        return unflatten(_cross(self, inputs, link, *first), self.flight.spec)
+            link = StageFunction.apply(self, link, *stage)
+        return unflatten(_cross(self, inputs, link, *first), self.forward.spec)
 
     def backward(self, gradients: Gradients, inputs: Callable[[], Sequence[Tensor]]) -> Iterator[Gradients]:
         used = tuple(gradient is not None for gradient in gradients)
         if torch.is_grad_enabled():
             cause = "the step differentiates it twice, as a gradient penalty does"
-        elif not self.flight.can_differentiate(gradients):
+        elif not self.forward.can_differentiate(gradients):
             cause = "the step runs several backward passes through it, or through other outputs than at first"
         else:
-            stages = self.flight.staged_backward(gradients)
+            stages = self.forward.staged_backward(gradients)
             try:
                 first = next(stages)
             except Exception as error:
@@ -68,7 +68,7 @@ class Crossing:
         return gradients
 
     def _in_stages(self, gradients: Gradients) -> Iterator[Gradients]:
-        stages = self.flight.stages or [range(len(gradients))]
+        stages = self.forward.stages or [range(len(gradients))]
         return iter([[gradients[index] for index in stage] for stage in stages])
 
     def _detour(self, gradients: Gradients, inputs: Sequence[Tensor], cause: str) -> Sequence[Tensor | None]:
@@ -81,14 +81,14 @@ class Crossing:
         after = self.before.again()
         self.before.restore()
         try:
-            with self.program.ambient.restored():
+            with self.program.global_state.restored():
                 # Views, so that a gradient stops here even if an input depends on the same parameters.
                 views = [tensor.view_as(tensor) for tensor in (*inputs, *self.program.trainable)]
             swaps = method.parameter_swaps(
                 dict(zip(map(id, self.program.trainable), views[len(inputs) :], strict=True))
             )
-            with swapped(swaps + method.lending_swaps(views, self.input_spec)):
-                with self.program.ambient.restored():
+            with swapped(swaps + method.unsharded_swaps(views, self.input_spec)):
+                with self.program.global_state.restored():
                     outputs, _ = flatten(method(views[: len(inputs)], self.input_spec))
                 pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
                 found = torch.autograd.grad(
@@ -110,42 +110,42 @@ def _after(first: list[Gradients], rest: Iterator[Gradients]) -> Iterator[Gradie
     yield from rest
 
 
-class _Bridge(torch.autograd.Function):
+class RegionFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, crossing: Crossing, inputs: Sequence[Tensor], link: Tensor | None, *owners: Tensor) -> Any:
-        outputs = crossing.flight.take_outputs()
-        ctx.crossing, ctx.last = crossing, link is None
+    def forward(ctx: Any, state: BackwardState, inputs: Sequence[Tensor], link: Tensor | None, *owners: Tensor) -> Any:
+        outputs = state.forward.take_outputs()
+        ctx.state, ctx.last = state, link is None
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        flags = crossing.flight.differentiable
+        flags = state.forward.differentiable
         ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, flags, strict=True) if not flag))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        crossing = ctx.crossing
+        state = ctx.state
         if all(gradient is None for gradient in gradients):
-            crossing.pending = None
+            state.pending = None
             return (None,) * len(ctx.needs_input_grad)
-        crossing.pending = crossing.backward(gradients, lambda: ctx.saved_tensors)
-        return (None, None, None, *crossing.next_stage(ctx.last))
+        state.pending = state.backward(gradients, lambda: ctx.saved_tensors)
+        return (None, None, None, *state.next_stage(ctx.last))
 
 
-class _Stage(torch.autograd.Function):
+class StageFunction(torch.autograd.Function):
     """Its output only makes it run after the stage before."""
 
     @staticmethod
-    def forward(ctx: Any, crossing: Crossing, link: Tensor | None, *owners: Tensor) -> Tensor:
-        ctx.crossing, ctx.last = crossing, link is None
+    def forward(ctx: Any, state: BackwardState, link: Tensor | None, *owners: Tensor) -> Tensor:
+        ctx.state, ctx.last = state, link is None
         ctx.set_materialize_grads(False)
-        return torch.empty(0, device=crossing.program.trainable[0].device)
+        return torch.empty(0, device=state.program.trainable[0].device)
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        if ctx.crossing.pending is None:
+        if ctx.state.pending is None:
             return (None,) * len(ctx.needs_input_grad)
-        return (None, None, *ctx.crossing.next_stage(ctx.last))
+        return (None, None, *ctx.state.next_stage(ctx.last))
 
 
 # Past Function.apply, which only looks each argument over for function transforms. No region runs inside one.
-_cross = super(torch.autograd.Function, _Bridge).apply  # type: ignore[misc]
+_cross = super(torch.autograd.Function, RegionFunction).apply  # type: ignore[misc]

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lightning_fastpath.analysis.call import Arguments, Findings
+from lightning_fastpath.analysis.call import CallAnalysis, CallInputs
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs import capture
 from lightning_fastpath.cudagraphs.buffers import static_copies
-from lightning_fastpath.cudagraphs.constants import Answers
+from lightning_fastpath.cudagraphs.constants import CaptureConstants
 from lightning_fastpath.cudagraphs.graphs import GraphMemory, Replayer
 from lightning_fastpath.errors import summarize
 
@@ -39,31 +39,33 @@ class RecurringSizes:
         self._memory = memory
         self._sizes: OrderedDict[Hashable, _Size] = OrderedDict()
         self._repeats: deque[bool] = deque(maxlen=_WINDOW)
-        self._covered: dict[int | None, Findings] = {}  # by piece
+        self._covered: dict[int | None, CallAnalysis] = {}  # by piece
         self._calls = self._prepared = 0
         self._present = _Size()
         self.why_not = "its input sizes or Python attributes keep changing, and seldom come back"
 
-    def cover(self, piece: int, findings: Findings) -> None:
+    def cover(self, piece: int, analysis: CallAnalysis) -> None:
         """A trial has shown that this piece can be replayed, in the state that the guard holds now."""
-        self._covered[piece] = replace(findings, guard=copy.copy(findings.guard))
+        self._covered[piece] = replace(analysis, guard=copy.copy(analysis.guard))
 
-    def find(self, program: Program, arguments: Arguments, state: list[Tensor]) -> tuple[Replayer, Findings] | None:
+    def find(
+        self, program: Program, arguments: CallInputs, state: list[Tensor]
+    ) -> tuple[Replayer, CallAnalysis] | None:
         """Without an answer the call is to run directly, and ``ran_directly`` is to follow.
 
         ``state`` has all tensors that any path may update.
         """
         size = self._present = self._meet((arguments.spec, *[(t.shape, t.stride()) for t in arguments.tensors]))
-        findings = self._covered.get(size.piece)
-        if findings is None or not (size.replayer or self._deserves_graph(size)) or not findings.guard.holds():
+        analysis = self._covered.get(size.piece)
+        if analysis is None or not (size.replayer or self._deserves_graph(size)) or not analysis.guard.holds():
             return None
         if size.replayer is None:
             self._prepared += 1
             size.refused = not self._can_be_captured(program, arguments, state, size.piece)
             if size.refused:
                 return None
-            size.replayer = Replayer(program, self._memory, program.tied_to or (), Answers())
-        return size.replayer, findings
+            size.replayer = Replayer(program, self._memory, program.tied_to or (), CaptureConstants())
+        return size.replayer, analysis
 
     def ran_directly(self, piece: int | None) -> None:
         if self._present.replayer is None:
@@ -87,7 +89,7 @@ class RecurringSizes:
         allowed = MAX_SIZES + self._calls // _CALLS_PER_EXTRA_SIZE
         return not size.refused and sum(self._repeats) >= _MIN_REPEATS and self._prepared < allowed
 
-    def _can_be_captured(self, program: Program, arguments: Arguments, state: list[Tensor], piece: int | None) -> bool:
+    def _can_be_captured(self, program: Program, arguments: CallInputs, state: list[Tensor], piece: int | None) -> bool:
         if capture.usable_bytes(self._memory.device) < _HEADROOM * program.kept_bytes:
             self.why_not = "the device has no room for graphs beside the calls of new sizes"
             return False
@@ -103,7 +105,7 @@ class RecurringSizes:
             guard.roll_back()
 
 
-def _rehearse(program: Program, arguments: Arguments) -> None:
+def _rehearse(program: Program, arguments: CallInputs) -> None:
     """On inputs like a graph's own and on this thread, since cuDNN keeps its plans for each thread."""
     with torch.compiler.set_stance("fail_on_recompile"):
         flight = program.start(static_copies(arguments.tensors), arguments.spec)

@@ -10,21 +10,22 @@ from typing import Any
 import torch
 
 from lightning_fastpath._compat.fsdp import is_sharded, weight_slots
-from lightning_fastpath.analysis.call import Arguments, watch
+from lightning_fastpath.analysis.call import CallInputs, analyze_call
 from lightning_fastpath.analysis.causes import Cause, InputHistory, causes_in
 from lightning_fastpath.backends import NO_COMPILER, backend_name
 from lightning_fastpath.compile.blocks import COMPILED_BLOCKS
-from lightning_fastpath.compile.builder import Subject, Workshop
+from lightning_fastpath.compile.builder import CallSpec, ProgramBuilder
 from lightning_fastpath.compile.program import Method, Program
-from lightning_fastpath.core.precision import Ambient, dtype_name
+from lightning_fastpath.core.global_state import GlobalState
+from lightning_fastpath.core.precision import dtype_name
 from lightning_fastpath.core.pytree import OpaqueValue, Spec, flatten, listed_text, outline
 from lightning_fastpath.errors import FallbackError, FastPathWarning
-from lightning_fastpath.partition.regions import PlannedRegion
+from lightning_fastpath.partition.regions import RegionSpec
 from lightning_fastpath.records import Decision, RegionRecord
-from lightning_fastpath.runtime.entry import RARE, Variant
-from lightning_fastpath.runtime.tuning import Advisor
+from lightning_fastpath.runtime.entry import RARE, CacheEntry
+from lightning_fastpath.runtime.tuning import TuningPolicy
 
-MAX_WATCHED_CALLS = 64
+MAX_ANALYZED_CALLS = 64
 MAX_EXACT_VARIANTS = 8  # of one family: calls that differ only in sizes, numbers and module state
 MAX_RECENT_VARIANTS = 3  # more new ones within RARE steps mean that the family never settles
 _PATIENCE = 3  # steps that a region which has run fast may be obstructed for, before it is split
@@ -34,7 +35,7 @@ _TEXT = "it takes text, which changes from batch to batch"
 
 class Region:
     def __init__(
-        self, workshop: Workshop, advisor: Advisor, planned: PlannedRegion, method: Method, told: str | None
+        self, builder: ProgramBuilder, tuning: TuningPolicy, planned: RegionSpec, method: Method, told: str | None
     ) -> None:
         """``told`` is an obstacle that the user has been warned of, for the region that this is a part of."""
         self.planned, self.method = planned, method
@@ -43,11 +44,11 @@ class Region:
         self.obstacle: str | None = None  # why it cannot be a region as a whole
         self.notes: dict[str, None] = {}  # why some calls ran in eager
         self.dropped: str | None = None  # why it is left to eager although it works
-        self._workshop, self._advisor = workshop, advisor
+        self._builder, self._tuning = builder, tuning
         self._inputs = InputHistory()
         self._causes: dict[Cause, None] = {}
         self._sharded = is_sharded(method.module)
-        self._variants: dict[Hashable, list[Variant]] = defaultdict(list)  # by signature, or by family if dynamic
+        self._variants: dict[Hashable, list[CacheEntry]] = defaultdict(list)  # by signature, or by family if dynamic
         self._births: dict[Hashable, list[int]] = defaultdict(list)  # by family
         self._watched = self._unsettled = 0
         self._text: list[str] | None = None
@@ -59,16 +60,16 @@ class Region:
             if step - variant.last_step > 2 * RARE:
                 variant.release_graphs()
         eager = partial(self._eager, args, kwargs)
-        lent = weight_slots(self.method.module) if self._sharded else ()
-        call = (args, kwargs, [holder[name] for holder, name in lent])
+        unsharded = weight_slots(self.method.module) if self._sharded else ()
+        call = (args, kwargs, [holder[name] for holder, name in unsharded])
         try:
             tensors, spec = flatten(call)
         except OpaqueValue as opaque:
             self._refuse(f"it takes {opaque}", step)
             return eager()
-        ambient = Ambient.current(self._workshop.device.type)
-        arguments = Arguments(tensors, spec, ambient, call)
-        signature = (spec, ambient, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors])
+        global_state = GlobalState.current(self._builder.device.type)
+        arguments = CallInputs(tensors, spec, global_state, call)
+        signature = (spec, global_state, *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors])
         exact = self._find(signature)
         if exact and exact.outcome:
             return exact.call(arguments, step, eager)
@@ -78,33 +79,35 @@ class Region:
             return exact.call(arguments, step, eager, general)
         if general:
             return general.call(arguments, step, eager)
-        if self._watched >= MAX_WATCHED_CALLS:
-            self.notes[f"it has met {MAX_WATCHED_CALLS} kinds of call, and runs further kinds in eager"] = None
+        if self._watched >= MAX_ANALYZED_CALLS:
+            self.notes[f"it has met {MAX_ANALYZED_CALLS} kinds of call, and runs further kinds in eager"] = None
             return eager()
 
         if self._takes_new_text(spec):
             self._refuse(_TEXT, step)
             return eager()
         self._watched += 1
-        self._workshop.preparations += 1
-        self._workshop.memory.make_room()
+        self._builder.preparations += 1
+        self._builder.memory.make_room()
         label = self.planned.call.module_path
-        result, findings = watch(self.method.module, self.method.name, label, arguments, lent)
-        self._eager_dtypes |= findings.footprint.product_dtypes
-        if findings.obstacle:
+        result, analysis = analyze_call(self.method.module, self.method.name, label, arguments, unsharded)
+        self._eager_dtypes |= analysis.effects.matmul_dtypes
+        if analysis.obstacle:
             self._unsettled += 1
-            if not findings.may_settle or self._unsettled > 1:
-                self._refuse(findings.obstacle, step)
+            if not analysis.may_settle or self._unsettled > 1:
+                self._refuse(analysis.obstacle, step)
             return result
         self._unsettled = 0
-        expects_16_bits = ambient.device_type == "cuda" or ambient.autocast is not None
-        causes = [*self._inputs.causes(tensors), *causes_in(findings.footprint, expects_16_bits)]
+        expects_16_bits = global_state.device_type == "cuda" or global_state.autocast is not None
+        causes = [*self._inputs.causes(tensors), *causes_in(analysis.effects, expects_16_bits)]
         self._causes.update(dict.fromkeys(causes))
         births = self._births[family]
         dynamic = len(births) >= MAX_EXACT_VARIANTS or sum(step - b <= RARE for b in births) >= MAX_RECENT_VARIANTS
         births.append(step)
-        subject = Subject(replace(self.method, lent=lent), label, self.planned.options, ambient, findings, dynamic)
-        variant = Variant(self._workshop, self._advisor, subject, step, self._fall_back)
+        subject = CallSpec(
+            replace(self.method, unsharded=unsharded), label, self.planned.options, global_state, analysis, dynamic
+        )
+        variant = CacheEntry(self._builder, self._tuning, subject, step, self._fall_back)
         self._variants[family if dynamic else signature].append(variant)
         return result
 
@@ -187,7 +190,7 @@ class Region:
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(variant.graph_replays for variant in self._all_variants()):
-            self._workshop.memory.make_room()
+            self._builder.memory.make_room()
         return getattr(self.method.module, self.method.name)(*args, **kwargs)
 
     def _takes_new_text(self, spec: Spec) -> bool:
@@ -197,7 +200,7 @@ class Region:
         earlier, self._text = self._text, text
         return bool(text and self.planned.call.children) and (self._told == _TEXT or earlier not in (None, text))
 
-    def _find(self, key: Hashable) -> Variant | None:
+    def _find(self, key: Hashable) -> CacheEntry | None:
         candidates = self._variants.get(key, ())
         for index, variant in enumerate(candidates):
             if variant.guard.holds():
@@ -206,10 +209,10 @@ class Region:
                 return variant
         return None
 
-    def _all_variants(self) -> list[Variant]:
+    def _all_variants(self) -> list[CacheEntry]:
         return [variant for variants in self._variants.values() for variant in variants]
 
-    def _main_variant(self) -> Variant | None:
+    def _main_variant(self) -> CacheEntry | None:
         """Of the variants still in use, the one that has done the most work."""
         variants = self._all_variants()
         latest = max((variant.last_step for variant in variants), default=0)
@@ -236,8 +239,8 @@ class Region:
 
 def _family(signature: Any) -> Hashable:
     """What calls have in common that differ only in sizes and numbers."""
-    spec, ambient, *tensors = signature
-    return ("family", outline(spec), ambient, *[(len(shape), *rest) for shape, _strides, *rest in tensors])
+    spec, global_state, *tensors = signature
+    return ("family", outline(spec), global_state, *[(len(shape), *rest) for shape, _strides, *rest in tensors])
 
 
 def _why_not_compiled(program: Program) -> str:

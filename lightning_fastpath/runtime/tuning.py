@@ -4,13 +4,13 @@ from collections.abc import Collection
 
 import torch
 
-from lightning_fastpath.analysis.call import Arguments
-from lightning_fastpath.compile.builder import Subject, Workshop
+from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath.compile.builder import CallSpec, ProgramBuilder
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.records import Decision
 
 
-class Advisor:
+class TuningPolicy:
     def __init__(self) -> None:
         self.declined: dict[str, str] = {}  # the regions to leave to eager, and why
         self.notes: list[Decision] = []
@@ -20,7 +20,7 @@ class Advisor:
         self._users_threads: int | None = None
 
     def options_for(
-        self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]
+        self, builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...]
     ) -> RegionOptions | None:
         """Asked before a trial, with a call that may be repeated. None lets this call run in eager."""
         return subject.options

@@ -8,10 +8,10 @@ from torch import nn
 
 from lightning_fastpath.config import Options
 from lightning_fastpath.core import storage
-from lightning_fastpath.runtime.tuning import Advisor
+from lightning_fastpath.runtime.tuning import TuningPolicy
 from lightning_fastpath.tune import plans
-from lightning_fastpath.tune.plan_policy import Replay, check_plan
-from lightning_fastpath.tune.search import Search
+from lightning_fastpath.tune.plan_policy import PlanPolicy, check_plan
+from lightning_fastpath.tune.search import SearchPolicy
 
 
 def check_files(options: Options, device_type: str | None) -> None:
@@ -24,11 +24,11 @@ def check_files(options: Options, device_type: str | None) -> None:
         plans.SavedPlan.load(options.plan)
 
 
-def create_advisor(
+def create_policy(
     root: nn.Module, options: Options, device: torch.device, folder: Path | None, sets_threads: bool
-) -> Advisor:
+) -> TuningPolicy:
     """A search saves its plan in ``folder`` unless the options name a file, and nowhere if ``folder`` is None."""
     if options.tune_seconds is not None:
         path = folder and (options.plan or folder / plans.FILE_NAME)
-        return Search(root, device, options.tune_seconds, path, sets_threads)
-    return Replay(root, device, options.plan, sets_threads) if options.plan else Advisor()
+        return SearchPolicy(root, device, options.tune_seconds, path, sets_threads)
+    return PlanPolicy(root, device, options.plan, sets_threads) if options.plan else TuningPolicy()

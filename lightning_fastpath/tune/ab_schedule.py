@@ -20,7 +20,7 @@ Parts = frozenset[str]
 
 
 @dataclass
-class Heat:
+class Comparison:
     """One setup against another. The loader's time is left out, since it would hide any difference."""
 
     ratios: list[float] = field(default_factory=list)  # the second's time over the first's, in each round
@@ -36,7 +36,7 @@ class Heat:
 
     @property
     def second_wins(self) -> bool:
-        return Heat([1 / ratio for ratio in self.ratios]).first_wins
+        return Comparison([1 / ratio for ratio in self.ratios]).first_wins
 
     @property
     def second_always_wins(self) -> bool:
@@ -45,11 +45,11 @@ class Heat:
 
 @dataclass(frozen=True)
 class Verdict:
-    against_eager: Heat  # with everything on
+    against_eager: Comparison  # with everything on
     dropped: dict[str, float]  # each with the step's speed with it, over that without it
 
 
-def race(
+def schedule(
     droppable: Sequence[str], named: Parts, in_step: bool, uneven: bool = False
 ) -> Generator[Parts, list[StepTime], Verdict]:
     """``in_step`` keeps to a schedule that no time can change, so that all ranks run the same setup at once.
@@ -57,33 +57,33 @@ def race(
     ``uneven`` steps differ in size, which hides all but a large difference. Only a loss in every round then counts.
     """
     nothing: Parts = frozenset()
-    whole = yield from _heat(nothing, named.union(droppable), may_stop=not (in_step or uneven))
+    overall = yield from _compare(nothing, named.union(droppable), may_stop=not (in_step or uneven))
     if uneven:
-        return Verdict(whole, dict.fromkeys(droppable if whole.second_always_wins else (), whole.ratio))
-    lost = dict.fromkeys(() if whole.first_wins else droppable, whole.ratio)
-    if in_step or (whole.is_clear and whole.first_wins) or len(droppable) + len(named) < 2:
-        return Verdict(whole, lost)
+        return Verdict(overall, dict.fromkeys(droppable if overall.second_always_wins else (), overall.ratio))
+    lost = dict.fromkeys(() if overall.first_wins else droppable, overall.ratio)
+    if in_step or (overall.is_clear and overall.first_wins) or len(droppable) + len(named) < 2:
+        return Verdict(overall, lost)
     for part in droppable:
         off = frozenset(lost) - {part}
-        heat = yield from _heat(off, off | {part}, may_stop=True)
+        comparison = yield from _compare(off, off | {part}, may_stop=True)
         # Where the whole has won, it may have done so by many gains that are each too small to see.
-        if heat.second_wins or not (heat.first_wins or whole.first_wins):
-            lost[part] = heat.ratio
+        if comparison.second_wins or not (comparison.first_wins or overall.first_wins):
+            lost[part] = comparison.ratio
         else:
             lost.pop(part, None)
-    return Verdict(whole, lost)
+    return Verdict(overall, lost)
 
 
-def _heat(first: Parts, second: Parts, may_stop: bool) -> Generator[Parts, list[StepTime], Heat]:
-    heat = Heat()
+def _compare(first: Parts, second: Parts, may_stop: bool) -> Generator[Parts, list[StepTime], Comparison]:
+    comparison = Comparison()
     for round_ in range(_ROUNDS):
         times = {}
         for off in (second, first) if round_ % 2 else (first, second):  # so that a drift favours neither
             times[off] = [max(step.milliseconds - step.data_wait_milliseconds, 1e-6) for step in (yield off)]
         ours, theirs = times[first], times[second]
-        heat.ratios.append(statistics.median(theirs) / statistics.median(ours))
+        comparison.ratios.append(statistics.median(theirs) / statistics.median(ours))
         apart = max(ours) < min(theirs) or max(theirs) < min(ours)
-        if may_stop and apart and (min(heat.ratios) >= _CLEAR or max(heat.ratios) <= 1 / _CLEAR):
-            heat.is_clear = True
+        if may_stop and apart and (min(comparison.ratios) >= _CLEAR or max(comparison.ratios) <= 1 / _CLEAR):
+            comparison.is_clear = True
             break
-    return heat
+    return comparison

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from lightning_fastpath.analysis.call import Arguments
+from lightning_fastpath.analysis.call import CallInputs
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.core import members
 from lightning_fastpath.core.precision import dtype_name
@@ -27,9 +27,9 @@ def hardware(device: torch.device) -> dict[str, str | int | None]:
     return {key: found[key] for key in ("device", "torch", *(["cores"] if device.type == "cpu" else []))}
 
 
-def inputs_of(arguments: Arguments) -> str:
+def inputs_of(arguments: CallInputs) -> str:
     tensors = ", ".join(f"{dtype_name(each.dtype)}{list(each.shape)}" for each in arguments.tensors)
-    autocast = arguments.ambient.autocast
+    autocast = arguments.global_state.autocast
     return f"{tensors} under {dtype_name(autocast)} autocast" if autocast else tensors
 
 

@@ -5,13 +5,13 @@ import warnings
 import torch
 from torch import nn
 
-from lightning_fastpath.analysis.call import Arguments
-from lightning_fastpath.compile.builder import Subject, Workshop, check_options
+from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath.compile.builder import CallSpec, ProgramBuilder, check_options
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.core.storage import FilePath
 from lightning_fastpath.errors import ConfigError, FastPathWarning
 from lightning_fastpath.records import Decision
-from lightning_fastpath.runtime.tuning import Advisor
+from lightning_fastpath.runtime.tuning import TuningPolicy
 from lightning_fastpath.tune import identity
 from lightning_fastpath.tune.plans import SavedPlan
 
@@ -26,7 +26,7 @@ def check_plan(plan: SavedPlan, options: Options, device_type: str | None) -> No
             ) from error
 
 
-class Replay(Advisor):
+class PlanPolicy(TuningPolicy):
     def __init__(self, root: nn.Module, device: torch.device, path: FilePath, sets_threads: bool) -> None:
         super().__init__()
         plan = SavedPlan.load(path)
@@ -46,7 +46,7 @@ class Replay(Advisor):
             self._set_threads(plan.threads)
 
     def options_for(
-        self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]
+        self, builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...]
     ) -> RegionOptions | None:
         choice, is_first = self._choices.get(subject.path), subject.path not in self._seen
         self._seen.add(subject.path)

@@ -13,22 +13,22 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from lightning_fastpath.analysis.call import Arguments
-from lightning_fastpath.compile.builder import Subject, Workshop, check_options
+from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath.compile.builder import CallSpec, ProgramBuilder, check_options
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.core.storage import FileError, FilePath
 from lightning_fastpath.errors import ConfigError, FastPathWarning, summarize
 from lightning_fastpath.metrics.environment import usable_cores
 from lightning_fastpath.records import Decision
 from lightning_fastpath.runtime.prepare import run_trial
-from lightning_fastpath.runtime.tuning import Advisor
+from lightning_fastpath.runtime.tuning import TuningPolicy
 from lightning_fastpath.tune import identity, stopwatch
 from lightning_fastpath.tune.plans import Choice, SavedPlan
 
 _TIE = 0.97  # a change has to take less than this share of the time
 
 
-class Search(Advisor):
+class SearchPolicy(TuningPolicy):
     def __init__(
         self, root: nn.Module, device: torch.device, seconds: float, path: FilePath | None, sets_threads: bool
     ) -> None:
@@ -42,15 +42,15 @@ class Search(Advisor):
         self._saved: SavedPlan | None = None
 
     def options_for(
-        self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]
+        self, builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...]
     ) -> RegionOptions | None:
         if subject.path not in self._choices:
             started, python_random = time.perf_counter(), random.getstate()
             try:
                 if self._thread_ms is not None:  # first, because compiled code is tied to the count
-                    self._time_threads(self._thread_ms, workshop, subject, arguments, used)
+                    self._time_threads(self._thread_ms, builder, subject, arguments, used)
                     return None
-                self._choices[subject.path] = self._search(workshop, subject, arguments, used)
+                self._choices[subject.path] = self._search(builder, subject, arguments, used)
             except Exception as error:  # the trial that follows reports it if it is the region's
                 self._choices[subject.path] = Choice(subject.path, identity.inputs_of(arguments))
                 self.notes.append(Decision(subject.path, "the search", summarize(error)))
@@ -78,40 +78,42 @@ class Search(Advisor):
             self._choices[path] = replace(self._choices[path], applied=False)
         self._save()
 
-    def _time_threads(self, totals: Counter[int], workshop: Workshop, subject: Subject, *call: Any) -> None:
+    def _time_threads(self, totals: Counter[int], builder: ProgramBuilder, subject: CallSpec, *call: Any) -> None:
         current, cores = torch.get_num_threads(), usable_cores()
         # With other ranks on the machine, the cores that look free are theirs.
         most = min(current, cores) if torch.distributed.is_initialized() else cores
         try:
             for count in dict.fromkeys([current, *(max(most >> halvings, 1) for halvings in range(3))]):
                 torch.set_num_threads(count)
-                totals[count] += stopwatch.eager_ms(workshop, subject, *call)  # type: ignore[assignment]
+                totals[count] += stopwatch.eager_ms(builder, subject, *call)  # type: ignore[assignment]
         finally:
             torch.set_num_threads(current)
 
-    def _search(self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]) -> Choice:
+    def _search(
+        self, builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...]
+    ) -> Choice:
         started = time.perf_counter()
         share = max(self._seconds_left, 0) / max(self._regions - len(self._choices), 1)
-        eager_ms = stopwatch.eager_ms(workshop, subject, arguments, used)
+        eager_ms = stopwatch.eager_ms(builder, subject, arguments, used)
         best = Choice(subject.path, identity.inputs_of(arguments), eager_ms=eager_ms)
-        changes = [{}, *self._changes(workshop, subject)]
+        changes = [{}, *self._changes(builder, subject)]
         for done, change in enumerate(tqdm(changes, f"FastPath tunes {subject.path}", disable=not self._path)):
             if done and time.perf_counter() - started >= share:
                 reason = f"its part of the {self._budget:g} s ran out after {done} of {len(changes)} candidates"
                 self.notes.append(Decision(subject.path, "the rest of the search", reason))
                 break
             candidate = replace(best, **change)
-            workshop.memory.clear_for_trial()
+            builder.memory.clear_for_trial()
             tried = replace(subject, options=identity.chosen(subject.options, candidate))
-            outcome = run_trial(workshop, tried, arguments, used, None, {})
+            outcome = run_trial(builder, tried, arguments, used, None, {})
             if outcome.program and not outcome.faults:
-                milliseconds = stopwatch.outcome_ms(workshop, subject, arguments, used, outcome)
+                milliseconds = stopwatch.outcome_ms(builder, subject, arguments, used, outcome)
                 if best.ms is None or milliseconds < _TIE * best.ms:
                     best = replace(candidate, ms=milliseconds)
             del outcome
         return replace(best, applied=best.ms is None or best.ms < _TIE * eager_ms or subject.options.is_named)
 
-    def _changes(self, workshop: Workshop, subject: Subject) -> Iterator[dict[str, Any]]:
+    def _changes(self, builder: ProgramBuilder, subject: CallSpec) -> Iterator[dict[str, Any]]:
         """Those that can exist here and would make a difference. Another compiler costs most, so it comes last."""
         on_gpu = self._device.type == "cuda"
         kinds = {cls.__name__ for module in subject.method.module.modules() for cls in type(module).__mro__}

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from lightning_fastpath.analysis.call import Arguments
-from lightning_fastpath.compile.builder import Subject, Workshop
-from lightning_fastpath.compile.program import Flight, Program
+from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath.compile.builder import CallSpec, ProgramBuilder
+from lightning_fastpath.compile.program import ForwardResult, Program
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.metrics.timing import synchronized_time
 from lightning_fastpath.runtime.prepare import Outcome
@@ -16,29 +16,29 @@ _MIN_CALLS, _MAX_CALLS = 3, 25
 _SECONDS = 0.2
 
 
-def eager_ms(workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]) -> float:
-    workshop.memory.clear_for_trial()
-    return outcome_ms(workshop, subject, arguments, used, Outcome(workshop.eager(subject)))
+def eager_ms(builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...]) -> float:
+    builder.memory.clear_for_trial()
+    return outcome_ms(builder, subject, arguments, used, Outcome(builder.eager(subject)))
 
 
 def outcome_ms(
-    workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...], outcome: Outcome
+    builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...], outcome: Outcome
 ) -> float:
     assert outcome.program is not None
-    runner, before = outcome.replayer or outcome.program, Snapshot(subject.state, workshop.device)
+    runner, before = outcome.replayer or outcome.program, Snapshot(subject.state, builder.device)
     seconds: list[float] = []
     try:
         while len(seconds) <= _MIN_CALLS or (len(seconds) <= _MAX_CALLS and sum(seconds[1:]) < _SECONDS):
-            started = synchronized_time(workshop.device)
+            started = synchronized_time(builder.device)
             _call(outcome.program, lambda: runner.start(arguments.tensors, arguments.spec), used)
-            seconds.append(synchronized_time(workshop.device) - started)
+            seconds.append(synchronized_time(builder.device) - started)
             before.restore()
     finally:
         before.restore()
     return statistics.median(seconds[1:]) * 1e3
 
 
-def _call(program: Program, start: Callable[[], Flight | None], used: tuple[bool, ...]) -> None:
+def _call(program: Program, start: Callable[[], ForwardResult | None], used: tuple[bool, ...]) -> None:
     program.before_call()
     flight = start()
     assert flight is not None

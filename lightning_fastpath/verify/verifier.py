@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_fastpath.analysis.call import Arguments
-from lightning_fastpath.compile.builder import Subject, Workshop
-from lightning_fastpath.compile.program import Flight, Program
+from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath.compile.builder import CallSpec, ProgramBuilder
+from lightning_fastpath.compile.program import ForwardResult, Program
 from lightning_fastpath.core import members
 from lightning_fastpath.core.pytree import Spec, outline
 from lightning_fastpath.core.snapshot import Snapshot, random_state
@@ -35,19 +35,23 @@ class _Results:
 class Verifier:
     """Each run starts from the state that the step had reached, and puts it back."""
 
-    def __init__(self, workshop: Workshop, subject: Subject, arguments: Arguments, used: tuple[bool, ...]) -> None:
-        self._subject, self._arguments, self._used, self._device = subject, arguments, used, workshop.device
-        self._eager = partial(workshop.eager, subject)
+    def __init__(
+        self, builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...]
+    ) -> None:
+        self._subject, self._arguments, self._used, self._device = subject, arguments, used, builder.device
+        self._eager = partial(builder.eager, subject)
         self.difference: float | None = None  # of the last candidate that passed
-        self._before = Snapshot(subject.state, workshop.device)
+        self._before = Snapshot(subject.state, builder.device)
         self._names = {id(parameter): name for name, parameter in members.named_parameters(subject.method.module)}
-        findings, tensors = subject.findings, arguments.tensors
+        analysis, tensors = subject.analysis, arguments.tensors
         self._reference = self._run_eager(self._eager(), tensors)
         if subject.options.verify:
-            lent = subject.method.lent_weights(tensors, arguments.spec)
-            self._weights = [*findings.parameters, *{id(weight): weight for weight in lent}.values()]
-            dtypes = findings.footprint.product_dtypes | {weight.dtype for weight in self._weights}
-            self._step = numerics.rounding_step(dtypes, workshop.device.type == "cuda" and any(subject.ambient.tf32))
+            unsharded = subject.method.unsharded_parameters(tensors, arguments.spec)
+            self._weights = [*analysis.parameters, *{id(weight): weight for weight in unsharded}.values()]
+            dtypes = analysis.effects.matmul_dtypes | {weight.dtype for weight in self._weights}
+            self._step = numerics.rounding_step(
+                dtypes, builder.device.type == "cuda" and any(subject.global_state.tf32)
+            )
             self._floor = numerics.underflow(dtypes)
             self._rerun = self._run_nudged(self._step, draw=0)
             self._opposed: list[tuple[_Results, _Results]] = []
@@ -57,13 +61,13 @@ class Verifier:
         names = self._gradient_names(program)
         return frozenset(index for index, name in enumerate(names) if name not in self._reference.differentiated)
 
-    def check(self, program: Program, start: Callable[[], Flight | None], first_run: bool) -> None:
+    def check(self, program: Program, start: Callable[[], ForwardResult | None], first_run: bool) -> None:
         """Raise what the candidate raises, or Mismatch. With ``verify=False`` the values are not compared."""
         for dry_run in program.dry_runs if first_run else ():
             with dry_run():
                 self._run(program, start)
         results = self._run(program, start)
-        guard = self._subject.findings.guard
+        guard = self._subject.analysis.guard
         if first_run and not guard.holds():
             guard.refresh()  # libraries fill caches while they are traced; that happens once
             results = self._run(program, start)
@@ -104,9 +108,9 @@ class Verifier:
         return True
 
     def _run_nudged(self, step: float, draw: int) -> _Results:
-        nudged, lent = numerics.nudged(self._weights, step, draw), self._subject.method.lent
-        moved = {id(weight): copy.requires_grad_(weight.requires_grad) for weight, copy in nudged if lent}
-        program = self._eager(Edit(weights=None if lent else nudged.copy))
+        nudged, unsharded = numerics.nudged(self._weights, step, draw), self._subject.method.unsharded
+        moved = {id(weight): copy.requires_grad_(weight.requires_grad) for weight, copy in nudged if unsharded}
+        program = self._eager(Edit(weights=None if unsharded else nudged.copy))
         return self._run_eager(program, [moved.get(id(tensor), tensor) for tensor in self._arguments.tensors])
 
     def _gradient_names(self, program: Program | None) -> list[str]:
@@ -118,7 +122,7 @@ class Verifier:
     def _run_eager(self, program: Program, tensors: Sequence[Tensor]) -> _Results:
         return self._run(program, lambda: program.start(tensors, self._arguments.spec))
 
-    def _run(self, program: Program, start: Callable[[], Flight | None]) -> _Results:
+    def _run(self, program: Program, start: Callable[[], ForwardResult | None]) -> _Results:
         sketch = numerics.sketch if self._subject.options.verify else lambda _: None
         try:
             program.before_call()

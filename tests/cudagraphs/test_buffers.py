@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lightning_fastpath.cudagraphs.buffers import disowned, static_copies
+from lightning_fastpath.cudagraphs.buffers import static_copies, weak_ref_tensor
 
 VIEWS = {
     "dense": (lambda x: x.mT, True),
@@ -23,12 +23,12 @@ def test_a_buffer_has_the_values_of_any_view(kind):
     tensor = view(torch.randn(4, 6, dtype=torch.complex64))
     (copy,) = static_copies([tensor])
     assert torch.equal(copy, tensor) and (copy.stride() == tensor.stride()) == keeps_strides
-    assert torch.equal(disowned(tensor), tensor)
+    assert torch.equal(weak_ref_tensor(tensor), tensor)
 
 
 def test_a_disowned_tensor_does_not_hold_its_memory():
     tensor = torch.zeros(8)
-    alias, storage = disowned(tensor), StorageWeakRef(tensor.untyped_storage())
+    alias, storage = weak_ref_tensor(tensor), StorageWeakRef(tensor.untyped_storage())
     assert alias.data_ptr() == tensor.data_ptr()
     del tensor
     assert storage.expired()

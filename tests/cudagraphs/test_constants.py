@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 
-from lightning_fastpath.cudagraphs.constants import Answers
+from lightning_fastpath.cudagraphs.constants import CaptureConstants
 from tests import simulated_graphs
 from tests.training import ConvNet, Target, Task, batches, compare, prepare_target
 
@@ -79,7 +79,7 @@ def test_a_replay_stops_if_a_constant_has_changed_after_all():
         return int(tensor)
 
     flag, place = torch.tensor(3), (read.__code__, read.__code__.co_firstlineno + 1)
-    with simulated_graphs.recording(None, None) as tape, Answers(values={place: 3}).on_values():
+    with simulated_graphs.recording(None, None) as tape, CaptureConstants(values={place: 3}).on_values():
         assert read(flag) == 3
     tape.graphs[0].replay()
     flag += 1

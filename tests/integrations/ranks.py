@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from lightning_fastpath import FastPath, backends
 from lightning_fastpath.cudagraphs import stages
 from lightning_fastpath.metrics.timing import StepClock
-from lightning_fastpath.runtime.entry import Variant
+from lightning_fastpath.runtime.entry import CacheEntry
 from tests import simulated_graphs
 from tests.runtime.test_faults import BACKENDS
 from tests.training import (
@@ -29,8 +29,8 @@ from tests.training import (
     Task,
     batches,
     fit,
+    skip_the_ab_test,
     skip_the_interpreted_layout_kernel,
-    skip_the_race,
 )
 
 TIMEOUT = datetime.timedelta(seconds=120)  # a rank that misses a collective fails instead of hanging
@@ -261,7 +261,7 @@ def flattened_weights(ranks):
 
 def ranks_judge_the_race_differently(ranks):
     """On rank 0 a fast call takes time off the clock. On the other it gains nothing."""
-    now, cross, logger = [0.0], Variant._cross, Scalars()
+    now, cross, logger = [0.0], CacheEntry._cross, Scalars()
 
     class Ticking(Task):
         def on_after_backward(self):
@@ -273,7 +273,7 @@ def ranks_judge_the_race_differently(ranks):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(StepClock, "_mark", lambda self: now[0])
-        patch.setattr(Variant, "_cross", faster)
+        patch.setattr(CacheEntry, "_cross", faster)
         patch.setitem(backends.BACKENDS, "inductor", lambda options: lambda graph, inputs: graph.forward)
         engine = {"static_graph": True} if ranks.engine == "ddp" else None
         options = {"backend": "auto", "channels_last": "auto", "optimizer": False}
@@ -316,7 +316,7 @@ def main(engine, how):
     for scenario in SCENARIOS[engine]:
         with pytest.MonkeyPatch.context() as patch:
             if scenario is not ranks_judge_the_race_differently:
-                skip_the_race(patch)
+                skip_the_ab_test(patch)
             if scenario is not mixed_precision:
                 skip_the_interpreted_layout_kernel(patch)
             scenario(ranks)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from lightning_fastpath.backends.inductor import has_unaligned_batched_products
+from lightning_fastpath.backends.inductor import has_unaligned_batched_matmuls
 from lightning_fastpath.rewrites.attention import reshape_attention
 from lightning_fastpath.rewrites.batched_casts import pack_casts
 from lightning_fastpath.rewrites.gated_activation import fuse_gates
@@ -117,7 +117,7 @@ def test_batched_products_are_padded_only_where_their_rows_are_unaligned(tokens,
     found = []
 
     def backend(graph, _):
-        found.append(has_unaligned_batched_products(graph, "meta"))
+        found.append(has_unaligned_batched_matmuls(graph, "meta"))
         return graph
 
     torch._dynamo.reset()

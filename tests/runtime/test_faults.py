@@ -77,14 +77,14 @@ def test_a_graph_that_replays_wrongly_costs_only_the_graph(target, monkeypatch):
 
 
 def test_a_region_that_no_recipe_gets_right_is_left_untouched(target, monkeypatch):
-    build = builder.Workshop.build
+    build = builder.ProgramBuilder.build
 
-    def sabotaged(self, subject, recipe):
-        built = build(self, subject, recipe)
+    def sabotaged(self, subject, config):
+        built = build(self, subject, config)
         built.program.before_call = lambda: 1 / 0
         return built
 
-    monkeypatch.setattr(builder.Workshop, "build", sabotaged)
+    monkeypatch.setattr(builder.ProgramBuilder, "build", sabotaged)
     fast = compare(Task, target, {"backend": "aot_eager"}, warns=1)
     assert "left untouched: ZeroDivisionError" in fast.warnings[0] and fast.region()["fast_calls"] == 0
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_fastpath.compile.builder import Subject
+from lightning_fastpath.compile.builder import CallSpec
 from lightning_fastpath.cudagraphs import capture
 from lightning_fastpath.partition import blocks
 from lightning_fastpath.runtime import entry, recurring, region
@@ -20,7 +20,7 @@ GROWING = range(4, 20)  # the region goes over to one variant for any size at th
 
 @pytest.fixture
 def by_blocks(monkeypatch):
-    monkeypatch.setattr(Subject, "prefers_whole", False)
+    monkeypatch.setattr(CallSpec, "prefers_fullgraph", False)
 
 
 @pytest.fixture(params=["whole", "by blocks"])
@@ -238,7 +238,7 @@ def test_more_sequence_lengths_than_are_remembered_cost_a_bounded_number_of_comp
 
 @pytest.mark.parametrize("differs", ["from step to step", "from block to block"])
 def test_a_float_that_keeps_differing_does_not_use_up_the_compiles(differs, monkeypatch):
-    monkeypatch.setattr(blocks, "MAX_LAYERS_WHOLE", 0)
+    monkeypatch.setattr(blocks, "MAX_FULLGRAPH_LAYERS", 0)
 
     class Scaled(Block):
         def forward(self, x):
@@ -260,7 +260,7 @@ def test_a_float_that_keeps_differing_does_not_use_up_the_compiles(differs, monk
 
 
 def test_a_region_that_meets_ever_new_kinds_of_call_stops_watching_them(monkeypatch):
-    monkeypatch.setattr(region, "MAX_WATCHED_CALLS", 3)
+    monkeypatch.setattr(region, "MAX_ANALYZED_CALLS", 3)
 
     class Listed(ConvNet):
         def forward(self, x, notes):

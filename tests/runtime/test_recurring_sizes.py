@@ -28,8 +28,10 @@ def target(request, monkeypatch):
 
 @pytest.fixture
 def captures(target, monkeypatch):
-    made, record = [], graphs._Slot._record
-    monkeypatch.setattr(graphs._Slot, "_record", lambda *args: made.append(args[2][0].shape[1]) or record(*args))
+    made, record = [], graphs.CUDAGraphEntry._record
+    monkeypatch.setattr(
+        graphs.CUDAGraphEntry, "_record", lambda *args: made.append(args[2][0].shape[1]) or record(*args)
+    )
     return made
 
 
@@ -189,7 +191,7 @@ def test_a_region_that_cannot_be_traced_in_one_piece_goes_by_blocks(target, from
 
 
 def test_a_deep_region_goes_by_blocks(target, monkeypatch):
-    monkeypatch.setattr(blocks, "MAX_LAYERS_WHOLE", 3)
+    monkeypatch.setattr(blocks, "MAX_FULLGRAPH_LAYERS", 3)
     fast = compare(Predict, target, OPTIONS, 1e-4, data=sequences(LENGTHS))
     assert fast.region()["compiled_blocks"] == 2 and not fast.skipped("compiling it whole")
 

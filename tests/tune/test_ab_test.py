@@ -12,11 +12,11 @@ from torch.nn import functional as F
 
 from lightning_fastpath import FastPath, backends
 from lightning_fastpath.cudagraphs import graphs
-from lightning_fastpath.integrations.lightning.ab_test import Referee
+from lightning_fastpath.integrations.lightning.ab_test import ABTest
 from lightning_fastpath.metrics import timing
 from lightning_fastpath.runs import Run
 from lightning_fastpath.runtime import entry, region
-from lightning_fastpath.runtime.entry import Variant
+from lightning_fastpath.runtime.entry import CacheEntry
 from lightning_fastpath.tune import ab_schedule
 from tests.training import ConvNet, Scalars, Target, Task, assert_same_weights, batches, compare, fit
 
@@ -26,13 +26,13 @@ LONG = (4,) * 170
 @pytest.fixture
 def costs(clock, monkeypatch):
     """An eager step takes 100 ms. A fast call of a region adds the milliseconds listed for its path."""
-    added, cross = {}, Variant._cross
+    added, cross = {}, CacheEntry._cross
 
     def costly(self, *args):
         clock.now += added.get(self.subject.path, 0) / 1e3
         return cross(self, *args)
 
-    monkeypatch.setattr(Variant, "_cross", costly)
+    monkeypatch.setattr(CacheEntry, "_cross", costly)
     monkeypatch.setattr(Task, "on_after_backward", lambda self: setattr(clock, "now", clock.now + 0.1))
     monkeypatch.setattr(timing.StepClock, "_mark", lambda self: clock.now)  # on a GPU too
     monkeypatch.setitem(backends.BACKENDS, "inductor", lambda options: lambda graph, inputs: graph.forward)
@@ -89,11 +89,11 @@ def test_preparing_new_sizes_during_the_race_is_not_held_against_it(costs, clock
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: (setattr(clock, "now", clock.now + 1), function(*args))[1])
 
-    slowed(region, "watch")
+    slowed(region, "analyze_call")
     slowed(entry, "run_trial")
-    slowed(graphs._Slot, "__init__")
-    start = Referee.__init__
-    monkeypatch.setattr(Referee, "__init__", lambda self, run, _, collect: start(self, run, ranks, collect))
+    slowed(graphs.CUDAGraphEntry, "__init__")
+    start = ABTest.__init__
+    monkeypatch.setattr(ABTest, "__init__", lambda self, run, _, collect: start(self, run, ranks, collect))
     costs["net"] = -50
     sizes = [4] * (3 if ranks == 1 else 16) + [2, 3, 2, 3, 4, 5, 6, 7] * 12
     run = fit(Task, FastPath(optimizer=False), target, batches(sizes))
@@ -207,7 +207,7 @@ def test_a_record_that_cannot_be_written_costs_only_a_warning(tmp_path):
 
 
 def verdict_of(speed, noise, seed, in_step=False):
-    generator, script = random.Random(seed), ab_schedule.race(["net"], frozenset(), in_step)
+    generator, script = random.Random(seed), ab_schedule.schedule(["net"], frozenset(), in_step)
     turns = [next(script)]
     try:
         while True:

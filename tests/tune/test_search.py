@@ -35,8 +35,8 @@ def times(monkeypatch):
     """Milliseconds for eager, no compiler and a compiler. Channels-last and a second thread each halve them."""
     given, measure = {"eager": 100, "plain": 50, "compiled": 70, "calls": 0}, stopwatch.outcome_ms
 
-    def outcome_ms(workshop, subject, arguments, used, outcome):
-        assert measure(workshop, subject, arguments, used, outcome) > 0
+    def outcome_ms(builder, subject, arguments, used, outcome):
+        assert measure(builder, subject, arguments, used, outcome) > 0
         given["calls"] += 1
         kind = "compiled" if outcome.compiled else "plain" if outcome.dtypes else "eager"
         return given[kind] / (1 + outcome.program.counts["channels_last"] // 3) / torch.get_num_threads()

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
 from lightning_fastpath.backends.traced import activation_checkpoint, runnable
-from lightning_fastpath.core.observer import Onlooker, tensors_in
+from lightning_fastpath.core.observer import ObserverMode, tensors_in
 from lightning_fastpath.core.precision import autocast
 
 VALUE = "example_value"
@@ -36,7 +36,7 @@ class UnderAutocast:
         return self._function(*args, **kwargs)
 
 
-class _Recorder(Onlooker):
+class _Recorder(ObserverMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple[Any, list[torch.dtype]]] = []

@@ -19,7 +19,7 @@ _WARM_UP, _SWITCH, _STEADY = "warm-up", "switch", "steady"
 _UNEVEN = "its steps differ in size, so it has only ruled out a clear loss. `fastpath bench` compares the same batches"
 
 
-class Referee:
+class ABTest:
     def __init__(self, run: Run, ranks: int, collect: Callable[[], None]) -> None:
         """``collect`` waits for the steps that have ended, and hands each to ``on_time``."""
         self._run, self._ranks, self._collect = run, ranks, collect
@@ -31,7 +31,7 @@ class Referee:
         self._stage: Any = _WARM_UP  # or the parts that are switched off
         self._stages: deque[Any] = deque()  # of the steps whose times are still to come
         self._turns: dict[ab_schedule.Parts, list[StepTime]] = defaultdict(list)
-        self._race: Any = None
+        self._schedule: Any = None
         self._off = self._everything = ab_schedule.Parts()
         self._left = self._preparations = 0
         self._are_comparable = True  # the times of the turns
@@ -101,12 +101,14 @@ class Referee:
             self.why_no_race = "nothing is applied"
         else:
             self._are_comparable = not self._run.sizes_vary
-            self._race = ab_schedule.race(droppable, named, in_step=self._ranks > 1, uneven=self._run.sizes_vary)
+            self._schedule = ab_schedule.schedule(
+                droppable, named, in_step=self._ranks > 1, uneven=self._run.sizes_vary
+            )
             self._advance(None)
 
     def _advance(self, times: list[StepTime] | None) -> None:
         try:
-            self._off, self._stage = self._race.send(times), _SWITCH
+            self._off, self._stage = self._schedule.send(times), _SWITCH
             self._run.switch_off(self._off)
         except StopIteration as end:
             self._conclude(end.value)

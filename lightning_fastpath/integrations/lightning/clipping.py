@@ -19,7 +19,7 @@ _AFTER_THE_UPDATE = ("optimizer_step", "on_train_batch_end", "on_before_zero_gra
 _GRADIENT_NAME = re.compile(r"(?<!no_)(?<!requires_)(?<!enable_)(?<!zero_)grad", re.IGNORECASE)
 
 
-class Folding:
+class FusedClipping:
     def __init__(self, trainer: Any, fused_for: Callable[[Any], FusedOptimizer | None]) -> None:
         self._fused_for = fused_for
         self.interceptors: list[Interceptor] = []

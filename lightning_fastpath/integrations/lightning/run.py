@@ -14,22 +14,22 @@ from lightning_fastpath.config import Options
 from lightning_fastpath.core.patching import Interceptor, swapped
 from lightning_fastpath.errors import ConfigError, FallbackError, FastPathWarning
 from lightning_fastpath.integrations.lightning import internals
-from lightning_fastpath.integrations.lightning.clipping import Folding
+from lightning_fastpath.integrations.lightning.clipping import FusedClipping
 from lightning_fastpath.optim.apex import ApexOptimizer, why_not_on_apex
 from lightning_fastpath.optim.eligibility import FUSED_ALREADY, why_not_fusable
 from lightning_fastpath.optim.fused import FusedOptimizer
 from lightning_fastpath.records import Decision, RewriteRecord
 from lightning_fastpath.report import Report
 from lightning_fastpath.runtime.engine import Engine
-from lightning_fastpath.runtime.tuning import Advisor
+from lightning_fastpath.runtime.tuning import TuningPolicy
 
 _OPTIMIZER, _ALL_REGIONS = "(optimizer)", "(regions)"  # parts that are not one region's path
 _MAX_PARTS = 4
 
 
 class Run:
-    def __init__(self, trainer: Any, options: Options, advisor: Advisor) -> None:
-        self._trainer, self._options, self._advisor = trainer, options, advisor
+    def __init__(self, trainer: Any, options: Options, tuning: TuningPolicy) -> None:
+        self._trainer, self._options, self._tuning = trainer, options, tuning
         self._optimizers: dict[Any, FusedOptimizer | ApexOptimizer | str] = {}  # or why it is not fused
         self._engine: Engine | None = None
         self._cleanup = ExitStack()
@@ -41,14 +41,14 @@ class Run:
             warnings.warn(message, FastPathWarning, stacklevel=1)
             return
         self.adopt_optimizers()
-        self._engine = Engine(trainer.lightning_module, options, trainer.strategy.root_device, advisor)
+        self._engine = Engine(trainer.lightning_module, options, trainer.strategy.root_device, tuning)
         # Around the strategy's step rather than between hooks, so that other callbacks see the plain model.
         strategy = trainer.strategy
         self._step_method, self._backward_method = strategy.training_step, strategy.backward
         interceptors = (
             Interceptor(strategy, "training_step", partial(self._step, self._engine)),
             Interceptor(strategy, "backward", self._backward),
-            *Folding(trainer, self._fused_for).interceptors,
+            *FusedClipping(trainer, self._fused_for).interceptors,
         )
         self._cleanup.enter_context(swapped([interceptor.placed() for interceptor in interceptors]))
 
@@ -67,7 +67,7 @@ class Run:
 
     @property
     def follows_plan(self) -> bool:
-        return self._advisor.is_final
+        return self._tuning.is_final
 
     def parts(self) -> tuple[list[str], frozenset[str]]:
         """What is applied and can be switched off: that which "auto" chose, and that which the user named."""
@@ -90,7 +90,7 @@ class Run:
             fused.is_off = False
             if _OPTIMIZER in reasons:
                 fused.remove()
-                self._optimizers[optimizer], self._advisor.fuses_optimizer = reasons[_OPTIMIZER], False
+                self._optimizers[optimizer], self._tuning.fuses_optimizer = reasons[_OPTIMIZER], False
         if self._engine:
             self._engine.drop(self._by_path(reasons))
 
@@ -115,7 +115,7 @@ class Run:
     def close(self) -> None:
         if self._engine:
             self._engine.close()
-        self._advisor.close()
+        self._tuning.close()
         self._cleanup.close()
         for fused in self._optimizers.values():
             if not isinstance(fused, str):
@@ -145,7 +145,7 @@ class Run:
 
     def _fuse(self, optimizer: Any) -> FusedOptimizer | ApexOptimizer | str:
         choice, reason = self._options.optimizer, why_not_fusable(optimizer)
-        if choice == "auto" and not self._advisor.fuses_optimizer:
+        if choice == "auto" and not self._tuning.fuses_optimizer:
             return "it was found to gain nothing here"
         if choice == "apex":
             reason = next(filter(None, map(why_not_on_apex, optimizer.param_groups)), reason)

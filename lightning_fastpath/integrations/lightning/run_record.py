@@ -12,7 +12,7 @@ import torch
 from lightning_fastpath import runs
 from lightning_fastpath.errors import FastPathWarning, summarize
 from lightning_fastpath.integrations.lightning import internals, loggers
-from lightning_fastpath.integrations.lightning.ab_test import Referee
+from lightning_fastpath.integrations.lightning.ab_test import ABTest
 from lightning_fastpath.metrics.environment import environment, usable_cores
 from lightning_fastpath.metrics.timing import peak_memory_gib
 from lightning_fastpath.records import Decision, Summary
@@ -21,8 +21,8 @@ from lightning_fastpath.report import Report
 _LOADER_LIMITS = 0.2  # of the step
 
 
-def with_summary(report: Report, trainer: Any, referee: Referee, paused_s: Mapping[str, float]) -> Report:
-    steps, eager, ours = referee.fast_steps, referee.eager_ms, referee.raced_ms
+def with_summary(report: Report, trainer: Any, ab_test: ABTest, paused_s: Mapping[str, float]) -> Report:
+    steps, eager, ours = ab_test.fast_steps, ab_test.eager_ms, ab_test.raced_ms
     total = sum(step.milliseconds for step in steps)
     differences = [region.difference for region in report.regions if region.difference is not None]
     summary = Summary(
@@ -31,13 +31,13 @@ def with_summary(report: Report, trainer: Any, referee: Referee, paused_s: Mappi
         speed_up=eager / ours if eager and ours else None,
         largest_difference=max(differences, default=None),
         peak_memory_gib=peak_memory_gib(trainer.strategy.root_device),
-        warm_up_s=sum(referee.warm_up) / 1e3,
-        paid_off_at_step=_paid_off_at(referee.before_steady, eager, ours) if eager and ours else None,
+        warm_up_s=sum(ab_test.warm_up) / 1e3,
+        paid_off_at_step=_paid_off_at(ab_test.before_steady, eager, ours) if eager and ours else None,
         data_wait_share=sum(step.data_wait_milliseconds for step in steps) / total if total else None,
         validation_s=paused_s.get("validation", 0.0),
         checkpoint_s=paused_s.get("checkpoint", 0.0),
     )
-    no_race = [Decision("", "timing against eager", referee.why_no_race)] if referee.why_no_race and not eager else []
+    no_race = [Decision("", "timing against eager", ab_test.why_no_race)] if ab_test.why_no_race and not eager else []
     causes = (*report.causes, *_causes(trainer, summary))
     return replace(report, summary=summary, causes=causes, skipped=(*report.skipped, *no_race))
 
@@ -66,19 +66,19 @@ def _causes(trainer: Any, summary: Summary) -> list[Decision]:
     return causes
 
 
-def publish(report: Report, trainer: Any, referee: Referee) -> None:
+def publish(report: Report, trainer: Any, ab_test: ABTest) -> None:
     """Training is done by now, and must not be lost to a full disk."""
     try:
         for logger in trainer.loggers:
             loggers.log_text(logger, "fastpath/report", str(report), internals.logging_step(trainer))
         if folder := loggers.folder_of(trainer):
-            _record(report, trainer, referee).save(folder / runs.FILE_NAME)
+            _record(report, trainer, ab_test).save(folder / runs.FILE_NAME)
     except Exception as error:
         warnings.warn(f"FastPath could not save its report ({summarize(error)})", FastPathWarning, stacklevel=1)
 
 
-def _record(report: Report, trainer: Any, referee: Referee) -> runs.Run:
-    steps, summary = referee.fast_steps, report.summary or Summary()
+def _record(report: Report, trainer: Any, ab_test: ABTest) -> runs.Run:
+    steps, summary = ab_test.fast_steps, report.summary or Summary()
     samples = [step.samples * internals.data_parallel_size(trainer) for step in steps if step.samples]
     measurement = runs.Measurement(
         name="fastpath",

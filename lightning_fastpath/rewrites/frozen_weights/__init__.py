@@ -25,7 +25,7 @@ class FrozenWeights(Rewrite):
         self._mirrors: weakref.WeakValueDictionary[tuple[object, ...], Mirror] = weakref.WeakValueDictionary()
 
     def prepare(self, site: Site) -> Edit | Declined | None:
-        dtype, on_gpu = site.ambient.autocast, site.ambient.device_type == "cuda"
+        dtype, on_gpu = site.global_state.autocast, site.global_state.device_type == "cuda"
         frozen = [parameter for parameter, _ in site.only_cast if not parameter.requires_grad]
         if dtype is None or not frozen:
             return None

@@ -42,7 +42,7 @@ class FusedGroupNorm(Rewrite):
         if site.options.group_norm is False:
             return None
         norms: list[Any] = [each for each in site.modules if isinstance(each, nn.GroupNorm) or has_own_activation(each)]
-        device_type = site.ambient.device_type
+        device_type = site.global_state.device_type
         if site.options.group_norm == "auto":
             reason = kernels.why_unavailable(device_type) if device_type == "cuda" else "needs a CUDA device"
             if reason:

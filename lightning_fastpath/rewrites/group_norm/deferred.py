@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from lightning_fastpath import kernels
 from lightning_fastpath.core.precision import autocast_dtype
 from lightning_fastpath.rewrites.group_norm.graph import AUTOCAST_READERS, DROPOUTS, dropout_is_off
-from lightning_fastpath.rewrites.group_norm.kernel_choice import Kernel
+from lightning_fastpath.rewrites.group_norm.kernel_choice import NormKernel
 from lightning_fastpath.rewrites.protocol import Deferred, count, resolve
 
 _METADATA = {Tensor.dim, Tensor.size, Tensor.is_floating_point} | {
@@ -20,7 +20,7 @@ _METADATA = {Tensor.dim, Tensor.size, Tensor.is_floating_point} | {
 
 
 class DeferringGroupNorm:
-    _kernel: Kernel
+    _kernel: NormKernel
 
     def forward(self: Any, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or input.dtype not in kernels.DTYPES or input.dim() < 2:
@@ -42,7 +42,7 @@ class DeferringGroupNorm:
 
 @dataclass(eq=False)
 class _Norm:
-    kernel: Kernel
+    kernel: NormKernel
     x: Tensor
     groups: int
     weight: Tensor | None

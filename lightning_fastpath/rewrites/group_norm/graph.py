@@ -9,7 +9,7 @@ from torch import fx
 from torch.nn import functional as F
 
 from lightning_fastpath import kernels
-from lightning_fastpath.rewrites.group_norm.kernel_choice import Kernel
+from lightning_fastpath.rewrites.group_norm.kernel_choice import NormKernel
 from lightning_fastpath.rewrites.nodes import dtype_of, fuse, only_user
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -17,12 +17,12 @@ AUTOCAST_READERS = (*_CONVOLUTIONS, F.linear)
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _SILUS = (F.silu, torch._C._nn.silu, torch._C._nn.silu_)  # type: ignore[attr-defined]
 _SIGMOIDS = (torch.sigmoid, F.sigmoid, "sigmoid")
-_PRODUCTS = (operator.mul, torch.mul, "mul")
+_MATMULS = (operator.mul, torch.mul, "mul")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _MOVES = ("permute", "transpose", "reshape", "view", "flatten", "contiguous", "rearrange")
 
 
-def fuse_group_norms(kernel: Kernel, module: fx.GraphModule) -> Counter[str]:
+def fuse_group_norms(kernel: NormKernel, module: fx.GraphModule) -> Counter[str]:
     counts: Counter[str] = Counter()
     for norm in list(module.graph.nodes):
         if norm.target is kernel.op:  # from a norm that has its own activation
@@ -87,7 +87,7 @@ def _silu_after(node: fx.Node) -> list[fx.Node]:
         return [user]
     if len(node.users) == 2:
         gate, product = sorted(node.users)
-        is_pair = gate.target in _SIGMOIDS and product.target in _PRODUCTS and not gate.kwargs and not product.kwargs
+        is_pair = gate.target in _SIGMOIDS and product.target in _MATMULS and not gate.kwargs and not product.kwargs
         if is_pair and list(gate.users) == [product] and product.args in ((node, gate), (gate, node)):
             return [gate, product]
     return []

@@ -11,7 +11,7 @@ from lightning_fastpath.kernels import group_norm as _registers_the_op  # noqa: 
 
 
 @dataclass(frozen=True)
-class Kernel:
+class NormKernel:
     op: Any
     takes: Callable[[int, Any, bool], bool]  # groups, channels, and whether there are weights
     takes_shift: bool
@@ -21,5 +21,5 @@ class Kernel:
         return dict.fromkeys(["group_norm", *["group_norm_silu"] * silu, *self.extra_names], 1)
 
 
-TRITON = Kernel(torch.ops.fastpath.group_norm.default, lambda *_: True, True)
-APEX = Kernel(torch.ops.fastpath.apex_group_norm.default, apex_group_norm.takes, False, ("group_norm_apex",))
+TRITON = NormKernel(torch.ops.fastpath.group_norm.default, lambda *_: True, True)
+APEX = NormKernel(torch.ops.fastpath.apex_group_norm.default, apex_group_norm.takes, False, ("group_norm_apex",))
