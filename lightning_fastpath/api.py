@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from lightning_fastpath._compat.dispatch import tree_map_only
 from lightning_fastpath.config import Options, parse_options
 from lightning_fastpath.core import members
 from lightning_fastpath.core.patching import Interceptor, swapped

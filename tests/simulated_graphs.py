@@ -9,7 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_fastpath.core.observer import storage_id, tensors_in
+from lightning_fastpath._compat.tensors import storage_id
+from lightning_fastpath.core.observer import tensors_in
 from lightning_fastpath.cudagraphs import capture, graphs
 
 

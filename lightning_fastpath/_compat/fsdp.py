@@ -1,4 +1,4 @@
-"""Models under FSDP: their modules by the user's own paths, and the weights that FSDP lends them for each call."""
+"""Models under FSDP: their modules by the user's own paths, and the parameters that FSDP unshards for each call."""
 
 import sys
 from collections.abc import Iterator
@@ -44,6 +44,15 @@ def holds_units(module: nn.Module) -> bool:
     unit = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     parts = (part for child in module.children() for part in child.modules())
     return any(_WRAPPED in part._modules or isinstance(part, unit) for part in parts)
+
+
+def has_flat_parameters(root: nn.Module) -> bool:
+    """Whether FSDP has replaced the user's parameters, as it does without ``use_orig_params``."""
+    return any(vars(member).get("_fsdp_use_orig_params") is False for member in root.modules())
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.fsdp")
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -14,18 +14,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
-from lightning_fastpath._compat.fsdp import Slot
+from lightning_fastpath._compat.autograd import gradient_hooks
+from lightning_fastpath._compat.fsdp import Slot, is_fsdp_hook
+from lightning_fastpath._compat.modules import HOOKS, MODULE_CALL
+from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.analysis.effects import DtypeReadProbe, OpEffects, OpProbe, note_hidden_work
 from lightning_fastpath.core import members
 from lightning_fastpath.core.global_state import GlobalState
-from lightning_fastpath.core.observer import storage_id
 from lightning_fastpath.core.pytree import OpaqueValue, Spec, constants, flatten, is_ordinary, plain_buffers
-from lightning_fastpath.guards.builder import HOOKS, GuardBuilder, is_library
+from lightning_fastpath.guards.builder import GuardBuilder, is_library
 from lightning_fastpath.guards.guard import Guard
 
-_MODULE_CALL = nn.Module._call_impl.__code__
 _TENSOR_HOOK = Tensor.register_hook.__code__
 _ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
 _OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "datetime", "_socket"})
@@ -110,7 +110,7 @@ class _CodeListener:
     def __call__(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "call":
             code = frame.f_code
-            if code is _MODULE_CALL:
+            if code is MODULE_CALL:
                 with self._analysis.effects.inspecting():
                     self._guards.add_member(frame.f_locals["self"])
             elif code is _ENVIRONMENT_READ and isinstance(name := frame.f_locals["key"], str):
@@ -122,7 +122,7 @@ class _CodeListener:
             elif not is_library(frame.f_globals.get("__name__")):
                 with self._analysis.effects.inspecting():
                     self._guards.add_code(code, frame.f_globals)
-        elif event == "return" and frame.f_code is _MODULE_CALL:
+        elif event == "return" and frame.f_code is MODULE_CALL:
             self._analysis.called[id(frame.f_locals["self"])] = value.numel() if type(value) is Tensor else 0
         elif event == "c_call" and self._analysis.obstacle is None:
             caller, home, effects = frame.f_globals.get("__name__"), _home_of(value), self._analysis.effects
@@ -155,10 +155,6 @@ def _profiled(listener: _CodeListener) -> Iterator[None]:
 def _global_random_state() -> bytes:
     numpy = sys.modules.get("numpy")
     return pickle.dumps((random.getstate(), numpy and numpy.random.get_state(legacy=False)))
-
-
-def has_global_hooks() -> bool:
-    return any(getattr(torch_module, f"_global{name}") for name in HOOKS)
 
 
 def _hooks(analysis: CallAnalysis, module: nn.Module, label: str) -> str | None:
@@ -240,12 +236,8 @@ def _observe_backward(analysis: CallAnalysis, output: Tensor, alone: bool) -> No
             analysis.obstacle = "the step differentiates it twice, as a gradient penalty does"
         elif passes > 1:
             analysis.obstacle = "the step runs several backward passes through it"
-        elif not alone and sum(not _is_fsdps(hook) for hook in hooks.values()) > 1:
+        elif not alone and sum(not is_fsdp_hook(hook) for hook in hooks.values()) > 1:
             analysis.obstacle = "the step hooks an output that the others may depend on"
 
     output.register_hook(on_gradient)
-    hooks: Any = output._backward_hooks
-
-
-def _is_fsdps(hook: Any) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.fsdp")
+    hooks = gradient_hooks(output)

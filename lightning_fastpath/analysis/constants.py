@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lightning_fastpath.core.observer import storage_id
+from lightning_fastpath._compat.tensors import DLPACK_EXPORTS, storage_id
 from lightning_fastpath.guards.builder import is_library
 
-READ = torch.ops.aten._local_scalar_dense.default
 Place = tuple[CodeType, int] | None
 
 _LEAVES_VALUES_OPEN = ("empty", "resize", "set_", "lift_fresh")
-_HANDS_OUT_MEMORY = ("data_ptr", "numpy", "_to_dlpack", "_to_dlpack_versioned")
+_HANDS_OUT_MEMORY = ("data_ptr", "numpy", *DLPACK_EXPORTS)
 
 
 class Constants:

@@ -11,15 +11,19 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from lightning_fastpath.analysis.constants import READ, Constants
-from lightning_fastpath.core.observer import ObserverMode, storage_id, tensors_in
+from lightning_fastpath._compat import dispatch
+from lightning_fastpath._compat.autograd import in_backward
+from lightning_fastpath._compat.tensors import is_view, storage_id
+from lightning_fastpath.analysis.constants import Constants
+from lightning_fastpath.core.observer import ObserverMode, tensors_in
 from lightning_fastpath.core.pytree import is_ordinary
 from lightning_fastpath.errors import summarize
 
 Copies = list[tuple[Tensor, Tensor]]
 
 aten = torch.ops.aten
-_MATMULS = {aten.convolution, aten._convolution, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
+_MATMULS = {*dispatch.CONVOLUTIONS, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
+_COPIES = (dispatch.TO_COPY.overloadpacket, aten.copy_)
 _READS_BACK = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
@@ -95,17 +99,17 @@ class OpProbe(ObserverMode):
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         effects = self._effects
         inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
-        if not isinstance(op, torch._ops.OpOverload):
+        if not isinstance(op, dispatch.OpOverload):
             effects.obstacle = f"it uses the higher-order operator {op}"
         elif not all(map(is_ordinary, inputs + outputs)):
             effects.obstacle = "it computes with sparse, nested or subclassed tensors"
-        elif op.namespace in ("c10d", "_c10d_functional"):
+        elif op.namespace in dispatch.COLLECTIVE_NAMESPACES:
             effects.obstacle = "it communicates with other ranks"
-        elif torch._C._current_graph_task_id() != -1:
+        elif in_backward():
             effects.obstacle = "it runs a backward pass of its own"
         else:
             arguments = dict(zip(_argument_names(op), args, strict=False), **kwargs)
-            with torch._C.DisableTorchFunction(), effects.inspecting():
+            with dispatch.DisableTorchFunction(), effects.inspecting():
                 self._note_memory(op, arguments, inputs, outputs)
                 self._note_effects(op, arguments, inputs, outputs)
                 self._note_reads(op, arguments, inputs, outputs, result)
@@ -113,12 +117,12 @@ class OpProbe(ObserverMode):
     def _note_memory(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         effects = self._effects
         if op is not aten.lift_fresh.default:  # its input is the tensor that `torch.tensor` has just made
-            cast_to = outputs[0].dtype if op is aten._to_copy.default else None
+            cast_to = outputs[0].dtype if op is dispatch.TO_COPY else None
             for tensor in inputs:
                 if (storage := storage_id(tensor)) not in self._created:
                     effects.outside.setdefault(storage, tensor)
                     effects.uses.setdefault(storage, []).append(cast_to)
-                    if tensor.requires_grad and not tensor._is_view():  # the walk over autograd finds a view's weight
+                    if tensor.requires_grad and not is_view(tensor):  # the walk over autograd finds a view's weight
                         effects.trainable[id(tensor)] = tensor
         for tensor in _written(op, arguments):
             if (storage := storage_id(tensor)) not in self._created:
@@ -129,8 +133,8 @@ class OpProbe(ObserverMode):
         effects = self._effects
         if op.overloadpacket in _MATMULS:
             effects.matmul_dtypes.add(inputs[1].dtype)
-        effects.slow_attention |= op is aten._safe_softmax.default  # only the math path has it
-        if op.overloadpacket in (aten.embedding, aten._embedding_bag) and arguments.get("sparse"):
+        effects.slow_attention |= op is dispatch.MATH_ATTENTION_SOFTMAX
+        if op.overloadpacket in dispatch.EMBEDDINGS and arguments.get("sparse"):
             effects.obstacle = "it has sparse gradients"
         if torch.Tag.nondeterministic_seeded in op.tags and not _has_no_dropout(op, arguments):
             effects.draws_random = True
@@ -151,8 +155,8 @@ class OpProbe(ObserverMode):
         effects.constants.note_operator(op, inputs, (*outputs, *_written(op, arguments)))
         if any(tag in op.tags for tag in _READS_BACK) and op is not aten.index.Tensor:
             effects.reads_values = True
-            effects.reads_data |= op is not READ or not effects.constants.settles(inputs[0], result)
-        if op.overloadpacket in (aten._to_copy, aten.copy_) and len({t.device for t in inputs + outputs}) > 1:
+            effects.reads_data |= op is not dispatch.READ_SCALAR or not effects.constants.settles(inputs[0], result)
+        if op.overloadpacket in _COPIES and len({t.device for t in inputs + outputs}) > 1:
             effects.reads_values = effects.reads_data = True
             if arguments.get("non_blocking"):  # a blocking copy is refused during capture; this one would not be
                 effects.graph_obstacle = "it copies between host and device"
@@ -178,11 +182,11 @@ class DtypeReadProbe(TorchFunctionMode):
 
 @cache
 def _argument_names(op: Any) -> tuple[str, ...]:
-    return tuple(argument.name for argument in op._schema.arguments)
+    return tuple(argument.name for argument in dispatch.schema_arguments(op))
 
 
 def _written(op: Any, arguments: dict[str, Any]) -> Iterator[Tensor]:
-    for argument in op._schema.arguments:
+    for argument in dispatch.schema_arguments(op):
         declared = argument.alias_info is not None and argument.alias_info.is_write
         # Batch norm's schemas do not declare that they update the statistics.
         if declared or (argument.name in ("running_mean", "running_var") and arguments.get("training")):

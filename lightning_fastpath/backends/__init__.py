@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lightning_fastpath._compat.dynamo import lookup_backend
 from lightning_fastpath.backends import inductor, registered, thunder
 from lightning_fastpath.config import Backend
 from lightning_fastpath.errors import ConfigError, nearest
@@ -37,4 +38,4 @@ def create_compiler(backend: Backend, options: Mapping[str, Any]) -> GraphCompil
     known = torch.compiler.list_backends(exclude_tags=())
     if name not in known:
         raise ConfigError(f"`backend` cannot be {name!r}. {nearest(name, dict.fromkeys(['auto', *BACKENDS, *known]))}")
-    return registered.create(torch._dynamo.lookup_backend(name), options)
+    return registered.create(lookup_backend(name), options)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lightning_fastpath._compat import inductor
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.core.observer import ObserverMode
 from lightning_fastpath.core.shapes import example, has_static_shape
@@ -26,26 +27,22 @@ _DEFAULTS = {
 
 def create(options: Mapping[str, Any]) -> Callable[..., Any]:
     """``options`` are Inductor's own, and may hold a torch.compile ``mode``."""
-    from torch._inductor import config, list_mode_options
-
     settings = dict(options)
     mode = settings.pop("mode", "default")
-    modes = list_mode_options()
+    modes = inductor.modes()
     if mode not in modes:
         raise ConfigError(f"`backend_options` has the unknown mode {mode!r}. {nearest(mode, modes)}")
-    known = config.get_config_copy()
+    known = inductor.option_names()
     for key in settings:
         if key not in known:
             raise ConfigError(f"`backend_options` has {key!r}, which Inductor does not know. {nearest(key, known)}")
     # Inductor's own CUDA graphs cannot run inside a region's.
-    return partial(_compile, {**_DEFAULTS, **list_mode_options(mode), **settings, "triton.cudagraphs": False})
+    return partial(_compile, {**_DEFAULTS, **modes[mode], **settings, "triton.cudagraphs": False})
 
 
 def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
-    from torch._inductor.compile_fx import compile_fx
-
     padding = {"force_shape_pad": True} if has_unaligned_batched_matmuls(graph, "cuda") else {}
-    compiled: Any = compile_fx(graph, example_inputs, config_patches={**padding, **settings})
+    compiled = inductor.compile_graph(graph, example_inputs, {**padding, **settings})
     probes = [_Fallbacks()]
 
     def run(*args: Any) -> Any:
@@ -79,9 +76,7 @@ class _Fallbacks(ObserverMode):
         self.names: set[str] = set()
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        from torch._inductor.lowering import fallbacks
-
         # Random operators and attention are meant to be eager's.
-        is_missing = op in fallbacks and op.namespace == "aten" and not op.is_view
+        is_missing = inductor.has_no_lowering(op) and op.namespace == "aten" and not op.is_view
         if is_missing and torch.Tag.nondeterministic_seeded not in op.tags and not _LIBRARY.search(op.name()):
             self.names.add(op.overloadpacket.__name__)

@@ -106,10 +106,10 @@ def _nemo() -> str:
 
 
 def _cache() -> str:
-    from torch._inductor.runtime.runtime_utils import cache_dir
+    from lightning_fastpath._compat.inductor import cache_folder
 
     try:
-        folder = cache_dir()
+        folder = cache_folder()
     except OSError as error:
         raise ConfigError(f"Its folder cannot be made ({error}). Set TORCHINDUCTOR_CACHE_DIR to another.") from None
     if not os.access(folder, os.W_OK):

@@ -15,9 +15,9 @@ import torch
 import torch._functorch.config
 from torch import fx, nn
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.utils._pytree import tree_map_only
 
 from lightning_fastpath import __version__
+from lightning_fastpath._compat.dispatch import tree_map_only
 from lightning_fastpath.backends import GraphCompiler
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.backends.traced import has_checkpoint, runnable

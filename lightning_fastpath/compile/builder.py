@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath._compat.apex import require_apex
+from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.analysis.call import CallAnalysis
 from lightning_fastpath.backends import create_compiler
 from lightning_fastpath.compile.blocks import BlockCompiler, has_own_method
@@ -17,7 +18,6 @@ from lightning_fastpath.core import members
 from lightning_fastpath.core.allocation import make_workspaces
 from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.global_state import GlobalState
-from lightning_fastpath.core.observer import storage_id
 from lightning_fastpath.core.pytree import plain_buffers
 from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.errors import ConfigError

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_fastpath._compat.fsdp import Slot
+from lightning_fastpath._compat.modules import parameter_table
 from lightning_fastpath.compile.blocks import BlockCompiler, has_own_method
 from lightning_fastpath.compile.verified_graphs import VerifiedGraphs
 from lightning_fastpath.core.allocation import allocated_bytes
@@ -51,9 +52,9 @@ class Method:
     def parameter_swaps(self, substitutes: Mapping[int, Tensor]) -> list[Swap]:
         """Puts each substitute wherever the parameter with that id is registered."""
         return [
-            (member._parameters, name, substitutes[id(parameter)])
+            (parameter_table(member), name, substitutes[id(parameter)])
             for member in self.module.modules()
-            for name, parameter in member._parameters.items()
+            for name, parameter in parameter_table(member).items()
             if id(parameter) in substitutes
         ]
 

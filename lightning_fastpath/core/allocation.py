@@ -5,10 +5,12 @@ segment again in the next step, but graphs have a pool of their own.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 
 import torch
+
+from lightning_fastpath.core.log import swallowing
 
 
 @contextmanager
@@ -41,8 +43,8 @@ def reserve_in_one_piece(device: torch.device, size: int) -> None:
 
 
 def make_workspaces(device: torch.device) -> None:
-    """cuBLAS makes them at the first product on each stream and thread, and torch keeps them."""
-    with suppress(RuntimeError):  # if products cannot run, the model's own will say so
+    """cuBLAS makes them at the first matmul on each stream and thread, and torch keeps them."""
+    with swallowing(RuntimeError, "cuBLAS does not start"):  # the model's own matmuls will say so
         square = torch.ones(16, 16, device=device)
         torch.nn.functional.linear(square @ square, square, square[0])
 

@@ -1,10 +1,10 @@
-"""A dispatch mode that looks at each operator and changes nothing, and how to tell its tensors apart."""
+"""A dispatch mode that looks at each operator and changes nothing."""
 
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from lightning_fastpath._compat.dispatch import TorchDispatchMode, tree_leaves
 
 
 class ObserverMode(TorchDispatchMode):
@@ -28,7 +28,3 @@ class ObserverMode(TorchDispatchMode):
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata

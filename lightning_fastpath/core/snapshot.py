@@ -8,6 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_fastpath._compat.tensors import foreach_mul
+
 
 class Snapshot:
     def __init__(self, state: Sequence[Tensor], device: torch.device, random: bool = True) -> None:
@@ -17,7 +19,7 @@ class Snapshot:
             by_dtype.setdefault(tensor.dtype, []).append(tensor)
         self._state = [tensor for tensors in by_dtype.values() for tensor in tensors]
         # One launch for each dtype. Multiplying by True changes neither a value nor a dtype.
-        self._values = [value for tensors in by_dtype.values() for value in torch._foreach_mul(tensors, True)]
+        self._values = [value for tensors in by_dtype.values() for value in foreach_mul(tensors, True)]
         self._random = random_state(device) if random else None
         self._host_random = _host_rewinds() if random else []
 

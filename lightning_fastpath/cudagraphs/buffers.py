@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_fastpath._compat.tensors import non_owning_storage
+
 
 def static_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [_with_same_strides(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in tensors]
@@ -26,9 +28,8 @@ def weak_ref_tensor(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()
     if not storage.nbytes() or tensor.is_conj() or tensor.is_neg():  # an alias would lose those marks
         return tensor.detach()
-    pointer = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
     alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return alias.set_(pointer, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+    return alias.set_(non_owning_storage(storage), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def weak_ref_tensors(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -3,13 +3,15 @@
 import gc
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 
+from lightning_fastpath._compat.cuda import allocating_from, leave_capture_pool
 from lightning_fastpath.core.allocation import allocated_bytes, make_workspaces
+from lightning_fastpath.core.log import swallowing
 
 
 class Recording:
@@ -45,7 +47,7 @@ def recording(device: torch.device, pool: Any) -> Iterator[Recording]:
             with _no_waiting(), torch.autograd.set_multithreading_enabled(False):
                 yield recorder
         except BaseException:
-            with suppress(RuntimeError):
+            with swallowing(RuntimeError, "a failed capture could not be ended"):
                 recorder.finish()
             recorder.graphs.clear()  # a traceback that is kept must not keep their memory
             raise
@@ -85,12 +87,8 @@ def _renew_workspaces(device: torch.device) -> None:
     """
     with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
         index, pool = torch.cuda.current_device(), _workspace_pool(device)
-        with suppress(RuntimeError):  # an allocator without pools
-            torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
-            try:
-                make_workspaces(device)
-            finally:
-                torch._C._cuda_endAllocateToPool(index, pool)
+        with swallowing(RuntimeError, "the allocator has no pools"), allocating_from(pool, index):
+            make_workspaces(device)
         make_workspaces(device)
     _stream(device).synchronize()
 
@@ -105,9 +103,8 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
         graph.capture_end()
     except RuntimeError:
         # CUDA has invalidated the capture, and torch has left its allocator and random generator in capture mode.
-        with suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(device.index, pool)
-            torch._C._cuda_releasePool(device.index, pool)
+        with swallowing(RuntimeError, "the allocator had left the capture's pool already"):
+            leave_capture_pool(pool, device.index)
         spare = torch.cuda.CUDAGraph()
         spare.capture_begin(capture_error_mode="thread_local")
         torch.zeros(1, device=device)

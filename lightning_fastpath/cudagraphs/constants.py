@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from lightning_fastpath.analysis.constants import READ, Place, asking_place
+from lightning_fastpath._compat.dispatch import READ_SCALAR
+from lightning_fastpath._compat.tensors import assert_async
+from lightning_fastpath.analysis.constants import Place, asking_place
 from lightning_fastpath.analysis.effects import OpEffects
 from lightning_fastpath.core.observer import ObserverMode
 from lightning_fastpath.core.patching import swapped
@@ -42,7 +44,7 @@ class _Prompter(ObserverMode):
         self._values = values
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is READ and (value := self._values.get(asking_place())) is not None:
-            torch._assert_async(args[0] == value, _BROKEN)  # each replay checks it, without a wait
+        if op is READ_SCALAR and (value := self._values.get(asking_place())) is not None:
+            assert_async(args[0] == value, _BROKEN)  # each replay checks it, without a wait
             return value
         return op(*args, **(kwargs or {}))

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from lightning_fastpath import kernels
+from lightning_fastpath._compat.autograd import gradient_hooks, in_accumulating_backward, post_accumulate_hooks
 from lightning_fastpath._compat.distributed import is_distributed
+from lightning_fastpath._compat.tensors import storage_use_count, use_count
 from lightning_fastpath.kernels.convert import Converter
 
 _gradient = attrgetter("grad")
-_hooks = (attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks"))
+_hooks = (gradient_hooks, post_accumulate_hooks)
 
 
 def converter(pairs: Sequence[tuple[Tensor, Tensor]]) -> Converter:
@@ -57,8 +59,7 @@ class GradientWriter:
 
     def _may_set_directly(self) -> bool:
         return (
-            torch._C._current_graph_task_id() != -1
-            and torch.autograd._is_checkpoint_valid()  # a plain backward(), not grad() or backward(inputs=...)
+            in_accumulating_backward()
             and not is_distributed()
             and all(map(is_, map(_gradient, self._parameters), repeat(None)))
             and not any(any(map(hooks, self._parameters)) for hooks in _hooks)
@@ -68,7 +69,7 @@ class GradientWriter:
         """Who refers to the copies from Python, from C++ and through views, and where their memory is."""
         return [
             *map(sys.getrefcount, self._copies),
-            *map(Tensor._use_count, self._copies),  # type: ignore[attr-defined]
+            *map(use_count, self._copies),
             *map(Tensor.data_ptr, self._copies),
-            *(torch._C._storage_Use_Count(buffer.untyped_storage()._cdata) for buffer in self._buffers),
+            *map(storage_use_count, self._buffers),
         ]

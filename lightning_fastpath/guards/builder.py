@@ -23,19 +23,19 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath._compat.fsdp import Slot
+from lightning_fastpath._compat.modules import BUFFERS, HOOKS, MODULES, PARAMETERS
+from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import join_path
-from lightning_fastpath.core.observer import storage_id
 from lightning_fastpath.core.pytree import is_ordinary
 from lightning_fastpath.guards.guard import Guard
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_MEMBERS = ("_parameters", "_buffers", "_modules")
+_MEMBERS = (PARAMETERS, BUFFERS, MODULES)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_MEMBERS}
 _ATOMS = (type(None), int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.Size)
 _LIBRARIES = frozenset({"torch", "numpy", "triton", "lightning_fastpath", *sys.stdlib_module_names})
 _NOT_STATE = frozenset({"logging", "lightning_fastpath", "builtins", "typing", "os"})
-_LISTINGS = frozenset({"children", "named_children", "modules", "named_modules", "get_submodule", "_modules"})
+_LISTINGS = frozenset({"children", "named_children", "modules", "named_modules", "get_submodule", MODULES})
 _ANY_MEMBER = object()
 _MAX_ENTRIES = 10_000
 _MAX_ARRAY_BYTES = 1 << 16
@@ -52,7 +52,7 @@ def structure_guard(module: nn.Module, sharded: bool) -> Guard:
     for path, member in module.named_modules():
         attributes = vars(member)
         guard.add_entry(attributes, "training", path)
-        tables = ("_buffers", "_modules") if sharded else _MEMBERS
+        tables = (BUFFERS, MODULES) if sharded else _MEMBERS
         for name in (*HOOKS, *tables):
             guard.add_length(attributes[name], f"{path}.{name}")
         for name in tables:
@@ -256,7 +256,7 @@ class GuardBuilder:
             if is_module and name in HOOKS:
                 self.guard.add_length(attribute, f"{label}.{name}")
             elif is_module and name in _MEMBERS:
-                self._visit_members(attribute, label, by_name=name == "_modules" and not is_library(cls.__module__))
+                self._visit_members(attribute, label, by_name=name == MODULES and not is_library(cls.__module__))
             elif not (is_module and name in _BOOKKEEPING) and (id(attributes), name) not in self._unsharded:
                 # Every attribute is guarded, since getattr can compute a name. Only named ones are followed.
                 self.guard.add_entry(attributes, name, label)

@@ -6,8 +6,9 @@ from itertools import compress, count, repeat
 from operator import attrgetter, is_, is_not
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from lightning_fastpath._compat.tensors import read_only_address
 
 _GONE = object()
 _NUMBERS = (int, float, str, bytes)
@@ -47,9 +48,9 @@ class Guard:
         self._labels[id(container)] = label
 
     def add_tensor(self, tensor: Tensor, label: str) -> None:
-        if tensor.is_cpu and self._address is not _host_address:
-            self._address = _host_address
-            self._tensor_facts[0] = list(map(_host_address, self._tensors))
+        if tensor.is_cpu and self._address is not read_only_address:  # `data_ptr` counts as a write to a frozen weight
+            self._address = read_only_address
+            self._tensor_facts[0] = list(map(read_only_address, self._tensors))
         self._tensors.append(tensor)
         self._memory.append(tensor.untyped_storage())
         self._tensor_facts[0].append(self._address(tensor))
@@ -120,11 +121,6 @@ class Guard:
 
     def _current_readings(self) -> list[Any]:
         return [read() for read in self._readers]
-
-
-def _host_address(tensor: Tensor) -> tuple[int, int]:
-    """Not ``data_ptr``, which would count as a write to a frozen weight."""
-    return torch._C._data_address(tensor), int(tensor.storage_offset())  # type: ignore[attr-defined]
 
 
 def _same(now: Any, then: Any) -> bool:

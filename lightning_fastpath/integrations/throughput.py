@@ -4,13 +4,13 @@ import warnings
 from contextlib import ExitStack
 from typing import Any
 
+from lightning_fastpath._compat.modules import is_precompiled
 from lightning_fastpath.errors import ConfigError, FastPathWarning, summarize
 from lightning_fastpath.integrations.lightning import internals, loggers
 from lightning_fastpath.integrations.lightning.meter import StepMeter
 from lightning_fastpath.metrics import flops
 from lightning_fastpath.metrics.batches import Load
 from lightning_fastpath.metrics.timing import StepTime, peak_memory_gib
-from lightning_fastpath.partition.calls import is_precompiled
 
 
 class ThroughputLogger(StepMeter):

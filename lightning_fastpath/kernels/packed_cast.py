@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_fastpath._compat.tensors import foreach_copy_
+
 
 def _pack(vectors: list[Tensor], dtype: torch.dtype) -> Tensor:
     packed = _allocate(vectors, dtype)
-    torch._foreach_copy_(packed.split_with_sizes(list(map(Tensor.numel, vectors))), vectors)
+    foreach_copy_(packed.split_with_sizes(list(map(Tensor.numel, vectors))), vectors)
     return packed
 
 

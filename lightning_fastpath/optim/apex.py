@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+from lightning_fastpath._compat.optim import gather, replace_gather, restore_gather
+from lightning_fastpath._compat.tensors import foreach_add_
 from lightning_fastpath.optim.eligibility import obstacle
 
 _CHUNK = 1 << 16
@@ -23,14 +25,13 @@ class ApexOptimizer:
         self.optimizer = optimizer
         self.fused_steps = 0
         self.last_obstacle: str | None = None
-        vars(optimizer)["_init_group"] = self._gather_or_update  # which an optimizer neither pickles nor saves
+        replace_gather(optimizer, self._gather_or_update)
 
     def remove(self) -> None:
-        vars(self.optimizer).pop("_init_group", None)
+        restore_gather(self.optimizer)
 
     def _gather_or_update(self, group: dict[str, Any], *lists: list[Any]) -> Any:
         """In place of torch's gathering, after which it finds nothing left to update."""
-        gather = type(self.optimizer)._init_group  # type: ignore[attr-defined]
         if reason := why_not_on_apex(group) or obstacle(self.optimizer, group, _DTYPES):
             self.last_obstacle = reason
             return gather(self.optimizer, group, *lists)
@@ -45,7 +46,7 @@ class ApexOptimizer:
         self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor], *state: list[Tensor]
     ) -> None:
         firsts, seconds, _, steps = state
-        torch._foreach_add_(steps, 1)
+        foreach_add_(steps, 1)
         # APEX takes one step count for a launch, where torch has one for each weight.
         for step, tensors in _launches([int(step) for step in steps], gradients, weights, firsts, seconds):
             decoupled, corrected = int(group["decoupled_weight_decay"]), 1

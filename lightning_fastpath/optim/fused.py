@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_fastpath._compat.optim import gather, replace_gather, restore_gather
 from lightning_fastpath.core.allocation import lasting
 from lightning_fastpath.kernels.optimizer import Adjustment, clip_factor
 from lightning_fastpath.optim import eligibility
@@ -104,10 +105,10 @@ class FusedOptimizer:
         self._clip = clip_factor(on_kernel, adjustment) if adjustment else None
         self.fused_steps += bool(self._changed)
         self.adjusted_steps += adjustment is not None
-        vars(self.optimizer)["_init_group"] = self._gather_or_update
+        replace_gather(self.optimizer, self._gather_or_update)
 
     def _restore_flags(self) -> None:
-        vars(self.optimizer).pop("_init_group", None)
+        restore_gather(self.optimizer)
         while self._changed:
             group, foreach = self._changed.pop()
             group.update(fused=None, foreach=foreach)
@@ -120,7 +121,7 @@ class FusedOptimizer:
         elif not guard or not guard.update_with_torch():
             makes_state = guard and not guard.is_idle and self.fused_steps == 1
             with lasting(group["params"][0].device) if makes_state else nullcontext():
-                return type(self.optimizer)._init_group(self.optimizer, group, *lists)  # type: ignore[attr-defined]
+                return gather(self.optimizer, group, *lists)
         return False
 
     def _late_gradient(self, group: dict[str, Any]) -> str | None:

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from lightning_fastpath import kernels
+from lightning_fastpath._compat.optim import fused_adam
+from lightning_fastpath._compat.tensors import foreach_add_
 from lightning_fastpath.kernels.optimizer import Group, fault_on
 
 _gradient, _bytes = attrgetter("grad"), attrgetter("nbytes")
@@ -52,8 +54,8 @@ class GroupGuard:
         if self._lists is None:
             return False
         first, second, *largest, steps = self._lists
-        torch._foreach_add_(steps, 1)
-        (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+        foreach_add_(steps, 1)
+        fused_adam(group["decoupled_weight_decay"])(
             self._parameters,
             self.gradients(),
             first,

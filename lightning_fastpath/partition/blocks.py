@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 
+from lightning_fastpath._compat.modules import parameter_table
 from lightning_fastpath.core.members import has_forward
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -20,7 +21,7 @@ def is_best_fullgraph(modules: Sequence[nn.Module], output_sizes: Mapping[int, i
 
     ``modules`` are those that ran. Compile time grows with their number, so a deep model still goes by blocks.
     """
-    sizes = [output_sizes.get(id(module), 0) for module in modules if any(module._parameters)]
+    sizes = [output_sizes.get(id(module), 0) for module in modules if any(parameter_table(module))]
     return len(sizes) <= MAX_FULLGRAPH_LAYERS and sum(sizes) <= _SMALL_OUTPUT * len(sizes)
 
 
@@ -37,7 +38,7 @@ def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.M
         for child in children:
             if id(child) not in layers:
                 survey(child)
-        layers[id(current)] = any(current._parameters) + sum(layers[id(child)] for child in children)
+        layers[id(current)] = any(parameter_table(current)) + sum(layers[id(child)] for child in children)
         kinds = Counter(type(child) for child in children if layers[id(child)] > 1)
         repeats[id(current)] = any(repeats[id(child)] for child in children) or (
             isinstance(current, _CONTAINERS) and any(count > 1 for count in kinds.values())

@@ -9,18 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_fastpath._compat.autograd import in_backward
 from lightning_fastpath._compat.fsdp import named_children
+from lightning_fastpath._compat.modules import is_precompiled
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import Call, join_path
 from lightning_fastpath.core.patching import Interceptor, swapped
-
-
-def is_precompiled(module: nn.Module) -> bool:
-    """Whether the user has compiled or scripted this module."""
-    return (
-        isinstance(module, torch.jit.ScriptModule | torch._dynamo.OptimizedModule)
-        or module._compiled_call_impl is not None
-    )
 
 
 def methods_of(module: nn.Module) -> tuple[str, ...]:
@@ -63,7 +57,7 @@ class CallObserver:
             yield
 
     def _record(self, call: Call, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
+        if torch.compiler.is_compiling() or in_backward():
             return method(*args, **kwargs)
         siblings = self._stack[-1]
         self._stack.append(siblings.get(call, {}))

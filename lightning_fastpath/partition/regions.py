@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from lightning_fastpath._compat.fsdp import holds_units, named_children, submodule
+from lightning_fastpath._compat.modules import module_table
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import Call, join_path
@@ -63,7 +64,7 @@ def partition_calls(
 def worthwhile_parts(root: nn.Module, call: Call, skipped: list[Decision]) -> list[Call]:
     """The inner calls, less the single layers if those are many."""
     calls = _inner_calls(root, call)
-    layers = dict.fromkeys(inner for inner in calls if not submodule(root, inner.module_path)._modules)
+    layers = dict.fromkeys(inner for inner in calls if not module_table(submodule(root, inner.module_path)))
     if len(layers) <= _MAX_LAYER_REGIONS:
         return calls
     skipped += [Decision(layer.path, "everything", "one layer is not worth a region") for layer in layers]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath import kernels
+from lightning_fastpath._compat.modules import ConvolutionMixin
 from lightning_fastpath.core.precision import autocast_dtype
 from lightning_fastpath.kernels.transpose import transpose_cast
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
@@ -32,15 +33,15 @@ class ChannelsLast(Rewrite):
         return Edit(counts={self.name: len(convolutions)}, mixins=[(module, mixin) for module in convolutions])
 
 
-class _PlainConvolution:
+class _PlainConvolution(ConvolutionMixin):
     def _lay_out(self, weight: Tensor, layout: torch.memory_format) -> Tensor:
         return weight.contiguous(memory_format=layout)
 
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def fastpath_convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if input.dim() == weight.dim():
             layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
             input, weight = input.contiguous(memory_format=layout), self._lay_out(weight, layout)
-        output = super()._conv_forward(input, weight, bias)  # type: ignore[misc]
+        output = super().fastpath_convolve(input, weight, bias)
         if output.device.type == "cpu" and torch.is_grad_enabled() and not output.requires_grad:
             # torch's CPU GroupNorm crashes in backward on a channels-last input that needs no gradient.
             return output.contiguous()

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_fastpath._compat.autograd import has_saved_tensor_hooks, in_backward, in_function_transform
+from lightning_fastpath._compat.dispatch import has_dispatch_mode
 from lightning_fastpath._compat.fsdp import find_submodule, modules_by_path, submodule
-from lightning_fastpath.analysis.call import has_global_hooks
+from lightning_fastpath._compat.modules import has_global_hooks, is_precompiled
 from lightning_fastpath.compile.builder import ProgramBuilder, check_options
 from lightning_fastpath.compile.program import Method
 from lightning_fastpath.config import Options
 from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.patching import Interceptor, swapped
-from lightning_fastpath.partition.calls import CallObserver, is_precompiled
+from lightning_fastpath.partition.calls import CallObserver
 from lightning_fastpath.partition.paths import Paths
 from lightning_fastpath.partition.regions import RegionSpec, partition_calls, worthwhile_parts
 from lightning_fastpath.records import Decision, RewriteRecord
@@ -204,13 +206,7 @@ class Engine:
 
     def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:
         original = self._interceptors[region].__wrapped__
-        if (
-            torch.compiler.is_compiling()
-            or self._busy
-            or region.obstacle
-            or region.path in self._off
-            or torch._C._current_graph_task_id() != -1
-        ):
+        if torch.compiler.is_compiling() or self._busy or region.obstacle or region.path in self._off or in_backward():
             return original(*args, **kwargs)
         region.calls += 1
         if reason := _foreign_context(self._builder.device):
@@ -228,11 +224,11 @@ def _foreign_context(device: torch.device) -> str | None:
     """Something around the call that needs to see eager's own operations."""
     if device.type not in ("cpu", "cuda"):
         return f"only CUDA devices and CPUs are supported, not {device.type}"
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if has_saved_tensor_hooks():
         return "it is called inside an activation checkpoint or other saved-tensor hooks"
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if in_function_transform():
         return "it is called inside a function transform"
-    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing() or torch.is_anomaly_enabled():
+    if has_dispatch_mode() or torch.jit.is_tracing() or torch.is_anomaly_enabled():
         return "it is called under a tracer, a dispatch mode or anomaly detection"
     if torch.is_inference_mode_enabled():
         return "it is called in inference mode"

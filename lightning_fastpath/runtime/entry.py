@@ -60,7 +60,9 @@ class CacheEntry:
         differentiable = subject.analysis.differentiable_outputs
         self._used = differentiable if sum(differentiable) <= 1 else None
 
-    def call(self, arguments: CallInputs, step: int, eager: Callable[[], Any], general: "CacheEntry | None" = None) -> Any:
+    def call(
+        self, arguments: CallInputs, step: int, eager: Callable[[], Any], general: "CacheEntry | None" = None
+    ) -> Any:
         """``general`` takes any size, and serves the call until this kind has proved common."""
         new_step = step != self.last_step
         self._steps, self.last_step = self._steps + new_step, step

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_fastpath._compat.autograd import native_apply
 from lightning_fastpath.compile.program import ForwardResult, Gradients, Program
 from lightning_fastpath.core.patching import all_lifted, swapped
 from lightning_fastpath.core.pytree import Spec, flatten, unflatten
@@ -148,4 +149,4 @@ class StageFunction(torch.autograd.Function):
 
 
 # Past Function.apply, which only looks each argument over for function transforms. No region runs inside one.
-_cross = super(torch.autograd.Function, RegionFunction).apply  # type: ignore[misc]
+_cross = native_apply(RegionFunction)

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from lightning_fastpath.verify import numerics, verifier
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
 
 from lightning_fastpath import FastPath
+from lightning_fastpath.verify import numerics, verifier
 from tests.runtime.test_faults import BACKENDS, exact
 from tests.training import Task, batches, compare, fit
 

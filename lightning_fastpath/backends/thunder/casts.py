@@ -6,14 +6,17 @@ it run the same operators with results of the same dtypes.
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
+from lightning_fastpath._compat import dynamo
+from lightning_fastpath._compat.dispatch import TO_COPY, HigherOrderOperator
+from lightning_fastpath._compat.tensors import version
 from lightning_fastpath.backends.traced import activation_checkpoint, runnable
+from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.core.observer import ObserverMode, tensors_in
 from lightning_fastpath.core.precision import autocast
 
@@ -47,7 +50,7 @@ class _Recorder(ObserverMode):
 
     @property
     def without_casts(self) -> list[tuple[Any, list[torch.dtype]]]:
-        return [call for call in self.calls if call[0] is not torch.ops.aten._to_copy.default]
+        return [call for call in self.calls if call[0] is not TO_COPY]
 
 
 def function_of(node: fx.Node) -> Callable[..., Any]:
@@ -70,16 +73,16 @@ def write_out_casts(module: fx.GraphModule, autocasts: Autocasts) -> fx.GraphMod
         raise NotImplementedError("Thunder would compile again for each size, and this call's sizes keep changing")
     outer: dict[Any, Autocasts] = {}
     fakes: list[Any] = tensors_in(inputs)
-    fake_mode: Any = fakes[0].fake_mode if fakes else torch._guards.detect_fake_mode()
+    fake_mode: Any = fakes[0].fake_mode if fakes else dynamo.detect_fake_mode()
     with fake_mode, torch.set_grad_enabled(torch.is_grad_enabled()), _without_error_logs():
         for node in list(graph.nodes):
-            if node.target is _enter_autocast:
+            if node.target is dynamo.ENTER_AUTOCAST:
                 outer[node], autocasts = autocasts, {**autocasts, **_entered(*node.args, **node.kwargs)}
-            elif node.target is _exit_autocast:
+            elif node.target is dynamo.EXIT_AUTOCAST:
                 autocasts = outer[node.args[0]]
             elif node.op in ("call_function", "call_method"):
                 _write_out(node, {device: dtype for device, dtype in autocasts.items() if dtype})
-    for target in (_exit_autocast, _enter_autocast):
+    for target in (dynamo.EXIT_AUTOCAST, dynamo.ENTER_AUTOCAST):
         for node in graph.find_nodes(op="call_function", target=target):
             graph.erase_node(node)
     module.recompile()
@@ -89,7 +92,7 @@ def write_out_casts(module: fx.GraphModule, autocasts: Autocasts) -> fx.GraphMod
 @contextmanager
 def _without_error_logs() -> Iterator[None]:
     """Fake tensors log a traceback for each call that is refused, and some here are expected to be."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger = logging.getLogger(dynamo.FAKE_TENSOR_LOGGER)
     disabled, logger.disabled = logger.disabled, True
     try:
         yield
@@ -104,15 +107,15 @@ def _entered(device_type: str, dtype: Any = None, enabled: bool = True, cache_en
 def _write_out(node: fx.Node, autocasts: Autocasts) -> None:
     function = function_of(node)
     as_in_eager = UnderAutocast(function, autocasts)
-    if isinstance(function, torch._ops.HigherOrderOperator) or function is activation_checkpoint:
+    if isinstance(function, HigherOrderOperator) or function is activation_checkpoint:
         node.target = as_in_eager
         node.meta.update({OPERATORS: [], WRITES: []})
         return
     operands = tensors_in([each.meta.get(VALUE) for each in node.all_input_nodes])
-    versions = [operand._version for operand in operands]
+    versions = list(map(version, operands))
     node.meta[VALUE], expected = _run(as_in_eager, node, {})
     node.meta[OPERATORS] = [op for op, _ in expected.calls]
-    node.meta[WRITES] = [each for each, version in zip(operands, versions, strict=True) if each._version != version]
+    node.meta[WRITES] = [each for each, before in zip(operands, versions, strict=True) if version(each) != before]
     if not autocasts or _runs(function, node, {}, lambda run: run.calls == expected.calls):
         return
     for dtype in (*autocasts.values(), torch.float32):
@@ -140,6 +143,6 @@ def _run(function: Callable[..., Any], node: fx.Node, casts: dict[fx.Node, Tenso
 
 
 def _runs(function: Any, node: fx.Node, casts: dict[fx.Node, Tensor], is_right: Callable[[_Recorder], bool]) -> bool:
-    with suppress(RuntimeError, AssertionError):  # mixed dtypes
+    with swallowing((RuntimeError, AssertionError), "a guess at the casts of autocast has mixed dtypes"):
         return is_right(_run(function, node, casts)[1])
     return False

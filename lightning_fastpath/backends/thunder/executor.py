@@ -9,9 +9,9 @@ from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.transforms import get_grad, put_grads
 from thunder.extend import OperatorExecutor
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
 
 from lightning_fastpath import __version__
+from lightning_fastpath._compat.dispatch import tree_map, tree_map_only
 from lightning_fastpath.kernels import apex_group_norm, gate, transpose
 from lightning_fastpath.kernels.group_norm import op as group_norm
 

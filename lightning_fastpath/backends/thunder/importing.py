@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from lightning_fastpath._compat.autograd import native_apply
 from lightning_fastpath.errors import ConfigError, summarize
 
 WORKS_WITH = "lightning-thunder 0.2.6 on torch 2.11 to 2.14"
@@ -49,4 +50,4 @@ def _placeholder(name: str) -> object:
 
 
 def _apply(cls: type, *args: object, **kwargs: object) -> object:
-    return vars(torch._C._FunctionBase)["apply"](cls, *args, **kwargs)
+    return native_apply(cls)(*args, **kwargs)

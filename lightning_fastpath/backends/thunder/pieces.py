@@ -10,10 +10,12 @@ from thunder.dynamo.utils import is_node_supported_by_thunder
 from torch import Tensor, fx
 from torch.nn import functional as F
 
+from lightning_fastpath._compat import tensors
+from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.backends.thunder.casts import OPERATORS, VALUE, WRITES, UnderAutocast
 from lightning_fastpath.backends.thunder.executor import KERNELS
-from lightning_fastpath.core.observer import storage_id, tensors_in
+from lightning_fastpath.core.observer import tensors_in
 
 # Thunder would round attention's scores to 16 bits, and a batch norm updates its statistics without saying so.
 _TORCH_ONLY = (F.scaled_dot_product_attention, F.batch_norm, torch.batch_norm, F.instance_norm, torch.instance_norm)
@@ -90,7 +92,7 @@ def _hand_over(nodes: list[fx.Node], jit: Callable[[Any], Callable[..., Any]]) -
 
 
 def _dense_strides(value: Any) -> tuple[int, ...] | None:
-    is_dense = isinstance(value, Tensor) and torch._prims_common.is_non_overlapping_and_dense_or_false(value)
+    is_dense = isinstance(value, Tensor) and tensors.is_dense(value)
     return value.stride() if is_dense else None
 
 

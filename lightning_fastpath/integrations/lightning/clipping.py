@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.optim import optimizer as torch_optimizer
 
+from lightning_fastpath._compat.optim import found_inf_by_device, loss_scale, step_hook_count
 from lightning_fastpath.core.patching import Interceptor
 from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.kernels.optimizer import Adjustment
@@ -56,10 +56,10 @@ class FusedClipping:
                 self._unscale.__wrapped__(optimizer)
             self._clip.__wrapped__(model, optimizer, limit, gradient_clip_algorithm=gradient_clip_algorithm)
             return
-        scale = self._scaler._scale if unscale_is_due else None
+        scale = loss_scale(self._scaler) if unscale_is_due else None
         found_inf = None
         if scaled:
-            verdicts = self._scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+            verdicts = found_inf_by_device(self._scaler, optimizer)
             if scale is not None:
                 verdicts[scale.device] = torch.zeros_like(scale)
             (found_inf,) = verdicts.values()
@@ -75,13 +75,8 @@ class FusedClipping:
     def _is_unobserved(self, optimizer: Any) -> bool:
         """Whether nothing of the user's runs between here and the update, or counts on a skipped one."""
         ours = 2  # FusedOptimizer's
-        hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
-        global_hooks = torch_optimizer._global_optimizer_pre_hooks or torch_optimizer._global_optimizer_post_hooks
-        return (
-            hooks == ours
-            and not global_hooks
-            and not self._is_overridden("configure_gradient_clipping", "clip_gradients")
-        )
+        clips_itself = self._is_overridden("configure_gradient_clipping", "clip_gradients")
+        return step_hook_count(optimizer) == ours and not clips_itself
 
     def _may_read_gradients_later(self) -> bool:
         return self._is_overridden(*_AFTER_THE_UPDATE) or any(map(_names_gradients, map(type, self._owners)))

@@ -7,6 +7,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
+from lightning_fastpath._compat.fsdp import has_flat_parameters
 from lightning_fastpath.core.patching import Interceptor, swapped
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.integrations.lightning.discovery import ensure_entry_point
@@ -103,7 +104,7 @@ def unsupported_engine(trainer: Any) -> str | None:
         return "NeMo captures the whole step itself. Set model.capture_cudagraph_iters=-1 to leave that to FastPath"
     for kinds in (namespace.strategies for namespace in NAMESPACES):
         if isinstance(strategy, kinds.FSDPStrategy):
-            flattened = any(vars(each).get("_fsdp_use_orig_params") is False for each in strategy.model.modules())
+            flattened = has_flat_parameters(strategy.model)
             return "FSDP has replaced the parameters, because use_orig_params is False" if flattened else None
         known = isinstance(strategy, kinds.SingleDeviceStrategy | kinds.DDPStrategy | kinds.ModelParallelStrategy)
         if known and not isinstance(strategy, kinds.DeepSpeedStrategy):

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from lightning_fastpath import kernels
+from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.core.allocation import lasting
-from lightning_fastpath.core.observer import storage_id
 from lightning_fastpath.kernels.recast import Mirror, Recaster, can_mirror
 from lightning_fastpath.rewrites.frozen_weights import marks
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site

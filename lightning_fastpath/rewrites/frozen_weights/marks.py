@@ -7,12 +7,11 @@ It is of no use on a GPU, where the foreach and fused kernels write without aski
 import weakref
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from lightning_fastpath._compat.tensors import is_copy_on_write, mark_copy_on_write
 from lightning_fastpath.kernels.recast import Mirror
 
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 # One set for the process, because a mark belongs to the memory, whichever region set it.
 _up_to_date: weakref.WeakSet[Mirror] = weakref.WeakSet()
 
@@ -23,13 +22,13 @@ def can_mark(tensor: Tensor) -> bool:
 
 
 def recast_written(mirrors: Sequence[Mirror]) -> None:
-    if all(mirror in _up_to_date and _is_marked(mirror.source) for mirror in mirrors):
+    if all(mirror in _up_to_date and is_copy_on_write(mirror.source) for mirror in mirrors):
         return
     # All of them before any mark is set again, since sources may share memory.
-    _up_to_date.difference_update([mirror for mirror in _up_to_date if not _is_marked(mirror.source)])
+    _up_to_date.difference_update([mirror for mirror in _up_to_date if not is_copy_on_write(mirror.source)])
     for mirror in mirrors:
         if mirror not in _up_to_date:
             mirror.cast.data.copy_(mirror.source)
             if can_mark(mirror.source):
-                torch._lazy_clone(mirror.source)
+                mark_copy_on_write(mirror.source)
                 _up_to_date.add(mirror)

@@ -6,9 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 
 from lightning_fastpath import kernels
+from lightning_fastpath._compat import tensors
+from lightning_fastpath._compat.dispatch import DisableTorchFunctionSubclass, tree_map_only
 from lightning_fastpath.core.precision import autocast_dtype
 from lightning_fastpath.rewrites.group_norm.graph import AUTOCAST_READERS, DROPOUTS, dropout_is_off
 from lightning_fastpath.rewrites.group_norm.kernel_choice import NormKernel
@@ -33,7 +34,7 @@ class DeferringGroupNorm:
             self.weight,
             self.bias,
             self.eps,
-            input._version,
+            tensors.version(input),
             torch.is_grad_enabled(),
         )
         upcast = input.is_cuda and autocast_dtype("cuda") is not None
@@ -52,7 +53,7 @@ class _Norm:
     grad_enabled: bool
 
     def compute(self, silu: bool, dtype: torch.dtype) -> Tensor:
-        if self.x._version != self.version or torch.is_grad_enabled() != self.grad_enabled:
+        if tensors.version(self.x) != self.version or torch.is_grad_enabled() != self.grad_enabled:
             raise RuntimeError("a GroupNorm's input or the grad mode changed before its result was read")
         count(self.kernel.counts(silu))
         return self.kernel.op(self.x, self.groups, self.weight, self.bias, self.eps, silu, dtype)
@@ -68,7 +69,7 @@ class _Pending(Deferred):
 
     def __new__(cls, norm: _Norm, stage: Literal["norm", "sigmoid", "silu"], dtype: torch.dtype) -> "_Pending":
         x = norm.x
-        pending = Tensor._make_wrapper_subclass(cls, x.shape, strides=x.stride(), dtype=dtype, device=x.device)
+        pending = tensors.make_wrapper_subclass(cls, x.shape, strides=x.stride(), dtype=dtype, device=x.device)
         pending._norm, pending._stage, pending._dtype, pending._value = norm, stage, dtype, None
         return pending
 
@@ -108,7 +109,7 @@ class _Pending(Deferred):
         kwargs = kwargs or {}
         if args and isinstance(args[0], _Pending) and args[0]._value is None:
             if func in _METADATA:
-                with torch._C.DisableTorchFunctionSubclass():
+                with DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
             if (result := args[0]._absorb(func, args, kwargs)) is not None:
                 return result

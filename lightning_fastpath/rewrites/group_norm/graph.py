@@ -9,13 +9,14 @@ from torch import fx
 from torch.nn import functional as F
 
 from lightning_fastpath import kernels
+from lightning_fastpath._compat.dispatch import NATIVE_SILUS
 from lightning_fastpath.rewrites.group_norm.kernel_choice import NormKernel
 from lightning_fastpath.rewrites.nodes import dtype_of, fuse, only_user
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 AUTOCAST_READERS = (*_CONVOLUTIONS, F.linear)
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
-_SILUS = (F.silu, torch._C._nn.silu, torch._C._nn.silu_)  # type: ignore[attr-defined]
+_SILUS = (F.silu, *NATIVE_SILUS)
 _SIGMOIDS = (torch.sigmoid, F.sigmoid, "sigmoid")
 _MATMULS = (operator.mul, torch.mul, "mul")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")

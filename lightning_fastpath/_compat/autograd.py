@@ -1,0 +1,32 @@
+"""The state of the autograd engine."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+gradient_hooks = attrgetter("_backward_hooks")  # of a tensor: a dict, or None
+post_accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_accumulating_backward() -> bool:
+    """In a plain ``backward()``, and not in ``grad()`` or ``backward(inputs=...)``."""
+    return in_backward() and torch.autograd._is_checkpoint_valid()
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def in_function_transform() -> bool:
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def native_apply(function: type) -> Callable[..., Any]:
+    """``Function.apply`` without its Python part, which looks each argument over for function transforms."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)

@@ -1,0 +1,30 @@
+"""The dispatcher: its modes, and the operators that have no public name."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map", "tree_map_only"]
+
+OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+DisableTorchFunction = torch._C.DisableTorchFunction
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+TO_COPY = torch.ops.aten._to_copy.default
+MATH_ATTENTION_SOFTMAX = torch.ops.aten._safe_softmax.default
+CONVOLUTIONS = (torch.ops.aten.convolution, torch.ops.aten._convolution)
+EMBEDDINGS = (torch.ops.aten.embedding, torch.ops.aten._embedding_bag)
+NATIVE_SILUS = (torch._C._nn.silu, torch._C._nn.silu_)  # type: ignore[attr-defined]
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def schema_arguments(op: Any) -> list[torch.Argument]:
+    return op._schema.arguments

@@ -1,0 +1,51 @@
+"""Dynamo and AOTAutograd. They are imported on first use, which takes seconds."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from traceback import FrameSummary
+from typing import Any
+
+import torch
+from torch import fx
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.fx._lazy_graph_module import _LazyGraphModule
+
+ENTER_AUTOCAST, EXIT_AUTOCAST = _enter_autocast, _exit_autocast  # the targets of their nodes in a traced graph
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+
+generate_forward = _LazyGraphModule.force_recompile  # until then, a traced graph's `forward` follows its later edits
+detect_fake_mode = torch._guards.detect_fake_mode
+
+
+@contextmanager
+def configured(dynamo: dict[str, Any], aot_autograd: dict[str, Any]) -> Iterator[None]:
+    import torch._functorch.config
+
+    with torch._dynamo.config.patch(**dynamo), torch._functorch.config.patch(**aot_autograd):
+        yield
+
+
+def ignored_logging_functions() -> set[Callable[..., Any]]:
+    return torch._dynamo.config.ignore_logging_functions
+
+
+def stop_specializing_floats() -> None:
+    """Until the ``configured`` block that sets ``specialize_float`` ends."""
+    torch._dynamo.config.specialize_float = False
+
+
+def lookup_backend(name: str) -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend(name)
+
+
+def is_signal(error: Exception) -> bool:
+    """Some exceptions of a backend only ask Dynamo to trace again, or to break the graph."""
+    known = torch._dynamo.exc
+    return isinstance(error, (known.RestartAnalysis, known.SkipFrame, *known.exceptions_allowed_to_be_fallback))
+
+
+def graph_break(graph: fx.GraphModule) -> FrameSummary | None:
+    """The line that Dynamo could not trace, if this graph ends at one. A disabled function does not count."""
+    reason: Any = getattr(graph, "compile_subgraph_reason", None)
+    is_break = reason is not None and reason.graph_break and "disable" not in reason.reason
+    return reason.user_stack[-1] if is_break and reason.user_stack else None

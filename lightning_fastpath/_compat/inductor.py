@@ -1,0 +1,36 @@
+"""Inductor. It is imported on first use, which takes seconds."""
+
+from typing import Any
+
+from torch import fx
+
+
+def modes() -> dict[str, dict[str, Any]]:
+    """The options that each ``mode`` of torch.compile sets."""
+    from torch._inductor import list_mode_options
+
+    return list_mode_options()
+
+
+def option_names() -> list[str]:
+    from torch._inductor import config
+
+    return list(config.get_config_copy())
+
+
+def compile_graph(graph: fx.GraphModule, example_inputs: list[Any], options: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, example_inputs, config_patches=options)
+
+
+def has_no_lowering(op: Any) -> bool:
+    from torch._inductor.lowering import fallbacks
+
+    return op in fallbacks
+
+
+def cache_folder() -> str:
+    from torch._inductor.runtime.runtime_utils import cache_dir
+
+    return cache_dir()

@@ -1,0 +1,37 @@
+"""The tables inside an ``nn.Module``."""
+
+from operator import attrgetter
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"  # keys of a module's __dict__
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MODULE_CALL = nn.Module._call_impl.__code__  # it runs once for each call of a module, which is its `self`
+
+parameter_table = attrgetter(PARAMETERS)
+module_table = attrgetter(MODULES)
+_global_hooks = attrgetter(*(f"_global{name}" for name in HOOKS))
+
+
+def has_global_hooks() -> bool:
+    return any(_global_hooks(torch_module))
+
+
+def is_precompiled(module: nn.Module) -> bool:
+    """Whether the user has compiled or scripted this module."""
+    return (
+        isinstance(module, torch.jit.ScriptModule | torch._dynamo.OptimizedModule)
+        or module._compiled_call_impl is not None
+    )
+
+
+class ConvolutionMixin:
+    """Override ``fastpath_convolve`` to see the operands of a Conv2d or Conv3d, whatever its ``forward`` does."""
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.fastpath_convolve(input, weight, bias)
+
+    def fastpath_convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return super()._conv_forward(input, weight, bias)  # type: ignore[misc]

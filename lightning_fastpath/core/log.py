@@ -1,0 +1,36 @@
+"""The package's logger. At DEBUG it has each change of state, and each exception that was not passed on."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+State = TypeVar("State")
+
+logger = logging.getLogger("lightning_fastpath")
+
+
+class StateMachine(Generic[State]):
+    """Holds one frozen state. ``move`` is the only function in the package that changes a state."""
+
+    __slots__ = ("_name", "state")
+
+    def __init__(self, name: str, state: State) -> None:
+        self._name, self.state = name, state
+
+    def move(self, state: State, why: object) -> None:
+        logger.debug("%s: %s -> %s (%s)", self._name, type(self.state).__name__, type(state).__name__, str(why))
+        self.state = state
+
+
+def log_swallowed(what: object, error: BaseException) -> None:
+    logger.debug("%s", str(what), exc_info=error)
+
+
+@contextmanager
+def swallowing(kinds: type[Exception] | tuple[type[Exception], ...], what: str) -> Iterator[None]:
+    """``contextlib.suppress`` that logs."""
+    try:
+        yield
+    except kinds as error:
+        log_swallowed(what, error)
