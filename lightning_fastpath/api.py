@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath._compat.dispatch import tree_map_only
-from lightning_fastpath.config import Options, parse_options
+from lightning_fastpath.config import Options
 from lightning_fastpath.core import members
 from lightning_fastpath.core.patching import Interceptor, swapped
 from lightning_fastpath.core.precision import Precision, autocast, autocast_dtype, parse_precision
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.partition.paths import Paths
 from lightning_fastpath.report import Report
-from lightning_fastpath.runtime.engine import Engine, check_model
-from lightning_fastpath.tune import check_files, create_policy
+from lightning_fastpath.runtime.options import parse_options
+from lightning_fastpath.session import Loop, Session, check
 
 __all__ = ["accelerate", "report"]
 
@@ -43,8 +43,7 @@ def accelerate(module: M, *, precision: str | int | None = None, **options: Any)
         methods += [call.method for call in paths.resolve(rule.pattern, "regions") if not call.module_path]
     if not methods or not members.has_parameters(module):
         raise ConfigError(f"{type(module).__name__} has no `forward` or no parameters. Accelerate the parts that do.")
-    check_model(module, parsed, _device(module))
-    check_files(parsed, _device(module).type)
+    check(module, parsed, _device(module))
     if chosen.weights:
         module.to(chosen.weights)
     _accelerated[id(module)] = _Accelerated(module, parsed, chosen, list(dict.fromkeys(methods)))
@@ -55,7 +54,7 @@ def report(module: nn.Module) -> Report:
     """What ``accelerate`` has applied to ``module`` so far."""
     if id(module) not in _accelerated:
         raise ConfigError("This module has not been given to `accelerate`. Copies of one that has are plain modules.")
-    return _accelerated[id(module)].engine.report()
+    return _accelerated[id(module)].session.report()
 
 
 class _Accelerated:
@@ -64,24 +63,23 @@ class _Accelerated:
     def __init__(self, module: nn.Module, options: Options, precision: Precision, methods: list[str]) -> None:
         self._module, self._precision, self._device = module, precision, _device(module)
         self._options, self._methods = options, methods
-        self.engine = self._new_engine(self._device)
+        self.session = self._new_session(self._device)
         self._interceptors = {name: Interceptor(module, name, partial(self._call, name)) for name in methods}
         vars(module).update(self._interceptors)
 
-    def _new_engine(self, device: torch.device) -> Engine:
-        # Nothing tells when the user's loop ends, so a thread count could never be put back.
-        tuning = create_policy(self._module, self._options, device, Path(), sets_threads=False)
-        return Engine(self._module, self._options, device, tuning, self._methods)
+    def _new_session(self, device: torch.device) -> Session:
+        loop = Loop(entry_points=self._methods, plan_folder=Path(), closes=False)  # nothing tells when the loop ends
+        return Session(self._module, self._options, device, loop)
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if (device := _device(self._module)) != self._device:
-            self._device, self.engine = device, self._new_engine(device)
+            self._device, self.session = device, self._new_session(device)
         if self._precision.weights:
             args, kwargs = tree_map_only(Tensor, self._converted, (args, kwargs))
         with (
             swapped([interceptor.lifted() for interceptor in self._interceptors.values()]),
             autocast(device.type, self._precision.autocast or autocast_dtype(device.type)),
-            self.engine.step(),
+            self.session.step(),
         ):
             return getattr(self._module, name)(*args, **kwargs)
 

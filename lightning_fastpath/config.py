@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import yaml
 
@@ -18,8 +18,6 @@ _WORDS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "
 TUNE_SECONDS = 300.0
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "cuda_graphs": ("auto", True, False),
-    "channels_last": ("auto", True, False),
-    "group_norm": ("auto", "triton", "apex", False),
     "optimizer": ("auto", "torch", "apex", False),
     "verify": (True, False),
     "strict": (True, False),
@@ -27,17 +25,53 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 
 @dataclass(frozen=True)
+class Option:
+    """One that a rewrite declares. It can be set for all regions or for one."""
+
+    name: str
+    choices: tuple[str | bool, ...]  # the default comes first
+
+    @property
+    def default(self) -> str | bool:
+        return self.choices[0]
+
+
+@dataclass(frozen=True)
 class RegionOptions:
-    """The options that may differ from one region to the next."""
+    """The options that may differ from one region to the next. A rewrite reads its own as ``options[option]``."""
 
     backend: Backend = "auto"
     backend_options: Mapping[str, Any] = field(default_factory=dict)
     cuda_graphs: Switch = "auto"
-    channels_last: Switch = "auto"
-    group_norm: str | Literal[False] = "auto"
     verify: bool = True
     strict: bool = False
     is_named: bool = False  # the user has asked for the region or for something in it, so it stays even if slower
+    of_rewrites: Mapping[str, str | bool] = field(default_factory=dict)
+
+    def __getitem__(self, option: Option) -> str | bool:
+        return self.of_rewrites.get(option.name, option.default)
+
+    def sets(self, option: Option) -> bool:
+        return self[option] != option.default
+
+    def changed(self, values: Mapping[str, Any]) -> "RegionOptions":
+        """By name, whether they are a rewrite's or not."""
+        own = {name: value for name, value in values.items() if name in _OWN_FIELDS}
+        others = {name: value for name, value in values.items() if name not in own}
+        return replace(self, **{"of_rewrites": {**self.of_rewrites, **others}, **own})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A checkpoint of release 0.1.0 may hold a pickled FastPath, in which the rewrites' options are fields."""
+        vars(self).update(vars(RegionOptions().changed(state)))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """A rewrite's option is an attribute too, as it was released."""
+            try:
+                return vars(self)["of_rewrites"][name]
+            except KeyError:
+                raise AttributeError(name) from None
 
 
 @dataclass(frozen=True)
@@ -61,17 +95,21 @@ class Options:
         return [self.defaults] if self.regions is None else [rule.options for rule in self.regions]
 
 
-_REGION_KEYS = tuple(option.name for option in fields(RegionOptions) if option.name != "is_named")
-_KEYS = ("regions", "exclude", *_REGION_KEYS, "optimizer", "tune", "plan")
+_OWN_FIELDS = tuple(option.name for option in fields(RegionOptions))
+_REGION_KEYS = tuple(name for name in _OWN_FIELDS if name not in ("is_named", "of_rewrites"))
+_RUN_KEYS = ("regions", "exclude", "optimizer", "tune", "plan")
 
 
-def parse_options(values: Mapping[str, Any], also_valid: Iterable[str] = ()) -> Options:
+def parse_options(
+    values: Mapping[str, Any], also_valid: Iterable[str] = (), declared: Sequence[Option] = ()
+) -> Options:
     """``also_valid`` names the caller's own options, so that a misspelt one gets a suggestion."""
-    _reject_unknown(values, [*_KEYS, *also_valid], "FastPath option")
-    defaults = _region_options(RegionOptions(), values)
+    _reject_unknown(values, [*_RUN_KEYS, *_region_keys(declared), *also_valid], "FastPath option")
+    unset = RegionOptions(of_rewrites={option.name: option.default for option in declared})
+    defaults = _region_options(unset, values, declared)
     return Options(
         defaults=defaults,
-        regions=_rules(values.get("regions", "auto"), defaults),
+        regions=_rules(values.get("regions", "auto"), defaults, declared),
         exclude=tuple(_pattern(entry, "exclude") for entry in _entries(values.get("exclude"), "exclude")),
         optimizer=parse_choice("optimizer", values.get("optimizer", "auto")),
         tune_seconds=_tune_seconds(values.get("tune")),
@@ -155,8 +193,15 @@ def _reject_unknown(values: Mapping[str, Any], valid: Sequence[str], what: str) 
             raise ConfigError(f"Unknown {what} {key!r}. {nearest(key, valid)}")
 
 
-def _region_options(base: RegionOptions, values: Mapping[str, Any]) -> RegionOptions:
+def _region_keys(declared: Sequence[Option]) -> list[str]:
+    return [*_REGION_KEYS, *(option.name for option in declared)]
+
+
+def _region_options(base: RegionOptions, values: Mapping[str, Any], declared: Sequence[Option]) -> RegionOptions:
     changes = {key: parse_choice(key, values[key]) for key in _REGION_KEYS if key in values and key in _CHOICES}
+    for option in declared:
+        if option.name in values:
+            changes[option.name] = parse_choice(option.name, values[option.name], option.choices)
     if "backend" in values:
         backend = values["backend"]
         if not isinstance(backend, str) and not callable(backend):
@@ -169,8 +214,8 @@ def _region_options(base: RegionOptions, values: Mapping[str, Any]) -> RegionOpt
         if not isinstance(backend_options, Mapping):
             raise ConfigError(f"`backend_options` is a mapping, not {backend_options!r}.")
         changes["backend_options"] = _plain(backend_options)
-    options = replace(base, **changes)
-    wishes = (options.cuda_graphs, options.channels_last, options.group_norm, options.backend)
+    options = base.changed(changes)
+    wishes = (options.cuda_graphs, options.backend, *(options[option] for option in declared if options.sets(option)))
     is_named = options.is_named or bool(options.backend_options) or any(wish not in ("auto", False) for wish in wishes)
     return replace(options, is_named=is_named)
 
@@ -196,17 +241,16 @@ def _pattern(entry: Any, name: str) -> str:
     return entry.strip()
 
 
-def _rules(value: Any, defaults: RegionOptions) -> tuple[RegionRule, ...] | None:
+def _rules(value: Any, defaults: RegionOptions, declared: Sequence[Option]) -> tuple[RegionRule, ...] | None:
     if value is None or (isinstance(value, str) and value.strip().lower() == "auto"):
         return None
     rules = []
     for entry in _entries(value, "regions"):
         if not isinstance(entry, Mapping):
             entry = {"path": entry}
-        _reject_unknown(entry, ["path", *_REGION_KEYS], "region option")
+        _reject_unknown(entry, ["path", *_region_keys(declared)], "region option")
         if "path" not in entry:
             raise ConfigError(f"The entry {dict(entry)!r} of `regions` needs a `path`.")
-        rules.append(
-            RegionRule(_pattern(entry["path"], "regions"), _region_options(replace(defaults, is_named=True), entry))
-        )
+        pattern = _pattern(entry["path"], "regions")
+        rules.append(RegionRule(pattern, _region_options(replace(defaults, is_named=True), entry, declared)))
     return tuple(rules)

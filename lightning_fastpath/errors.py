@@ -9,7 +9,7 @@ class ConfigError(ValueError):
 
 
 class FallbackError(RuntimeError):
-    """A region had to step down, and ``strict=True`` forbids that."""
+    """A region had to fall back, and ``strict=True`` forbids that."""
 
 
 class FastPathWarning(UserWarning):
@@ -26,8 +26,13 @@ def nearest(word: object, valid: Iterable[str]) -> str:
     return f"Valid: {', '.join(map(repr, names[:16]))}{more}." if names else ""
 
 
+def original(error: BaseException) -> BaseException:
+    """Dynamo wraps what a backend raised."""
+    return getattr(error, "inner_exception", error)
+
+
 def summarize(error: BaseException) -> str:
     """One line of an exception, for a warning or a report."""
-    cause = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raised
+    cause = original(error)
     lines = str(cause).strip().splitlines()
     return f"{type(cause).__name__}: {lines[0][:240]}" if lines else type(cause).__name__

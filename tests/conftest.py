@@ -36,10 +36,10 @@ def quiet_and_tidy(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def ab_test_only_on_request(request, monkeypatch):
-    """The race against eager depends on the time, so only a test that controls the clock, or asks, has one."""
+    """The A/B test against eager depends on the time, so only a test that controls the clock, or asks, has one."""
     from tests.training import skip_the_ab_test
 
-    if "clock" not in request.fixturenames and not request.node.get_closest_marker("races"):
+    if "clock" not in request.fixturenames and not request.node.get_closest_marker("ab_test"):
         skip_the_ab_test(monkeypatch)
 
 

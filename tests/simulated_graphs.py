@@ -1,8 +1,13 @@
 """CUDA graphs for a CPU, with their hazards: a replay runs no Python and writes into the same tensors.
 
+Graphs in one pool share whatever memory was free at their capture. So a replay here poisons all of its pool that was
+not in use when its capture ended: floats become NaN, and integers -1.
+
 They record ATen calls alone, so they miss the kernels that Inductor or Thunder generates. Use ``aot_eager`` with them.
 """
 
+import ctypes
+import weakref
 from contextlib import contextmanager
 
 import torch
@@ -12,57 +17,88 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.core.observer import tensors_in
 from lightning_fastpath.cudagraphs import capture, graphs
+from lightning_fastpath.cudagraphs.buffers import weak_ref_tensor
 
 
-def pinned(tree):
-    """Aliases that keep the present memory and shape, as a recorded address would."""
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.data, tree)
+class Block:
+    """One allocation of a capture. It lasts as long as a graph that uses it."""
+
+    def __init__(self, tensor):
+        self.storage = tensor.untyped_storage()
+        self.address, self.size = self.storage.data_ptr(), self.storage.nbytes()
+
+    @property
+    def in_use(self):
+        return torch._C._storage_Use_Count(self.storage._cdata) > 1
+
+
+class Pool(weakref.WeakValueDictionary):
+    """Blocks by their storage."""
 
 
 class Graph(list):
+    def __init__(self, pool):
+        self.pool, self.blocks, self.spared = pool, set(), weakref.WeakSet()
+
+    def end(self):
+        self.spared.update(block for block in self.pool.values() if block.in_use)
+
     def replay(self):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for op, args, kwargs, recorded in self:
                 for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
                     if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
+        for block in set(self.pool.values()).difference(self.spared):
+            ctypes.memset(block.address, 0xFF, block.size)
 
 
 class Tape(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, pool):
         super().__init__()
-        self.graphs, self.overwritten, self.scratch = [Graph()], [], set()
+        self.pool, self.graphs, self.overwritten = pool, [Graph(pool)], []
 
     def cut(self):
-        self.graphs.append(Graph())
+        self.graphs[-1].end()
+        self.graphs.append(Graph(self.pool))
 
     @classmethod
     def ignore_compile_internals(cls):
         return True
+
+    def pinned(self, tensor):
+        """An alias that keeps the present memory and shape, as a recorded address would."""
+        if (block := self.pool.get(storage_id(tensor))) is None:
+            return tensor.data
+        self.graphs[-1].blocks.add(block)
+        return weak_ref_tensor(tensor)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         # Dynamo passes a changing Python float as a float64 on the host. A capture reads it and keeps the value.
         if op is torch.ops.aten._local_scalar_dense.default and args[0].dtype != torch.float64:
             raise RuntimeError("called a synchronizing CUDA operation")
+        operands = tensors_in((args, kwargs))
         if op._schema.is_mutable or "batch_norm" in str(op):
-            tensors = [each for each in tensors_in((args, kwargs)) if storage_id(each) not in self.scratch]
-            self.overwritten += [(tensor.data, tensor.clone()) for tensor in tensors]
-        before = pinned((args, kwargs))
+            self.overwritten += [(each.data, each.clone()) for each in operands if storage_id(each) not in self.pool]
+        before = tree_map_only(torch.Tensor, self.pinned, (args, kwargs))
         result = op(*args, **kwargs)
-        if "empty" in op.name():  # put back, its garbage would be read as indices by the backward pass's recording
-            self.scratch.add(storage_id(result))
+        known = set(map(storage_id, operands))
+        for tensor in tensors_in(result):
+            if (key := storage_id(tensor)) not in known and key not in self.pool and tensor.numel():
+                self.graphs[-1].blocks.add(self.pool.setdefault(key, Block(tensor)))
         if not op.is_view and torch.Tag.inplace_view not in op.tags and op is not torch.ops.aten._unsafe_view.default:
-            self.graphs[-1].append((op, *before, pinned(result)))
+            self.graphs[-1].append((op, *before, tree_map_only(torch.Tensor, self.pinned, result)))
         return result
 
 
 @contextmanager
 def recording(device, pool):
-    tape, random_state = Tape(), torch.get_rng_state()
+    tape, random_state = Tape(Pool() if pool is None else pool), torch.get_rng_state()
     try:
         with tape:
             yield tape
+        tape.graphs[-1].end()
     finally:  # a capture computes nothing
         torch.set_rng_state(random_state)
         for tensor, value in reversed(tape.overwritten):
@@ -76,4 +112,4 @@ def install(monkeypatch):
     monkeypatch.setattr(capture, "recording", recording)
     monkeypatch.setattr(capture, "make_space", lambda device: 0)
     monkeypatch.setattr(capture, "usable_bytes", lambda device: 0)
-    monkeypatch.setattr(capture, "new_pool", object)
+    monkeypatch.setattr(capture, "new_pool", Pool)

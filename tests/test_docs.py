@@ -16,9 +16,8 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
-from lightning_fastpath import FastPath, FastPathStrategy, backends
+from lightning_fastpath import FastPath, FastPathStrategy, backends, rewrites
 from lightning_fastpath.cli.arguments import parser
-from lightning_fastpath.compile import builder
 from lightning_fastpath.errors import ConfigError
 from tests.training import QUIET, ROOT, Block, ConvNet, Task, batches, compare
 
@@ -90,7 +89,7 @@ def test_the_guides_rewrite_applies(monkeypatch):
             y = self.norm(x)
             return x + self.conv(torch.sigmoid(y) * y)
 
-    monkeypatch.setattr(builder, "REWRITES", (defined_by(blocks("extending", "python")[0])["Swish"],))
+    monkeypatch.setattr(rewrites, "REWRITES", (defined_by(blocks("extending", "python")[0])["Swish"],))
     run = compare(lambda: Task(ConvNet(Swishing)), options={"backend": "aot_eager"})
     run.assert_fast()
     assert run.rewrites["swish"] == 2

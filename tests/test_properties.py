@@ -116,7 +116,7 @@ class Random(Task):
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.races
+@pytest.mark.ab_test
 def test_any_small_model_trains_as_in_eager(target, seed, monkeypatch):
     monkeypatch.setattr(StepClock, "_mark", lambda self: 0.0)  # so that the race against eager is a tie
     draw = random.Random(f"settings {seed}")

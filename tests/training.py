@@ -12,11 +12,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_fastpath import FastPath
+from lightning_fastpath.core.reasons import Code
 from lightning_fastpath.cudagraphs import graphs, stages
 from lightning_fastpath.errors import FastPathWarning
-from lightning_fastpath.integrations.lightning import ab_test
-from lightning_fastpath.integrations.lightning.ab_test import ABTest
 from lightning_fastpath.rewrites import channels_last
+from lightning_fastpath.tune.ab_test import ABTest
 from tests import simulated_graphs
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -42,7 +42,7 @@ def prepare_target(name, monkeypatch):
 
 
 def skip_the_ab_test(monkeypatch):
-    monkeypatch.setattr(ABTest, "_start", lambda self: setattr(self, "_stage", ab_test._STEADY))
+    monkeypatch.setattr(ABTest, "_start", lambda self, facts: self._end_untimed(Code.ENDED_EARLY()))
 
 
 def skip_the_interpreted_layout_kernel(monkeypatch):

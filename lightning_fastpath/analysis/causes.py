@@ -1,4 +1,4 @@
-"""Known causes of a slow region, as its watched calls show them. Each is a name and an explanation with a fix."""
+"""Known causes of a slow region, as its analysed calls show them. Each is a name and an explanation with a fix."""
 
 from collections.abc import Iterator, Sequence
 

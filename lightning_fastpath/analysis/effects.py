@@ -17,7 +17,7 @@ from lightning_fastpath._compat.tensors import is_view, storage_id
 from lightning_fastpath.analysis.constants import Constants
 from lightning_fastpath.core.observer import ObserverMode, tensors_in
 from lightning_fastpath.core.pytree import is_ordinary
-from lightning_fastpath.errors import summarize
+from lightning_fastpath.core.reasons import Code, Reason
 
 Copies = list[tuple[Tensor, Tensor]]
 
@@ -32,6 +32,7 @@ _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 class OpEffects:
     """Tensors are filed by storage. An outside tensor is one that existed before the call."""
 
+    keeps_errors: bool = False
     outside: dict[int, Tensor] = field(default_factory=dict)
     trainable: dict[int, Tensor] = field(default_factory=dict)  # outside and in need of a gradient, by identity
     written: dict[int, list[Tensor]] = field(default_factory=dict)
@@ -43,8 +44,8 @@ class OpEffects:
     reads_values: bool = False  # into Python, where they may steer the code
     reads_data: bool = False  # and not only values that are the same in every call
     constants: Constants = field(default_factory=Constants)
-    obstacle: str | None = None  # why the call cannot be repeated or replaced
-    graph_obstacle: str | None = None
+    obstacle: Reason | None = None  # why the call cannot be repeated or replaced
+    graph_obstacle: Reason | None = None
 
     @contextmanager
     def inspecting(self) -> Iterator[None]:
@@ -52,11 +53,24 @@ class OpEffects:
         try:
             yield
         except Exception as error:
-            self.obstacle = f"it could not be inspected ({summarize(error)})"
+            self.obstacle = Code.ANALYSIS_FAILED.caught(error, self.keeps_errors)
+
+    def note_data_read(self) -> None:
+        self.reads_values = self.reads_data = True
+
+    def include_other_path(self, other: "OpEffects") -> None:
+        """Later calls may take either."""
+        self.reads_values |= other.reads_values
+        self.draws_random_maps |= other.draws_random_maps
+
+    def release_tensors(self) -> None:
+        """They include the batch."""
+        self.outside.clear()
+        self.trainable.clear()
 
 
 class MatmulProbe(ObserverMode):
-    """Notes the dtypes in which convolutions and matrix products run, in compiled code too."""
+    """Notes the dtypes in which convolutions and matmuls run, in compiled code too."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -89,7 +103,7 @@ def _same_bits(now: Tensor, before: Tensor) -> bool:
 
 
 class OpProbe(ObserverMode):
-    """Fills a Footprint without changing what the call computes."""
+    """Fills an OpEffects without changing what the call computes."""
 
     def __init__(self, effects: OpEffects, device_type: str) -> None:
         super().__init__()
@@ -100,13 +114,13 @@ class OpProbe(ObserverMode):
         effects = self._effects
         inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
         if not isinstance(op, dispatch.OpOverload):
-            effects.obstacle = f"it uses the higher-order operator {op}"
+            effects.obstacle = Code.HIGHER_ORDER_OPERATOR(str(op))
         elif not all(map(is_ordinary, inputs + outputs)):
-            effects.obstacle = "it computes with sparse, nested or subclassed tensors"
+            effects.obstacle = Code.SPECIAL_TENSORS()
         elif op.namespace in dispatch.COLLECTIVE_NAMESPACES:
-            effects.obstacle = "it communicates with other ranks"
+            effects.obstacle = Code.COLLECTIVES()
         elif in_backward():
-            effects.obstacle = "it runs a backward pass of its own"
+            effects.obstacle = Code.INNER_BACKWARD()
         else:
             arguments = dict(zip(_argument_names(op), args, strict=False), **kwargs)
             with dispatch.DisableTorchFunction(), effects.inspecting():
@@ -135,7 +149,7 @@ class OpProbe(ObserverMode):
             effects.matmul_dtypes.add(inputs[1].dtype)
         effects.slow_attention |= op is dispatch.MATH_ATTENTION_SOFTMAX
         if op.overloadpacket in dispatch.EMBEDDINGS and arguments.get("sparse"):
-            effects.obstacle = "it has sparse gradients"
+            effects.obstacle = Code.SPARSE_GRADIENTS()
         if torch.Tag.nondeterministic_seeded in op.tags and not _has_no_dropout(op, arguments):
             effects.draws_random = True
             effects.draws_random_maps |= any(
@@ -144,9 +158,9 @@ class OpProbe(ObserverMode):
                 if "attention" not in str(op)
             )
             if arguments.get("generator") is not None:
-                effects.obstacle = "it draws from a generator of its own"
+                effects.obstacle = Code.OWN_GENERATOR()
             if outputs[0].device.type != self._device_type:
-                effects.graph_obstacle = "it draws random numbers on the host"
+                effects.graph_obstacle = Code.HOST_RANDOM()
 
     def _note_reads(
         self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor], result: Any
@@ -157,9 +171,9 @@ class OpProbe(ObserverMode):
             effects.reads_values = True
             effects.reads_data |= op is not dispatch.READ_SCALAR or not effects.constants.settles(inputs[0], result)
         if op.overloadpacket in _COPIES and len({t.device for t in inputs + outputs}) > 1:
-            effects.reads_values = effects.reads_data = True
+            effects.note_data_read()
             if arguments.get("non_blocking"):  # a blocking copy is refused during capture; this one would not be
-                effects.graph_obstacle = "it copies between host and device"
+                effects.graph_obstacle = Code.HOST_COPY()
 
 
 class DtypeReadProbe(TorchFunctionMode):

@@ -15,6 +15,7 @@ import torch
 
 from lightning_fastpath._compat.apex import require_apex
 from lightning_fastpath.bench.pages.document import Section, Table
+from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.errors import ConfigError, summarize
 from lightning_fastpath.metrics.environment import environment, installed_version
 
@@ -30,6 +31,7 @@ def examine() -> list[Section]:
             rows.append((name, "no", purpose, ""))
             advice.append(f"{name}: {error}")
         except Exception as error:  # a broken installation may raise anything, and this is where one looks for it
+            log_swallowed(f"{name} is broken", error)
             rows.append((name, "broken", purpose, ""))
             advice.append(f"{name}: {summarize(error).rstrip('.')}. Reinstall it for torch {torch.__version__}.")
     found = environment(torch.device("cuda" if rows[0][1] == "yes" else "cpu"))

@@ -1,36 +1,35 @@
-"""Compiles blocks one by one. Blocks of one class and shape share their compiled code."""
+"""Traces blocks with Dynamo, one by one. Blocks of one class and shape share their compiled code."""
 
-import itertools
 import logging
-import os
 import types
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import torch._functorch.config
 from torch import fx, nn
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from lightning_fastpath import __version__
+from lightning_fastpath._compat import dynamo
 from lightning_fastpath._compat.dispatch import tree_map_only
-from lightning_fastpath.backends import GraphCompiler
-from lightning_fastpath.backends.compiled import Compiled
-from lightning_fastpath.backends.traced import has_checkpoint, runnable
+from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph
 from lightning_fastpath.compile.verified_graphs import UnverifiedGraph, VerifiedGraphs
+from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.patching import Swap, swapped
 from lightning_fastpath.core.precision import autocast, autocast_dtype
-from lightning_fastpath.errors import summarize
-from lightning_fastpath.rewrites.protocol import Deferred, GraphPass, count, resolve
+from lightning_fastpath.errors import original
+from lightning_fastpath.rewrites.protocol import Deferred, count, resolve
 
 COMPILED_BLOCKS = "compiled_blocks"
 MAX_COMPILES = {False: 64, True: 16}  # for each class of block, by whether shapes are dynamic
 _PLAIN = frozenset({torch.Tensor, type(None), bool, int, float, str})
-_serial_numbers = itertools.count()
+_AOT_AUTOGRAD = {
+    "backward_pass_autocast": "off",
+    "force_non_lazy_backward_lowering": True,
+    "graphsafe_rng_functionalization": False,  # it would seed its generators from the user's
+}
 _warn = warnings.warn
 
 
@@ -42,12 +41,6 @@ def _in_precision(
         return function(module, *args, **kwargs)
     with torch.autocast(device_type, dtype=dtype, cache_enabled=False):
         return function(module, *args, **kwargs)
-
-
-def has_own_method(module: nn.Module, name: str) -> bool:
-    """Whether the method is the class's, and not something patched onto this instance."""
-    patched = vars(module).get(name)
-    return patched is None or patched == types.MethodType(getattr(type(module), name), module)
 
 
 def _warn_unless_traced(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
@@ -63,42 +56,39 @@ def _once_only_loggers() -> set[Callable[..., Any]]:
 
 class BlockCompiler:
     def __init__(
-        self, compiler: GraphCompiler, passes: Sequence[GraphPass], dynamic: bool, may_branch: bool, fullgraph: bool
+        self, compile_one: Callable[[Subgraph], CompiledSubgraph], dynamic: bool, may_branch: bool, fullgraph: bool
     ) -> None:
-        """With ``whole``, a block that cannot be traced in one piece is an error."""
-        self._compiler, self._passes, self._dynamic, self.fullgraph = compiler, passes, dynamic, fullgraph
-        self._sees_every_path = watched = fullgraph or not may_branch
-        # A warning would cut its block in two. Where every path has been watched, eager has issued it already.
-        self._quiet: list[Swap] = [(vars(warnings), "warn", _warn_unless_traced)] if watched else []
-        self._unlogged = torch._dynamo.config.ignore_logging_functions | (_once_only_loggers() if watched else set())
+        """With ``fullgraph``, a graph break is an error."""
+        self._compile_one, self._dynamic, self.fullgraph = compile_one, dynamic, fullgraph
+        self._sees_every_path = analysed = fullgraph or not may_branch
+        # A warning would cut its block in two. Where every path has been analysed, eager has issued it already.
+        self._quiet: list[Swap] = [(vars(warnings), "warn", _warn_unless_traced)] if analysed else []
+        self._unlogged = dynamo.ignored_logging_functions() | (_once_only_loggers() if analysed else set())
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
         self._graph_runs = self._compiles = 0
         self._fixes_floats = True  # symbolic ones make Dynamo trace most blocks twice, so they wait for a sign of need
-        self._ledger = VerifiedGraphs()
+        self._verified = VerifiedGraphs()  # of the program that is running
 
     @contextmanager
-    def settings(self, ledger: VerifiedGraphs) -> Iterator[None]:
-        self._ledger = ledger
+    def settings(self, verified: VerifiedGraphs) -> Iterator[None]:
+        self._verified = verified
+        settings = {
+            "recompile_limit": MAX_COMPILES[self._dynamic],
+            "specialize_float": self._fixes_floats,
+            "ignore_logging_functions": self._unlogged,
+            "optimize_ddp": False,
+            "skip_fsdp_guards": False,  # blocks share code, so it has to be told apart by their weights
+        }
         with (
             swapped(self._quiet),
-            torch._dynamo.config.patch(
-                recompile_limit=MAX_COMPILES[self._dynamic],
-                specialize_float=self._fixes_floats,
-                ignore_logging_functions=self._unlogged,
-                optimize_ddp=False,
-                skip_fsdp_guards=False,  # blocks share code, so it has to be told apart by their weights
-            ),
-            torch._functorch.config.patch(
-                backward_pass_autocast="off",
-                force_non_lazy_backward_lowering=True,
-                graphsafe_rng_functionalization=False,  # it would seed its generators from the user's
-            ),
+            dynamo.configured(settings, _AOT_AUTOGRAD),
             # Torch's caches know our ops by name only.
             torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}fastpath{__version__}"),  # type: ignore[attr-defined]
         ):
             yield
 
     def stand_in(self, module: nn.Module, name: str, device_type: str) -> Callable[..., Any]:
+        """What to call in place of the module's method. Its first call traces and compiles."""
         function, compiled = getattr(type(module), name), self._compiled_for(type(module), name)
 
         def block(*args: Any, **kwargs: Any) -> Any:
@@ -124,59 +114,48 @@ class BlockCompiler:
             )
         return self._compiled[cls, name]
 
-    def _backend(self, graph: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        _LazyGraphModule.force_recompile(graph)
-        as_traced = (runnable(graph) if has_checkpoint(graph) else graph).forward
-        serial_number = next(_serial_numbers)
-        breaks = _break_after(graph)
+    def _backend(self, module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        subgraph = Subgraph.from_dynamo(module, example_inputs, __file__)
         try:
-            counts = sum((graph_pass(graph) for graph_pass in self._passes), Counter[str]())
-            compiled = self._compiler(graph, example_inputs)
+            compiled = self._compile_one(subgraph)
         except Exception as error:
-            if self._ledger.on_trial or _is_for_dynamo(error):
+            if not self._verified.is_sealed or dynamo.is_signal(error):
                 raise
-            compiled = partial(_fail, summarize(error))  # in the trial that will follow
+            log_swallowed("a new path does not compile, and will fail when it is prepared", error)
+            compiled = CompiledSubgraph(partial(_fail, original(error).with_traceback(None)))
         self._compiles += 1
-        if self._dynamic and (not self._ledger.on_trial or self._compiles > MAX_COMPILES[True] // 2):
-            self._fixes_floats = torch._dynamo.config.specialize_float = False
+        if self._dynamic and (self._verified.is_sealed or self._compiles > MAX_COMPILES[True] // 2):
+            self._fixes_floats = False
+            dynamo.stop_specializing_floats()
+        # Not the subgraph itself, whose example inputs are a real batch's activations.
+        serial_number, as_traced, breaks = subgraph.serial_number, subgraph.as_traced, subgraph.breaks
 
         def run(*args: Any) -> Any:
-            if not self._ledger.covers(serial_number):
+            verified = self._verified
+            if not verified.admits(serial_number):
                 if self.fullgraph:
-                    raise UnverifiedGraph("it takes a path that no trial has covered")
-                self._ledger.met_untried = True
+                    raise UnverifiedGraph("it takes a path that has not been verified")
+                verified.note_unverified()
                 return as_traced(*args)
             self._graph_runs += 1
-            self._ledger.last_piece = serial_number
-            result = compiled(*args)
-            count(counts)
+            verified.note_subgraph(serial_number)
+            result = compiled.run(*args)
+            count(compiled.counts)
             if not self._sees_every_path and len(result) > 1:
-                self._ledger.watch_results(serial_number, result)
-            if self._ledger.on_trial:
-                self._ledger.left_to_eager |= breaks | (
-                    compiled.left_to_eager if isinstance(compiled, Compiled) else set()
-                )
+                verified.check_backward(serial_number, result)
+            if not verified.is_sealed:
+                verified.note_left_to_eager(breaks | compiled.left_to_eager)
             return result
 
         return run
 
 
-def _break_after(graph: fx.GraphModule) -> set[str]:
-    """The line that Dynamo could not trace, if this graph ends at one."""
-    reason: Any = getattr(graph, "compile_subgraph_reason", None)
-    frames = (
-        reason.user_stack[-1:] if reason is not None and reason.graph_break and "disable" not in reason.reason else []
-    )
-    return {
-        f"line {frame.lineno} of {os.path.basename(frame.filename)}" for frame in frames if frame.filename != __file__
-    }
+class _CompileFailed(Exception):
+    """A new one for each call, so that the kept exception gathers no traceback."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.inner_exception = error
 
 
-def _is_for_dynamo(error: Exception) -> bool:
-    """Some exceptions only ask Dynamo to trace again, or to break the graph."""
-    known = torch._dynamo.exc
-    return isinstance(error, (known.RestartAnalysis, known.SkipFrame, *known.exceptions_allowed_to_be_fallback))
-
-
-def _fail(cause: str, *_: Any) -> Any:
-    raise RuntimeError(cause)
+def _fail(error: BaseException, *_: Any) -> Any:
+    raise _CompileFailed(error) from error

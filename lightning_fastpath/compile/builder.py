@@ -1,170 +1,115 @@
 """Builds programs for the regions of one run, sharing compiled code between them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 
 import torch
-from torch import Tensor, nn
 
-from lightning_fastpath._compat.apex import require_apex
+from lightning_fastpath import rewrites
 from lightning_fastpath._compat.tensors import storage_id
-from lightning_fastpath.analysis.call import CallAnalysis
 from lightning_fastpath.backends import create_compiler
-from lightning_fastpath.compile.blocks import BlockCompiler, has_own_method
-from lightning_fastpath.compile.program import Method, Program
-from lightning_fastpath.config import Options, RegionOptions
-from lightning_fastpath.core import members
-from lightning_fastpath.core.allocation import make_workspaces
-from lightning_fastpath.core.calls import Call
-from lightning_fastpath.core.global_state import GlobalState
-from lightning_fastpath.core.pytree import plain_buffers
-from lightning_fastpath.cudagraphs import graphs
-from lightning_fastpath.errors import ConfigError
-from lightning_fastpath.partition.blocks import find_blocks, find_shell, is_best_fullgraph
-from lightning_fastpath.rewrites import REWRITES
+from lightning_fastpath.compile.blocks import BlockCompiler
+from lightning_fastpath.compile.program import Blocks, Program
+from lightning_fastpath.compile.spec import CallSpec, CompileConfig
+from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph, compile_subgraph
+from lightning_fastpath.core.method import Method
+from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.partition.blocks import find_blocks, find_shell
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
-
-
-@dataclass(frozen=True)
-class CallSpec:
-    """One kind of call of one region."""
-
-    method: Method
-    label: str
-    options: RegionOptions
-    global_state: GlobalState
-    analysis: CallAnalysis
-    dynamic: bool  # it stands for calls of any size, and with any values in the module's attributes
-
-    @property
-    def path(self) -> str:
-        return Call(self.label, self.method.name).path
-
-    @property
-    def may_branch(self) -> bool:
-        """Whether a call can take another path than the watched one took."""
-        return self.dynamic or self.analysis.effects.reads_values
-
-    @property
-    def parameters(self) -> list[nn.Parameter]:
-        return [] if self.method.unsharded else list(members.parameters(self.method.module))
-
-    @property
-    def modules(self) -> list[nn.Module]:
-        """Those that ran."""
-        root = self.method.module
-        return [member for member in root.modules() if member is root or id(member) in self.analysis.called]
-
-    @property
-    def prefers_fullgraph(self) -> bool:
-        """Whether to try it first as one piece of compiled code."""
-        module, called = self.method.module, self.analysis.called
-        if not self.dynamic or self.method.unsharded or not has_own_method(module, self.method.name):
-            return False
-        return not find_blocks(module, called) or is_best_fullgraph(self.modules, called)
-
-    @cached_property
-    def state(self) -> list[Tensor]:
-        """The tensors that a call may update, each once."""
-        buffers = plain_buffers(self.method.module) if self.may_branch else ()
-        tensors = (*self.analysis.state, *(each.data for each in buffers))
-        return list({(storage_id(t), t.storage_offset(), t.shape, t.stride(), t.dtype): t for t in tensors}.values())
-
-
-@dataclass(frozen=True)
-class CompileConfig:
-    compiler: bool = False
-    graph: bool = False
-    without: frozenset[str] = frozenset()  # rewrites
-    fullgraph: bool = False  # compiled in one piece, even if it has blocks
-
-
-FULLGRAPH = CompileConfig(compiler=True, fullgraph=True)
 
 
 @dataclass(frozen=True)
 class Build:
     program: Program
-    rewrites: frozenset[str]
-    declined: Mapping[str, str]
-
-
-def check_options(options: Options, device_type: str | None) -> None:
-    """Raise if the options ask for what cannot exist, on that kind of device if it is known."""
-    if options.optimizer == "apex":
-        require_apex("optimizer", device_type)
-    for each in options.region_options:
-        create_compiler(each.backend, each.backend_options)
-        if device_type and each.cuda_graphs is True and (reason := graphs.why_no_graphs(device_type)):
-            raise ConfigError(f'`cuda_graphs=True` cannot be honoured: {reason}. Use `cuda_graphs="auto"`.')
-        for rewrite in REWRITES:
-            rewrite().check(each, device_type)
+    rewrites: frozenset[str]  # those that it has
+    layout_rewrites: frozenset[str]  # those of them that change a memory layout
+    demanded: frozenset[str]  # those of them with an option that the user has set
+    declined: Mapping[str, Reason]
 
 
 class ProgramBuilder:
+    """Building compiles nothing. A program's first run does."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        if device.type == "cuda":
-            make_workspaces(device)
-        self.memory = graphs.GraphMemory(device)
-        self.preparations = 0  # it grows with each call that is watched, learnt from or tried out
-        self._rewrites = [create() for create in REWRITES]
+        self._rewrites = [create() for create in rewrites.REWRITES]
         self._compilers: dict[tuple[object, ...], BlockCompiler | None] = {}
 
-    def eager(self, subject: CallSpec, *edits: Edit) -> Program:
-        orders = subject.analysis.output_orders
-        return Program(subject.method, subject.global_state, self.device, subject.parameters, orders, edits)
+    def build(self, spec: CallSpec, config: CompileConfig) -> Build:
+        edits, declined = self._edits(spec, config)
+        compiler = self._compiler(spec, edits, config.fullgraph) if config.compiler else None
+        demanded = (each.name for each in self._rewrites if any(map(spec.options.sets, each.options)))
+        return Build(
+            self._program(spec, config, edits, compiler),
+            frozenset(edits),
+            frozenset(name for name, edit in edits.items() if edit.layouts),
+            frozenset(demanded).intersection(edits),
+            {what: Code.REWRITE_DECLINED(why) for what, why in declined.items()},
+        )
 
-    def build(self, subject: CallSpec, config: CompileConfig) -> Build:
-        analysis, method = subject.analysis, subject.method
-        one_path = config.graph or not subject.may_branch
+    def build_with(
+        self, compile_one: Callable[[Subgraph], CompiledSubgraph], spec: CallSpec, config: CompileConfig
+    ) -> Program:
+        """With a function in place of the graph passes and the backend. It shares no compiled code."""
+        compiler = BlockCompiler(compile_one, spec.dynamic, spec.may_branch, config.fullgraph)
+        return self._program(spec, config, self._edits(spec, config)[0], compiler)
+
+    def _edits(self, spec: CallSpec, config: CompileConfig) -> tuple[dict[str, Edit], dict[str, str]]:
+        analysis, autocast = spec.analysis, spec.global_state.autocast
         uses = [(parameter, analysis.effects.uses[storage_id(parameter)]) for parameter in analysis.parameters]
         site = Site(
-            subject.options,
-            subject.global_state,
-            subject.modules,
-            [
-                (parameter, len(each))
-                for parameter, each in uses
-                if set(each) == {subject.global_state.autocast} != {None}
-            ],
+            spec.options,
+            spec.global_state,
+            spec.modules,
+            [(parameter, len(each)) for parameter, each in uses if set(each) == {autocast} != {None}],
             analysis.effects.draws_random_maps,
-            one_path,
-            config.graph,
+            _has_one_path(spec, config),
+            config.cuda_graph,
         )
         edits: dict[str, Edit] = {}
         declined: dict[str, str] = {}
         for rewrite in self._rewrites:
-            if rewrite.name not in config.without:
-                answer = rewrite.prepare(replace(site, earlier=frozenset(edits)))
-                if isinstance(answer, Declined):
-                    declined[rewrite.name] = answer.reason
-                elif answer is not None:
-                    edits[rewrite.name] = answer
-                    declined.update(answer.declined)
-        repeated = [] if config.fullgraph else find_blocks(method.module, analysis.called)
-        blocks = [Method(block, "forward") for block in repeated if id(block) in analysis.called]
-        holders = [Method(each, "forward") for each in find_shell(method.module, repeated, analysis.called)]
-        program = Program(
-            method,
-            subject.global_state,
-            self.device,
-            analysis.parameters if one_path else subject.parameters,
-            analysis.output_orders,
-            list(edits.values()),
-            self._compiler(subject, edits, config.fullgraph) if config.compiler else None,
-            [*blocks, method] if holders or not blocks else blocks,
-            holders,
-        )
-        return Build(program, frozenset(edits), declined)
+            answer = None if rewrite.name in config.without else rewrite.prepare(site)
+            if isinstance(answer, Declined):
+                declined[rewrite.name] = answer.reason
+            elif answer is not None:
+                edits[rewrite.name] = answer
+                declined.update(answer.declined)
+                layouts = {**site.module_layouts, **answer.layouts}
+                site = replace(site, earlier=frozenset(edits), module_layouts=layouts)
+        return edits, declined
 
-    def _compiler(self, subject: CallSpec, edits: Mapping[str, Edit], fullgraph: bool) -> BlockCompiler | None:
-        backend, options = subject.options.backend, subject.options.backend_options
+    def _program(
+        self, spec: CallSpec, config: CompileConfig, edits: Mapping[str, Edit], compiler: BlockCompiler | None
+    ) -> Program:
+        parameters = spec.analysis.parameters if _has_one_path(spec, config) else spec.parameters
+        return Program(spec, self.device, parameters, edits, _blocks(spec, compiler) if compiler else None)
+
+    def _compiler(self, spec: CallSpec, edits: Mapping[str, Edit], fullgraph: bool) -> BlockCompiler | None:
+        backend, options = spec.options.backend, spec.options.backend_options
         passes = tuple(edit.graph_pass for edit in edits.values() if edit.graph_pass)
-        settings = (passes, subject.dynamic, subject.may_branch, fullgraph)
-        key = (backend if isinstance(backend, str) else id(backend), repr(options), *settings)
+        settings = (spec.dynamic, spec.may_branch, fullgraph)
+        key = (backend if isinstance(backend, str) else id(backend), repr(options), passes, *settings)
         if key not in self._compilers:
             compiler = create_compiler(backend, options)
-            self._compilers[key] = BlockCompiler(compiler, *settings) if compiler else None
+            compile_one = partial(compile_subgraph, compiler=compiler, passes=passes) if compiler else None
+            self._compilers[key] = BlockCompiler(compile_one, *settings) if compile_one else None
         return self._compilers[key]
+
+
+def eager_program(spec: CallSpec, device: torch.device, edits: Mapping[str, Edit] | None = None) -> Program:
+    """The user's own code, on aliases of the parameters."""
+    return Program(spec, device, spec.parameters, edits or {})
+
+
+def _has_one_path(spec: CallSpec, config: CompileConfig) -> bool:
+    return config.cuda_graph or not spec.may_branch
+
+
+def _blocks(spec: CallSpec, compiler: BlockCompiler) -> Blocks:
+    method, called = spec.method, spec.analysis.called
+    repeated = [] if compiler.fullgraph else find_blocks(method.module, called)
+    blocks = [Method(block, "forward") for block in repeated if id(block) in called]
+    holders = [Method(each, "forward") for each in find_shell(method.module, repeated, called)]
+    return Blocks(compiler, [*blocks, method] if holders or not blocks else blocks, holders)

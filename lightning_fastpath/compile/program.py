@@ -1,7 +1,7 @@
 """One way to run a region: its edits and compiled blocks, in force only while it runs.
 
-A program computes on aliases of the parameters. So its autograd graph is private: it can be tried out,
-captured or thrown away without touching a gradient or firing a hook, DDP's included.
+A program computes on aliases of the parameters. So its autograd graph is private: it can be verified, captured or
+thrown away without touching a gradient or firing a hook, DDP's included.
 """
 
 from collections import Counter
@@ -9,60 +9,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_fastpath._compat.fsdp import Slot
-from lightning_fastpath._compat.modules import parameter_table
-from lightning_fastpath.compile.blocks import BlockCompiler, has_own_method
+from lightning_fastpath.compile.blocks import BlockCompiler
+from lightning_fastpath.compile.spec import CallSpec
 from lightning_fastpath.compile.verified_graphs import VerifiedGraphs
+from lightning_fastpath.core import members
 from lightning_fastpath.core.allocation import allocated_bytes
 from lightning_fastpath.core.global_state import GlobalState
+from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.patching import Swap, swapped
-from lightning_fastpath.core.pytree import Spec, flatten, unflatten
-from lightning_fastpath.rewrites.protocol import Edit, resolve, tallied
+from lightning_fastpath.core.pytree import Structure, flatten
+from lightning_fastpath.rewrites.protocol import ConflictingEdits, Edit, resolve, tallied
 
 Gradients = Sequence[Tensor | None]
-
-
-@dataclass(frozen=True)
-class Method:
-    """Its calls are flattened from (args, kwargs, lent weights)."""
-
-    module: nn.Module
-    name: str
-    unsharded: tuple[Slot, ...] = ()  # FSDP's weights come and go with each call, so they are treated as inputs
-
-    def __call__(self, tensors: Sequence[Tensor], spec: Spec) -> Any:
-        args, kwargs, _ = unflatten(tensors, spec)
-        return getattr(self.module, self.name)(*args, **kwargs)
-
-    def unsharded_parameters(self, tensors: Sequence[Tensor], spec: Spec) -> list[Tensor]:
-        return unflatten(tensors, spec)[2] if self.unsharded else []
-
-    def unsharded_swaps(self, tensors: Sequence[Tensor], spec: Spec) -> list[Swap]:
-        return [
-            (*slot, weight)
-            for slot, weight in zip(self.unsharded, self.unsharded_parameters(tensors, spec), strict=True)
-        ]
-
-    def parameter_swaps(self, substitutes: Mapping[int, Tensor]) -> list[Swap]:
-        """Puts each substitute wherever the parameter with that id is registered."""
-        return [
-            (parameter_table(member), name, substitutes[id(parameter)])
-            for member in self.module.modules()
-            for name, parameter in parameter_table(member).items()
-            if id(parameter) in substitutes
-        ]
 
 
 class ForwardResult(Protocol):
     """A forward pass that has run, and whose backward pass may follow."""
 
-    spec: Spec
+    structure: Structure
     differentiable: tuple[bool, ...]
     stages: Sequence[Sequence[int]]  # if the backward pass can pause: which of its gradients each stage completes
 
@@ -79,6 +49,20 @@ class ForwardResult(Protocol):
 
 
 @dataclass(frozen=True)
+class Blocks:
+    compiler: BlockCompiler
+    traced: Sequence[Method]
+    untraced: Sequence[Method]  # the compiler steps over these where a block calls them
+
+    def swaps(self, device_type: str) -> list[Swap]:
+        traced, untraced = ([each for each in group if each.is_unpatched] for group in (self.traced, self.untraced))
+        return [
+            *((vars(m.module), m.name, self.compiler.stand_in(m.module, m.name, device_type)) for m in traced),
+            *((vars(m.module), m.name, torch.compiler.disable(getattr(m.module, m.name))) for m in untraced),
+        ]
+
+
+@dataclass(frozen=True)
 class _Binding:
     aliases: list[nn.Parameter]  # of the trainable parameters
     swaps: list[Swap]
@@ -87,98 +71,81 @@ class _Binding:
 class Program:
     def __init__(
         self,
-        method: Method,
-        global_state: GlobalState,
+        spec: CallSpec,
         device: torch.device,
         parameters: Sequence[nn.Parameter],
-        output_orders: Sequence[tuple[int, ...]],
-        edits: Sequence[Edit] = (),
-        compiler: BlockCompiler | None = None,
-        blocks: Sequence[Method] = (),
-        untraced: Sequence[Method] = (),
+        edits: Mapping[str, Edit],
+        blocks: Blocks | None = None,
     ) -> None:
-        """The compiler steps over the ``untraced`` methods where a block calls them."""
-        self.method, self.global_state, self.output_orders = method, global_state, output_orders
-        self.trainable = [
-            parameter for parameter in parameters if parameter.requires_grad and global_state.grad_enabled
-        ]
+        """``edits`` are by the name of their rewrite."""
+        self.method, self.global_state, self.device = spec.method, spec.global_state, device
+        self.output_orders = spec.analysis.output_orders
+        self.trainable = [each for each in parameters if each.requires_grad and spec.global_state.grad_enabled]
+        self.verified = VerifiedGraphs()
+        self.is_fullgraph = blocks is not None and blocks.compiler.fullgraph
+        self.changes_layout = any(edit.layouts for edit in edits.values())
+        self.dry_runs = [edit.dry_run for edit in edits.values() if edit.dry_run]
+        self.counts: Counter[str] = Counter()  # for the report: what really ran in the last forward pass
+        self.kept_bytes = 0  # the most that a forward pass has kept on the device for its backward pass
+        self.used_outputs: tuple[bool, ...] | None = None  # the only ones that it can differentiate. None: any
         # Held so that autograd does not build them anew in every step.
         self._accumulators = [get_gradient_edge(parameter) for parameter in self.trainable]
-        self.counts: Counter[str] = Counter()  # of what really ran in the last forward pass
-        self.ledger = VerifiedGraphs()
-        # Compiled code gives zeros where eager gives no gradient, so it is tied to the outputs that its trial used.
-        self.tied_to: tuple[bool, ...] | None = None
-        self.kept_bytes = 0  # the most that a forward pass has kept on the device for its backward pass
-        self.dry_runs = [edit.dry_run for edit in edits if edit.dry_run]
-        self._device, self._edits, self._compiler = device, edits, compiler
-        self.is_fullgraph = compiler is not None and compiler.fullgraph
-        self._stand_ins: list[Swap] = [
-            (vars(block.module), block.name, compiler.stand_in(block.module, block.name, global_state.device_type))
-            for block in blocks
-            if compiler and has_own_method(block.module, block.name)
-        ]
-        self._stand_ins += [
-            (vars(each.module), each.name, torch.compiler.disable(getattr(each.module, each.name)))
-            for each in untraced
-            if compiler and has_own_method(each.module, each.name)
-        ]
+        self._edits, self._compiler = edits, blocks.compiler if blocks else None
+        self._before_call = [edit.before_call for edit in edits.values() if edit.before_call]
+        self._stand_ins = blocks.swaps(device.type) if blocks else []
         mixins: dict[nn.Module, tuple[type, ...]] = {}
-        for module, mixin in (pair for edit in edits for pair in edit.mixins):
+        for module, mixin in (pair for edit in edits.values() for pair in edit.mixins):
             mixins[module] = (*mixins.get(module, ()), mixin)
         originals: dict[nn.Module, type] = {module: type(module) for module in mixins}
         self._classes = [(module, cls, _mixed(cls, mixins[module])) for module, cls in originals.items()]
         # Where nothing stands in for a weight, one set of aliases serves all calls.
-        self._plain = self._bind() if not any(edit.weights for edit in edits) else None
-
-    def _bind(self) -> _Binding:
-        pairs = (pair for edit in self._edits if edit.weights for pair in edit.weights())
-        substitutes = {id(parameter): weight for parameter, weight in pairs}
-        aliases = []
-        for parameter in self.trainable:
-            alias = substitutes[id(parameter)] = nn.Parameter(substitutes.get(id(parameter), parameter).detach())
-            vars(alias).update(vars(parameter))
-            aliases.append(alias)
-        return _Binding(aliases, self.method.parameter_swaps(substitutes) + self._stand_ins)
+        self._plain = self._bind() if not any(edit.weights for edit in edits.values()) else None
 
     @property
-    def ran_one_tried_piece(self) -> bool:
-        """In the last forward pass. Then none of the user's Python ran, and a trial has covered all that did."""
-        return self.is_fullgraph and self.ledger.last_piece is not None
+    def ran_compiled_code(self) -> bool:
+        """In the last forward pass."""
+        return self.verified.last_subgraph is not None
 
     @property
-    def unreached(self) -> frozenset[int]:
-        """The gradients that eager does not give after the last forward pass. Each whole piece has its own path."""
-        ledger = self.ledger
-        if not self.is_fullgraph:
-            return ledger.unreached
-        return frozenset() if ledger.last_piece is None else ledger.tried[ledger.last_piece]
+    def ran_one_verified_graph(self) -> bool:
+        """In the last forward pass. Then none of the user's Python ran."""
+        return self.is_fullgraph and self.ran_compiled_code
+
+    def specialize(self, used_outputs: tuple[bool, ...], unreached: frozenset[int]) -> None:
+        """Compiled code gives zeros where eager gives no gradient, so it is tied to the outputs of its verification.
+
+        The ``unreached`` gradients are left out of each backward pass.
+        """
+        self.used_outputs = used_outputs
+        self.verified.begin(unreached)
 
     def before_call(self) -> None:
-        for edit in self._edits:
-            if edit.before_call:
-                edit.before_call()
+        """The part of a call that no CUDA graph may hold."""
+        for function in self._before_call:
+            function()
 
-    def start(self, tensors: Sequence[Tensor], spec: Spec, capturing: bool = False) -> "DirectResult":
+    def forward(self, tensors: Sequence[Tensor], structure: Structure, capturing: bool = False) -> "DirectResult":
         tracked = self.global_state.grad_enabled
         inputs = [tensor.detach().requires_grad_(tensor.requires_grad and tracked) for tensor in tensors]
         # Autograd ties a leaf to the stream on which it was first used, so a capture needs new ones.
         binding = self._bind() if capturing or self._plain is None else self._plain
-        if unsharded := set(map(id, self.method.unsharded_parameters(inputs, spec))):
+        if unsharded := set(map(id, self.method.unsharded_parameters(inputs, structure))):
             # As parameters, whose sizes the compiler takes to be fixed.
             inputs = [nn.Parameter(each, each.requires_grad) if id(each) in unsharded else each for each in inputs]
-            binding = replace(binding, swaps=binding.swaps + self.method.unsharded_swaps(inputs, spec))
-        self.ledger.last_piece, allocated = None, allocated_bytes(self._device)
+            binding = replace(binding, swaps=binding.swaps + self.method.unsharded_swaps(inputs, structure))
+        self.verified.note_forward()
+        allocated = allocated_bytes(self.device)
         with self.in_force(self.global_state, binding.swaps), tallied() as counts:
-            outputs, output_spec = flatten(self.method(inputs, spec), resolve)
-        self.kept_bytes = max(self.kept_bytes, allocated_bytes(self._device) - allocated)
+            outputs, output_structure = flatten(self.method(inputs, structure), resolve)
+        self.kept_bytes = max(self.kept_bytes, allocated_bytes(self.device) - allocated)
         if [output.dim() for output in outputs] != list(map(len, self.output_orders)):
-            raise RuntimeError("it returned other tensors than on the call that was watched")
-        self.counts = sum((Counter(edit.counts) for edit in self._edits), counts)
-        return DirectResult(self, binding, inputs, outputs, output_spec)
+            raise RuntimeError("it returned other tensors than on the call that was analysed")
+        self.counts = sum((Counter(edit.counts) for edit in self._edits.values()), counts)
+        return DirectResult(self, binding, inputs, outputs, output_structure)
 
     @contextmanager
     def in_force(self, global_state: GlobalState, swaps: list[Swap]) -> Iterator[None]:
-        compiling = self._compiler.settings(self.ledger) if self._compiler else nullcontext()
+        compiling = self._compiler.settings(self.verified) if self._compiler else nullcontext()
         with global_state.restored(), swapped(swaps), compiling:
             try:
                 for module, _, mixed in self._classes:
@@ -188,6 +155,27 @@ class Program:
                 for module, original, _ in self._classes:
                     object.__setattr__(module, "__class__", original)
 
+    def _bind(self) -> _Binding:
+        substitutes = self._edited_weights()
+        aliases = []
+        for parameter in self.trainable:
+            alias = substitutes[id(parameter)] = nn.Parameter(substitutes.get(id(parameter), parameter).detach())
+            vars(alias).update(vars(parameter))
+            aliases.append(alias)
+        return _Binding(aliases, self.method.parameter_swaps(substitutes) + self._stand_ins)
+
+    def _edited_weights(self) -> dict[int, Tensor]:
+        """By the id of the parameter that each stands in for."""
+        weights: dict[int, Tensor] = {}
+        editors: dict[int, str] = {}
+        for rewrite, edit in self._edits.items():
+            for parameter, weight in edit.weights() if edit.weights else ():
+                if (key := id(parameter)) in weights:
+                    names = {id(each): name for name, each in members.named_parameters(self.method.module)}
+                    raise ConflictingEdits(f"{editors[key]} and {rewrite} both replace {names.get(key, 'a weight')}")
+                weights[key], editors[key] = weight, rewrite
+        return weights
+
 
 class DirectResult:
     """A pass that launches its kernels itself."""
@@ -195,11 +183,12 @@ class DirectResult:
     stages: Sequence[Sequence[int]] = ()
 
     def __init__(
-        self, program: Program, binding: _Binding, inputs: list[Tensor], outputs: list[Tensor], spec: Spec
+        self, program: Program, binding: _Binding, inputs: list[Tensor], outputs: list[Tensor], structure: Structure
     ) -> None:
         self._program, self._binding, self._inputs = program, binding, inputs
-        self._needs_edits, self._unreached = not program.ran_one_tried_piece, program.unreached
-        self.outputs, self.spec = outputs, spec
+        self._needs_edits = not program.ran_one_verified_graph
+        self._unreached = program.verified.unreached(program.is_fullgraph)
+        self.outputs, self.structure = outputs, structure
         self.differentiable = tuple(output.requires_grad and program.global_state.grad_enabled for output in outputs)
 
     def take_outputs(self) -> list[Tensor]:
@@ -211,7 +200,7 @@ class DirectResult:
 
     def can_differentiate(self, output_gradients: Gradients) -> bool:
         used = tuple(gradient is not None for gradient in output_gradients)
-        return bool(self.outputs) and self._program.tied_to in (None, used)
+        return bool(self.outputs) and self._program.used_outputs in (None, used)
 
     def backward(self, output_gradients: Gradients) -> list[Tensor | None]:
         owners = [*self._inputs, *self._program.trainable]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
+from operator import getitem
 from typing import Any
 
 from torch import nn
@@ -32,10 +33,6 @@ def swapped(swaps: Iterable[Swap]) -> Iterator[None]:
                 _put(holder, key, previous)
 
 
-def _first(value: Any) -> Any:
-    return value
-
-
 class Interceptor:
     """Lives in a module's ``__dict__`` and hands each call of one method to ``handler``.
 
@@ -57,7 +54,7 @@ class Interceptor:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if self.covered is not ABSENT:
-            return _first, (self.covered,)
+            return getitem, ([self.covered], 0)  # nothing of ours, so that it loads where we are not installed
         return getattr, (self._module, self._name)  # the new module has no attributes yet, so this finds the class's
 
     def placed(self) -> Swap:

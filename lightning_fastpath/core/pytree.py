@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Spec = tuple[Any, ...]  # hashable: (kind, ...)
+Structure = tuple[Any, ...]  # hashable: (kind, ...)
 
 _VARYING = (int, float, complex, str, bytes, torch.Size)
 _CONSTANTS = (*_VARYING, type(None), range, torch.dtype, torch.device, torch.memory_format, enum.Enum, type)
@@ -26,14 +26,16 @@ class OpaqueValue(Exception):
     """A value that may hide tensors or state."""
 
 
-def flatten(value: Any, resolve: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> tuple[list[Tensor], Spec]:
+def flatten(value: Any, resolve: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> tuple[list[Tensor], Structure]:
     """The distinct tensors in ``value``, each passed through ``resolve``, and how to build it again."""
     found: dict[int, tuple[int, Tensor]] = {}
-    spec = _describe(value, found, resolve, 0)
-    return [tensor for _, tensor in found.values()], spec
+    structure = _describe(value, found, resolve, 0)
+    return [tensor for _, tensor in found.values()], structure
 
 
-def _describe(item: Any, found: dict[int, tuple[int, Tensor]], resolve: Callable[[Tensor], Tensor], depth: int) -> Spec:
+def _describe(
+    item: Any, found: dict[int, tuple[int, Tensor]], resolve: Callable[[Tensor], Tensor], depth: int
+) -> Structure:
     if isinstance(item, Tensor):
         item = resolve(item)
         if not is_ordinary(item):
@@ -61,53 +63,53 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def unflatten(tensors: Sequence[Tensor], spec: Spec) -> Any:
-    kind = spec[0]
+def unflatten(tensors: Sequence[Tensor], structure: Structure) -> Any:
+    kind = structure[0]
     if kind == "tensor":
-        return tensors[spec[1]]
+        return tensors[structure[1]]
     if kind == "constant":
-        return spec[2]
-    cls = spec[1]
+        return structure[2]
+    cls = structure[1]
     if kind == "sequence":
-        items = [unflatten(tensors, entry) for entry in spec[2]]
+        items = [unflatten(tensors, entry) for entry in structure[2]]
         return cls._make(items) if hasattr(cls, "_make") else cls(items)
     built = cls.__new__(cls)
-    for key, entry in spec[2]:
+    for key, entry in structure[2]:
         (OrderedDict if isinstance(built, OrderedDict) else dict).__setitem__(built, key, unflatten(tensors, entry))
-    for key, entry in spec[3]:
+    for key, entry in structure[3]:
         vars(built)[key] = unflatten(tensors, entry)
     return built
 
 
-def outline(spec: Spec) -> Spec:
-    """The spec without the numbers and strings that may change from call to call."""
-    kind = spec[0]
-    if kind == "constant" and spec[1] in _VARYING:
-        return spec[:2]
+def outline(structure: Structure) -> Structure:
+    """The structure without the numbers and strings that may change from call to call."""
+    kind = structure[0]
+    if kind == "constant" and structure[1] in _VARYING:
+        return structure[:2]
     if kind == "sequence":
-        return (*spec[:2], tuple(map(outline, spec[2])))
+        return (*structure[:2], tuple(map(outline, structure[2])))
     if kind == "object":
-        return (*spec[:2], *(tuple((key, outline(entry)) for key, entry in pairs) for pairs in spec[2:]))
-    return spec
+        return (*structure[:2], *(tuple((key, outline(entry)) for key, entry in pairs) for pairs in structure[2:]))
+    return structure
 
 
-def listed_text(spec: Spec) -> list[str]:
+def listed_text(structure: Structure) -> list[str]:
     """The strings inside lists and tuples, where a batch keeps its captions."""
-    if spec[0] == "object":
-        return [text for _, entry in (*spec[2], *spec[3]) for text in listed_text(entry)]
-    entries = spec[2] if spec[0] == "sequence" else ()
+    if structure[0] == "object":
+        return [text for _, entry in (*structure[2], *structure[3]) for text in listed_text(entry)]
+    entries = structure[2] if structure[0] == "sequence" else ()
     return [text for each in entries for text in ([each[2]] if each[:2] == ("constant", str) else listed_text(each))]
 
 
-def constants(spec: Spec) -> Iterator[Any]:
-    if spec[0] == "constant":
-        yield spec[2]
-    elif spec[0] == "sequence":
-        for entry in spec[2]:
+def constants(structure: Structure) -> Iterator[Any]:
+    if structure[0] == "constant":
+        yield structure[2]
+    elif structure[0] == "sequence":
+        for entry in structure[2]:
             yield from constants(entry)
-    elif spec[0] == "object":
-        yield spec[1]
-        for _, entry in (*spec[2], *spec[3]):
+    elif structure[0] == "object":
+        yield structure[1]
+        for _, entry in (*structure[2], *structure[3]):
             yield from constants(entry)
 
 

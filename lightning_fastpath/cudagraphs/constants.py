@@ -23,22 +23,22 @@ class CaptureConstants:
     values: Mapping[Place, Any] = field(default_factory=dict)
 
     def on_capturing(self) -> AbstractContextManager[None]:
-        """For the rehearsal too, so that the path of the capture is the one that was compiled and verified."""
+        """For the runs before it too, so that the path of the capture is the one that was compiled and verified."""
         return swapped([(vars(torch.cuda), "is_current_stream_capturing", lambda: self.is_capturing)])
 
     @contextmanager
     def on_values(self) -> Iterator[None]:
-        with _Prompter(self.values) if self.values else nullcontext():
+        with _ConstantReads(self.values) if self.values else nullcontext():
             yield
 
 
-def answers_to_try(effects: OpEffects) -> list[CaptureConstants]:
+def constants_to_try(effects: OpEffects) -> list[CaptureConstants]:
     """Some libraries avoid their reads by another path in a capture. It is often slower, so eager's own goes first."""
     as_in_eager = [] if effects.reads_data else [CaptureConstants(values=effects.constants.answers)]
     return as_in_eager + [CaptureConstants(is_capturing=True)] * effects.reads_values
 
 
-class _Prompter(ObserverMode):
+class _ConstantReads(ObserverMode):
     def __init__(self, values: Mapping[Place, Any]) -> None:
         super().__init__()
         self._values = values

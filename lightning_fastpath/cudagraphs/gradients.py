@@ -32,7 +32,9 @@ class GradientWriter:
     For a small model, making hundreds of tensors and passing each through autograd is a quarter of the host's work.
     """
 
-    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]], reuses: bool) -> None:
+        """Without ``reuses``, it keeps no tensor for the next step."""
+        self._reuses = reuses
         self._parameters, self._convert = [parameter for _, parameter in pairs], converter(pairs)
         self._buffers: list[Tensor] = []
         self._copies: list[Tensor] = []
@@ -45,16 +47,18 @@ class GradientWriter:
         if self._copies and self._holders() == self._idle:
             self._convert.refill(self._buffers)
         else:
-            self.forget()
+            self.release()
             self._buffers = self._convert.allocate()
             self._convert.refill(self._buffers)
             self._copies = self._convert.results(self._buffers)
             self._idle = self._holders()
         for parameter, gradient in zip(self._parameters, self._copies, strict=True):
             parameter.grad = gradient
+        if not self._reuses:
+            self.release()
         return [None] * len(self._parameters)
 
-    def forget(self) -> None:
+    def release(self) -> None:
         self._buffers, self._copies, self._idle = [], [], []
 
     def _may_set_directly(self) -> bool:

@@ -28,6 +28,7 @@ from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import join_path
 from lightning_fastpath.core.pytree import is_ordinary
+from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.guards.guard import Guard
 
 _MEMBERS = (PARAMETERS, BUFFERS, MODULES)
@@ -68,8 +69,8 @@ class GuardBuilder:
         self.guard = Guard()
         self.generators = Guard()  # a call must not advance them, but they may move between calls
         self.unnamed = Guard()
-        self.obstacle: str | None = None
-        self.graph_obstacle: str | None = None
+        self.obstacle: Reason | None = None
+        self.graph_obstacle: Reason | None = None
         self.loose_parameters: dict[int, str] = {}  # those that are also held outside `_parameters`
         self.derived_tensors: dict[int, str] = {}  # by storage: those with an autograd history
         self.storages: set[int] = set()  # of all guarded tensors
@@ -204,16 +205,16 @@ class GuardBuilder:
             numpy and isinstance(value, numpy.random.Generator | numpy.random.RandomState)
         ):
             if isinstance(value, random.SystemRandom):
-                self.obstacle = f"it draws from {label}"
+                self.obstacle = Code.SYSTEM_RANDOM(label)
             else:
                 self.generators.add_reader(functools.partial(pickle.dumps, value), label)
         elif numpy and isinstance(value, numpy.ndarray):
             if value.nbytes <= _MAX_ARRAY_BYTES:
                 self.guard.add_reader(value.tobytes, label)
             else:
-                self.graph_obstacle = f"it reads the array {label}, which is too large to watch"
+                self.graph_obstacle = Code.LARGE_ARRAY(label)
         elif hasattr(type(value), "__next__") and is_library(type(value).__module__):
-            self.obstacle = f"it uses the iterator or file {label}"
+            self.obstacle = Code.USES_ITERATOR(label)
         else:
             return False
         return True
@@ -224,7 +225,7 @@ class GuardBuilder:
         if not isinstance(value, tuple | frozenset):
             self.guard.add_length(value, label)
         if len(value) > _MAX_ENTRIES:
-            self.graph_obstacle = f"it reads {label}, which is too large to watch"
+            self.graph_obstacle = Code.LARGE_CONTAINER(label)
         elif isinstance(value, dict):
             for key in list(dict.keys(value)):
                 self._follow(value, key, label)

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lightning_fastpath.compile.builder import check_options
-from lightning_fastpath.config import parse_choice, parse_options, read_config
+from lightning_fastpath.config import parse_choice, read_config
+from lightning_fastpath.core.reasons import Code
 from lightning_fastpath.integrations.lightning import internals
-from lightning_fastpath.integrations.lightning.fit import Fit
+from lightning_fastpath.integrations.lightning.fit import Fit, adopt_optimizers, attach
 from lightning_fastpath.integrations.lightning.meter import StepMeter
 from lightning_fastpath.integrations.lightning.namespaces import Callback, register_as_plugin
 from lightning_fastpath.integrations.lightning.run_record import publish
 from lightning_fastpath.integrations.throughput import ThroughputLogger
-from lightning_fastpath.records import Decision
 from lightning_fastpath.report import Report
-from lightning_fastpath.runtime.engine import check_model
+from lightning_fastpath.runtime.options import check_options, parse_options
+from lightning_fastpath.session import Phase, check
 from lightning_fastpath.tune import check_files
 
 
@@ -33,7 +33,7 @@ class FastPath(Callback, internals.PluginStandIn):
         group_norm: "auto", "triton", "apex" or False.
         optimizer: "auto", "torch", "apex" or False.
         verify: Compare each region with eager on a real batch before it goes live.
-        strict: Raise where a region would otherwise step down with a warning.
+        strict: Raise where a region would otherwise fall back with a warning.
         tune: Search for each region's fastest options and save them as a plan. A number limits it to so many seconds.
         plan: The file of a plan to replay, or with ``tune`` to save to.
         throughput: True, False, or a ThroughputLogger.
@@ -79,7 +79,7 @@ class FastPath(Callback, internals.PluginStandIn):
         self._throughput = throughput or None
         self._fit: Fit | None = None
         self._announced = False
-        self._report = Report(skipped=(Decision("", "everything", "no training step has run in this process"),))
+        self._report = Report(skipped=(Code.NO_STEP_IN_PROCESS().decision("", "everything"),))
 
     @classmethod
     def from_config(cls, source: Mapping[str, Any] | str | os.PathLike[str]) -> "FastPath":
@@ -88,46 +88,45 @@ class FastPath(Callback, internals.PluginStandIn):
 
     def report(self) -> Report:
         """What is applied in the current ``fit``, or was in the last one. It prints as a table."""
-        return self._fit.report() if self._fit else self._report
+        return self._fit.session.report() if self._fit else self._report
 
     @property
     def warmed_up(self) -> bool:
         """Whether the current ``fit`` has compiled, has been timed against eager, and runs its steady steps."""
-        return self._fit is not None and self._fit.ab_test.is_over
+        return self._fit is not None and self._fit.session.warmed_up
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_fit": None}
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if not internals.unsupported_engine(trainer):
-            check_model(pl_module, self._options, trainer.strategy.root_device)
-            check_files(self._options, trainer.strategy.root_device.type)
+            check(pl_module, self._options, trainer.strategy.root_device)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._stop()
         has_own_logger = any(isinstance(callback, ThroughputLogger) for callback in trainer.callbacks)
         meter = StepMeter() if has_own_logger or self._throughput is None else self._throughput
-        self._fit, self._announced = Fit(trainer, self._options, meter), False
+        self._fit, self._announced = attach(trainer, self._options, meter), False
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
             self._fit.meter.on_train_batch_start(trainer, pl_module, batch, batch_idx)
-            self._fit.run.adopt_optimizers()
+            adopt_optimizers(trainer, self._fit.session)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
             self._fit.meter.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-            self._fit.batch_ended()
+            self._fit.session.step_ended(has_updated=self._announced or trainer.global_step > 0)
             if not self._announced and self.warmed_up:
                 self._announced = True
                 pl_module.print(replace(self.report(), summary=None))
                 if self._throughput is None:
-                    self._fit.stop_timing()
+                    self._fit.meter.stop_early()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
             self._fit.meter.on_validation_start(trainer, pl_module)
-            self._fit.run.make_room()
+            self._fit.session.begin(Phase.VALIDATE)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit:
@@ -140,10 +139,10 @@ class FastPath(Callback, internals.PluginStandIn):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
             self._fit.meter.on_train_end(trainer, pl_module)
-            report = self._fit.report()
+            report = self.report()
             pl_module.print(Report(causes=report.causes, summary=report.summary) if self._announced else report)
             if trainer.is_global_zero:
-                publish(report, trainer, self._fit.ab_test)
+                publish(report, self._fit.session.steady_steps(), trainer)
         self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -157,8 +156,8 @@ class FastPath(Callback, internals.PluginStandIn):
     def _stop(self) -> None:
         fit, self._fit = self._fit, None
         if fit:
-            self._report = fit.report()
-            fit.close()
+            with fit.cleanup:
+                self._report = fit.session.report()
 
 
 register_as_plugin(FastPath)

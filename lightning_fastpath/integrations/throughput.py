@@ -2,10 +2,12 @@
 
 import warnings
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from lightning_fastpath._compat.modules import is_precompiled
-from lightning_fastpath.errors import ConfigError, FastPathWarning, summarize
+from lightning_fastpath.core.reasons import Code
+from lightning_fastpath.errors import ConfigError, FastPathWarning
 from lightning_fastpath.integrations.lightning import internals, loggers
 from lightning_fastpath.integrations.lightning.meter import StepMeter
 from lightning_fastpath.metrics import flops
@@ -36,6 +38,8 @@ class ThroughputLogger(StepMeter):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
         self._loggers = list(trainer.loggers) if trainer.is_global_zero else []
+        if self.clock:
+            self.clock.subscribe(partial(self._log, trainer.strategy.root_device))
         self._replicas = internals.data_parallel_size(trainer)
         in_16_bits = "16" in str(trainer.precision)
         self._peak = self._given_peak or (flops.peak_tflops(trainer.strategy.root_device) if in_16_bits else None)
@@ -58,18 +62,17 @@ class ThroughputLogger(StepMeter):
         each = self._sample_flops.get(load.sample_shape)
         return each * load.samples if each and load.samples else None
 
-    def _on_steps(self, trainer: Any, steps: list[StepTime]) -> None:
-        super()._on_steps(trainer, steps)
+    def _log(self, device: Any, steps: list[StepTime]) -> None:
         if not self._loggers:
             return
-        memory = peak_memory_gib(trainer.strategy.root_device)
+        memory = peak_memory_gib(device)
         rows = [(time.step, self._scalars(time, memory)) for time in steps]
         for logger in self._loggers:
             try:
                 loggers.log_scalars(logger, rows)
             except Exception as error:
                 self._loggers = [each for each in self._loggers if each is not logger]
-                message = f"A logger refused the throughput, and gets no more of it ({summarize(error)})"
+                message = f"A logger refused the throughput, and gets no more of it ({Code.ERROR.caught(error)})"
                 warnings.warn(message, FastPathWarning, stacklevel=1)
 
     def _scalars(self, time: StepTime, memory: float | None) -> dict[str, float]:

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
+
+from lightning_fastpath.core.log import swallowing
 
 _MAX_THREADS = 8
 _is_ahead = ContextVar("fastpath_compiling_ahead", default=False)
@@ -23,7 +25,7 @@ def _with_launcher(compile_kernel: Callable[[], Any]) -> Any:
     from triton.runtime import driver
 
     kernel = compile_kernel()
-    with suppress(Exception):  # then the first launch builds it, or says why it cannot
+    with swallowing(Exception, "a launcher was not built ahead"):  # then the first launch builds it, or says why not
         driver.active.launcher_cls(kernel.src, kernel.metadata)
     return kernel
 

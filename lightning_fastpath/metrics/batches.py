@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fastpath.core.log import log_swallowed
+
 _MAX_DEPTH = 4
 _SEQUENCES = (list, tuple)
 _TOKEN_DTYPES = (torch.int64, torch.int32)
@@ -28,7 +30,8 @@ def load_of(batch: Any) -> Load:
         is_text = isinstance(ids, Tensor) and ids.dtype in _TOKEN_DTYPES and ids.dim() == 2
         shape = (len(first),) if isinstance(first, _SEQUENCES) else tuple(first.shape)
         return Load(shape[0], ids.numel() if is_text else None, shape[1:])
-    except Exception:  # a metric must not stop a run, and a batch can be any object
+    except Exception as error:  # a metric must not stop a run, and a batch can be any object
+        log_swallowed("the size of a batch cannot be read", error)
         return Load()
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.observer import ObserverMode
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry whose words are all in the card's name counts.
@@ -28,7 +29,7 @@ def peak_tflops(device: torch.device) -> float | None:
 
 
 class FlopCounter(ObserverMode):
-    """Counts products, convolutions and attention. Unlike torch's own counter, it decomposes nothing."""
+    """Counts matmuls, convolutions and attention. Unlike torch's own counter, it decomposes nothing."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,5 +41,6 @@ class FlopCounter(ObserverMode):
             try:
                 is_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in args[:2])
                 self.flops = self.flops + formula(*args, **kwargs, out_val=result) if is_plain else None
-            except Exception:
+            except Exception as error:
+                log_swallowed(f"the FLOPs of {op} cannot be counted", error)
                 self.flops = None

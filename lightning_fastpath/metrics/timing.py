@@ -7,7 +7,7 @@ still queued is not blamed on the data loader. A step is handed out once its las
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,10 +49,16 @@ class StepClock:
         self.paused_seconds: dict[str, float] = defaultdict(float)  # by cause, on the host's clock
         self.ended_steps = 0
         self._spare: list[Mark] = []  # events that have been read
+        self._listeners: list[Callable[[list[StepTime]], None]] = []
 
-    @property
-    def is_behind(self) -> bool:
-        return bool(self._closed)
+    def subscribe(self, listener: Callable[[list[StepTime]], None]) -> None:
+        self._listeners.append(listener)
+
+    def collect(self, wait: bool = False) -> None:
+        """Hand the steps that have finished to each listener. With ``wait``, those are all that have ended."""
+        if steps := list(self._finished(wait)):
+            for listener in self._listeners:
+                listener(steps)
 
     def pause(self, cause: str) -> None:
         """What happens from here to the next fetch is not training."""
@@ -83,7 +89,7 @@ class StepClock:
         self._closed.append(self._open)
         self._open = _OpenStep()
 
-    def finished(self, wait: bool = False) -> Iterator[StepTime]:
+    def _finished(self, wait: bool) -> Iterator[StepTime]:
         for _ in range(self._count_finished(wait)):
             step = self._closed.popleft()
             totals = step.amounts[0] if len(step.amounts) == 1 else map(_total, zip(*step.amounts, strict=True))

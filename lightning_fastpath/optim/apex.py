@@ -8,23 +8,25 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from lightning_fastpath._compat.optim import gather, replace_gather, restore_gather
+from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath._compat.tensors import foreach_add_
+from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.optim.eligibility import obstacle
 
 _CHUNK = 1 << 16
 _DTYPES = {"cuda": (torch.float32,)}  # for 16-bit weights APEX keeps wider moments than torch's checkpoints have
 
 
-def why_not_on_apex(group: dict[str, Any]) -> str | None:
+def why_not_on_apex(group: dict[str, Any]) -> Reason | None:
     options = [name for name in ("amsgrad", "maximize", "capturable", "fused") if group.get(name)]
-    return f"APEX's kernels do not take {options[0]}=True" if options else None
+    return Code.APEX_OPTION(options[0]) if options else None
 
 
 class ApexOptimizer:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.fused_steps = 0
-        self.last_obstacle: str | None = None
+        self.has_fused = False
+        self.last_obstacle: Reason | None = None
         replace_gather(optimizer, self._gather_or_update)
 
     def remove(self) -> None:
@@ -38,8 +40,9 @@ class ApexOptimizer:
         own: list[list[Any]] = [[] for _ in lists]
         gather(self.optimizer, group, *own)  # it also makes Adam's state
         if own[0]:
-            (self._sgd if isinstance(self.optimizer, SGD) else self._adam)(group, *own)
-            self.fused_steps += 1
+            with named_range("optimizer"):
+                (self._sgd if isinstance(self.optimizer, SGD) else self._adam)(group, *own)
+            self.has_fused = True
         return False
 
     def _adam(

@@ -7,36 +7,36 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-FUSED_ALREADY = "it is fused already"
+from lightning_fastpath.core.reasons import Code, Reason
 
 
-def why_not_fusable(optimizer: Any) -> str | None:
+def why_not_fusable(optimizer: Any) -> Reason | None:
     if any(cls.__module__.partition(".")[0] == "apex" for cls in type(optimizer).__mro__):
-        return FUSED_ALREADY
+        return Code.ALREADY_FUSED()
     if type(optimizer) not in (Adam, AdamW, SGD):
-        return f"only torch's own Adam, AdamW and SGD are fused, and this is {type(optimizer).__name__}"
+        return Code.UNKNOWN_OPTIMIZER(type(optimizer).__name__)
     for group in optimizer.param_groups:
         if group["fused"] is not None:
-            return FUSED_ALREADY if group["fused"] else "it was made with fused=False"
+            return Code.ALREADY_FUSED() if group["fused"] else Code.FUSED_FALSE()
         if group["differentiable"]:
-            return "it is differentiable"
+            return Code.DIFFERENTIABLE()
     return None
 
 
-def obstacle(optimizer: Optimizer, group: dict[str, Any], dtypes: Mapping[str, Sequence[torch.dtype]]) -> str | None:
+def obstacle(optimizer: Optimizer, group: dict[str, Any], dtypes: Mapping[str, Sequence[torch.dtype]]) -> Reason | None:
     """``dtypes`` are those that have kernels, by kind of device."""
     if any(isinstance(each, Tensor) for each in (group["lr"], *group.get("betas", ()))) or group["differentiable"]:
-        return "its learning rate or a beta is a tensor, or it is differentiable"
+        return Code.TENSOR_SETTINGS()
     for parameter in group["params"]:
         if (grad := parameter.grad) is None:
             continue
         has_kernel = parameter.dtype in dtypes.get(parameter.device.type, ())
         if type(parameter) is not nn.Parameter or grad.is_sparse or not has_kernel:
-            return "its weights are sharded or sparse, or of a type for which there is no fused kernel here"
+            return Code.NO_OPTIMIZER_KERNEL()
         state = optimizer.state.get(parameter, {})
         for tensor in (grad, *(value for key, value in state.items() if key != "step" and value is not None)):
             if not _same_memory_order(tensor, parameter):
-                return "a gradient or moment is laid out differently from its weight"
+                return Code.MIXED_LAYOUTS()
     return None
 
 

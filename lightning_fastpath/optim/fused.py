@@ -13,7 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_fastpath._compat.optim import gather, replace_gather, restore_gather
+from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath.core.allocation import lasting
+from lightning_fastpath.core.log import logger
+from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.kernels.optimizer import Adjustment, clip_factor
 from lightning_fastpath.optim import eligibility
 from lightning_fastpath.optim.group_guard import GroupGuard
@@ -27,13 +30,13 @@ _DTYPES = {
 class FusedOptimizer:
     def __init__(self, optimizer: Optimizer, own_kernel: bool) -> None:
         self.optimizer, self._own_kernel = optimizer, own_kernel
-        self.is_off = False  # while eager is being timed
-        self.fused_steps = self.adjusted_steps = 0
-        self.adjustment: Adjustment | None = None  # for the next update, once `can_adjust` has agreed
+        self.has_fused = self.has_adjusted = False
+        self._is_off = self._is_first_update = False
+        self._adjustment: Adjustment | None = None
         self._under_way = Adjustment()
         self._clip: Tensor | None = None
-        self.last_obstacle: str | None = None
-        self.kernel_fault: str | None = None  # why torch's kernel stands in for ours
+        self.last_obstacle: Reason | None = None
+        self.kernel_fault: Reason | None = None  # why torch's kernel stands in for ours
         self._guards: dict[int, GroupGuard] = {}  # by group
         self._changed: list[tuple[dict[str, Any], bool | None]] = []
         self._handles = [
@@ -45,10 +48,23 @@ class FusedOptimizer:
 
     def can_adjust(self) -> bool:
         """Whether our kernel will update every weight that now has a gradient."""
-        self._review()
+        with named_range("optimizer guards"):
+            self._review()
         guards = [self._guards.get(id(group)) for group in self.optimizer.param_groups]
         devices = {each.kernel.device for each in guards if each and each.kernel}
         return len(devices) == 1 and all(each and (each.kernel or each.is_idle) for each in guards)
+
+    def adjust_next_update(self, adjustment: Adjustment) -> None:
+        """Once ``can_adjust`` has agreed."""
+        self._adjustment = adjustment
+
+    @property
+    def will_adjust(self) -> bool:
+        return self._adjustment is not None
+
+    def switch_off(self, is_off: bool) -> None:
+        """While eager is being timed."""
+        self._is_off = is_off
 
     def remove(self) -> None:
         self._restore_flags()
@@ -75,7 +91,7 @@ class FusedOptimizer:
         for group in self.optimizer.param_groups:
             if group["fused"] is not None:
                 self._guards.pop(id(group), None)
-            elif self.is_off:
+            elif self._is_off:
                 if self._guards.pop(id(group), None):
                     self._place_counters(group, fused=False)
             elif id(group) not in self._guards or not self._guards[id(group)].holds():
@@ -85,14 +101,16 @@ class FusedOptimizer:
                 if obstacle is None:
                     self._guards[id(group)] = GroupGuard(self.optimizer, group, self._own_kernel)
                     self.kernel_fault = self._guards[id(group)].kernel_fault or self.kernel_fault
-                else:
+                elif obstacle != self.last_obstacle:
                     self.last_obstacle = obstacle
+                    logger.debug("%s: a group is not fused (%s)", type(self.optimizer).__name__, str(obstacle))
 
     def _set_flags(self) -> None:
         self._restore_flags()
-        adjustment, self.adjustment = self.adjustment, None
+        adjustment, self._adjustment = self._adjustment, None
         if adjustment is None:
-            self._review()
+            with named_range("optimizer guards"):
+                self._review()
         on_kernel = []
         for group in self.optimizer.param_groups:
             if guard := self._guards.get(id(group)):
@@ -103,8 +121,9 @@ class FusedOptimizer:
                     on_kernel.append(guard.kernel)
         self._under_way = adjustment or Adjustment()
         self._clip = clip_factor(on_kernel, adjustment) if adjustment else None
-        self.fused_steps += bool(self._changed)
-        self.adjusted_steps += adjustment is not None
+        self._is_first_update = not self.has_fused
+        self.has_fused |= bool(self._changed)
+        self.has_adjusted |= adjustment is not None
         replace_gather(self.optimizer, self._gather_or_update)
 
     def _restore_flags(self) -> None:
@@ -116,18 +135,19 @@ class FusedOptimizer:
     def _gather_or_update(self, group: dict[str, Any], *lists: Any) -> Any:
         """In place of torch's gathering, after which it finds nothing left to update."""
         guard = self._guards.get(id(group))
-        if guard and guard.kernel:
-            guard.kernel.update(group, self._under_way, self._clip)
-        elif not guard or not guard.update_with_torch():
-            makes_state = guard and not guard.is_idle and self.fused_steps == 1
-            with lasting(group["params"][0].device) if makes_state else nullcontext():
-                return gather(self.optimizer, group, *lists)
+        with named_range("optimizer"):
+            if guard and guard.kernel:
+                guard.kernel.update(group, self._under_way, self._clip)
+            elif not guard or not guard.update_with_torch():
+                makes_state = guard and not guard.is_idle and self._is_first_update
+                with lasting(group["params"][0].device) if makes_state else nullcontext():
+                    return gather(self.optimizer, group, *lists)
         return False
 
-    def _late_gradient(self, group: dict[str, Any]) -> str | None:
+    def _late_gradient(self, group: dict[str, Any]) -> Reason | None:
         states = (self.optimizer.state.get(each, {}) for each in group["params"] if each.grad is not None)
         has_momentum = {state.get("momentum_buffer") is not None for state in states}
-        return "a weight got its first gradient later than the others" if len(has_momentum) > 1 else None
+        return Code.LATE_GRADIENT() if len(has_momentum) > 1 else None
 
     def _place_counters(self, group: dict[str, Any], fused: bool) -> None:
         """Fused kernels count steps in fp32 beside the weight. The others count on the host."""

@@ -1,4 +1,4 @@
-"""A parameter group that was found fit for the fused kernels, and a quick way to tell that it still is."""
+"""A parameter group that was found eligible for the fused kernels, and a quick way to tell that it still is."""
 
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not
@@ -11,6 +11,7 @@ from torch.optim import SGD, Optimizer
 from lightning_fastpath import kernels
 from lightning_fastpath._compat.optim import fused_adam
 from lightning_fastpath._compat.tensors import foreach_add_
+from lightning_fastpath.core.reasons import Reason
 from lightning_fastpath.kernels.optimizer import Group, fault_on
 
 _gradient, _bytes = attrgetter("grad"), attrgetter("nbytes")
@@ -22,7 +23,7 @@ class GroupGuard:
         self._parameters, self._state, self._facts = self._survey()
         self.is_idle = not self._parameters
         self.kernel: Group | None = None
-        self.kernel_fault: str | None = None
+        self.kernel_fault: Reason | None = None
         self._lists: list[list[Tensor]] | None = None  # the moments, and then Adam's steps
         states = [optimizer.state.get(parameter, {}) for parameter in self._parameters]
         is_uniform = len({(parameter.device, parameter.dtype) for parameter in self._parameters}) == 1

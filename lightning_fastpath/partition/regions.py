@@ -11,6 +11,7 @@ from lightning_fastpath._compat.modules import module_table
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import Call, join_path
+from lightning_fastpath.core.reasons import Code
 from lightning_fastpath.partition.paths import Paths, parents
 from lightning_fastpath.records import Decision
 
@@ -37,7 +38,8 @@ def partition_calls(
     """``leave`` names more modules to leave untouched. ``keep_root`` prefers the root's call to its children."""
     skipped, paths = [*leave], Paths(root)
     for pattern in options.exclude:
-        skipped += [Decision(call.path, "everything", "excluded") for call in paths.resolve(pattern, "exclude")]
+        excluded = paths.resolve(pattern, "exclude")
+        skipped += [Code.EXCLUDED().decision(call.path, "everything") for call in excluded]
     untouched = _Untouched(paths, {decision.path for decision in skipped})
 
     wanted: list[RegionSpec] = []
@@ -52,7 +54,7 @@ def partition_calls(
                 calls = matching.get(target) or _entry_points(root, target)
                 wanted += [RegionSpec(call, rule.options) for call in calls]
                 if not calls:
-                    skipped.append(Decision(target.path, "everything", "it has no parameters"))
+                    skipped.append(Code.NO_PARAMETERS().decision(target.path, "everything"))
 
     regions: dict[Call, RegionSpec] = {}
     for region in wanted:
@@ -67,7 +69,7 @@ def worthwhile_parts(root: nn.Module, call: Call, skipped: list[Decision]) -> li
     layers = dict.fromkeys(inner for inner in calls if not module_table(submodule(root, inner.module_path)))
     if len(layers) <= _MAX_LAYER_REGIONS:
         return calls
-    skipped += [Decision(layer.path, "everything", "one layer is not worth a region") for layer in layers]
+    skipped += [Code.SINGLE_LAYER().decision(layer.path, "everything") for layer in layers]
     return [inner for inner in calls if inner not in layers]
 
 
@@ -155,12 +157,12 @@ def _around(root: nn.Module, call: Call, untouched: _Untouched, skipped: list[De
         return
     inside = min(untouched.entered_by(call), default=None)
     if inside is not None:
-        reason, parts = f"{inside} is left untouched, so the other parts run one by one", _inner_calls(root, call)
+        reason, parts = Code.HOLDS_UNTOUCHED(inside), _inner_calls(root, call)
     elif holds_units(submodule(root, call.module_path)):
-        reason, parts = "FSDP gathers its parts one by one", worthwhile_parts(root, call, skipped)
+        reason, parts = Code.HOLDS_FSDP_UNITS(), worthwhile_parts(root, call, skipped)
     else:
         yield call
         return
-    skipped.append(Decision(call.path, "one region", reason))
+    skipped.append(reason.decision(call.path, "one region"))
     for inner in parts:
         yield from _around(root, inner, untouched, skipped)

@@ -4,6 +4,8 @@ Parameters keep their own layout, so checkpoints, optimizer state and DDP's buck
 A weight is laid out anew in the cast that autocast would make anyway.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -11,18 +13,25 @@ from lightning_fastpath import kernels
 from lightning_fastpath._compat.modules import ConvolutionMixin
 from lightning_fastpath.core.precision import autocast_dtype
 from lightning_fastpath.kernels.transpose import transpose_cast
-from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
+from lightning_fastpath.rewrites.protocol import Declined, Edit, Option, Rewrite, Site
+
+_OPTION = Option("channels_last", ("auto", True, False))
 
 
 class ChannelsLast(Rewrite):
     name = "channels_last"
+    options = (_OPTION,)
+
+    def alternatives(self, module: nn.Module, device_type: str) -> Iterator[tuple[Option, bool]]:
+        if any(isinstance(member, nn.Conv2d | nn.Conv3d) for member in module.modules()):
+            yield _OPTION, device_type != "cuda"
 
     def prepare(self, site: Site) -> Edit | Declined | None:
         convolutions = [module for module in site.modules if isinstance(module, nn.Conv2d | nn.Conv3d)]
-        if site.options.channels_last is False or not convolutions:
+        if site.options[_OPTION] is False or not convolutions:
             return None
         device_type = site.global_state.device_type
-        if site.options.channels_last == "auto":
+        if site.options[_OPTION] == "auto":
             if device_type != "cuda":
                 return Declined("it is chosen by itself only on a CUDA device")
             if site.draws_random_maps:
@@ -30,7 +39,15 @@ class ChannelsLast(Rewrite):
             if all(module.weight.dtype == torch.float64 for module in convolutions):
                 return Declined("fp64 convolutions gain nothing from it")
         mixin = _PlainConvolution if kernels.why_unavailable(device_type) else _KernelConvolution
-        return Edit(counts={self.name: len(convolutions)}, mixins=[(module, mixin) for module in convolutions])
+        return Edit(
+            counts={self.name: len(convolutions)},
+            mixins=[(module, mixin) for module in convolutions],
+            layouts={module: _layout(isinstance(module, nn.Conv2d)) for module in convolutions},
+        )
+
+
+def _layout(is_2d: bool) -> torch.memory_format:
+    return torch.channels_last if is_2d else torch.channels_last_3d
 
 
 class _PlainConvolution(ConvolutionMixin):
@@ -39,7 +56,7 @@ class _PlainConvolution(ConvolutionMixin):
 
     def fastpath_convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if input.dim() == weight.dim():
-            layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
+            layout = _layout(weight.dim() == 4)
             input, weight = input.contiguous(memory_format=layout), self._lay_out(weight, layout)
         output = super().fastpath_convolve(input, weight, bias)
         if output.device.type == "cpu" and torch.is_grad_enabled() and not output.requires_grad:

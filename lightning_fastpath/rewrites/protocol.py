@@ -10,7 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, fx, nn
 
-from lightning_fastpath.config import RegionOptions
+from lightning_fastpath._compat.modules import parameter_table
+from lightning_fastpath.config import Option, RegionOptions
 from lightning_fastpath.core.global_state import GlobalState
 
 GraphPass = Callable[[fx.GraphModule], Counter[str]]
@@ -28,6 +29,7 @@ class Site:
     one_path: bool  # every call runs the same operations as this one
     graph: bool  # it will be captured
     earlier: frozenset[str] = frozenset()  # the rewrites already applied
+    module_layouts: Mapping[nn.Module, torch.memory_format] = field(default_factory=dict)  # from their edits
 
     @property
     def ambient(self) -> GlobalState:
@@ -36,11 +38,7 @@ class Site:
 
     def layouts(self, parameters: Sequence[nn.Parameter]) -> list[torch.memory_format]:
         """The layout in which the region will want each weight."""
-        layouts = {
-            id(module.weight): torch.channels_last if isinstance(module, nn.Conv2d) else torch.channels_last_3d
-            for module in self.modules
-            if isinstance(module, nn.Conv2d | nn.Conv3d) and "channels_last" in self.earlier
-        }
+        layouts = {id(parameter_table(module).get("weight")): each for module, each in self.module_layouts.items()}
         return [layouts.get(id(parameter), torch.contiguous_format) for parameter in parameters]
 
 
@@ -55,6 +53,11 @@ class Edit:
     before_call: Callable[[], None] | None = None  # runs outside any graph
     dry_run: Callable[[], AbstractContextManager[None]] | None = None  # around a first pass, which is thrown away
     declined: Mapping[str, str] = field(default_factory=dict)  # what it leaves out, and why
+    layouts: Mapping[nn.Module, torch.memory_format] = field(default_factory=dict)  # that its mixins give to modules
+
+
+class ConflictingEdits(Exception):
+    """Two edits have a stand-in for the same weight."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Declined:
 
 class Rewrite(Protocol):
     name: str
+    options: Sequence[Option] = ()  # its own
 
     def check(self, options: RegionOptions, device_type: str | None) -> None:
         """Raise ConfigError if the options demand this rewrite where it cannot exist. Most have no such option."""
@@ -71,6 +75,10 @@ class Rewrite(Protocol):
 
     def prepare(self, site: Site) -> Edit | Declined | None:
         """None if the rewrite is switched off, or the region has nothing for it."""
+
+    def alternatives(self, module: nn.Module, device_type: str) -> Iterable[tuple[Option, str | bool]]:
+        """The values of its options that ``tune=True`` should time on this region, in place of "auto"."""
+        return ()
 
 
 class Deferred(Tensor):

@@ -1,96 +1,103 @@
-"""Joins a fast pass to the user's autograd graph.
+"""The autograd node that joins a runner's forward pass to the user's graph.
 
 A fast backward pass runs once, gives first-order gradients, and may be tied to a set of outputs. For anything
-else, and if it fails, the bridge takes a detour: it repeats the forward pass in eager and differentiates that.
+else, and if it fails, the node recomputes the forward pass in eager and differentiates that.
 
 A backward pass in stages becomes a chain of nodes, so that DDP can send one stage's gradients during the next.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_fastpath._compat.autograd import native_apply
-from lightning_fastpath.compile.program import ForwardResult, Gradients, Program
+from lightning_fastpath._compat.profiler import named_range
+from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath.compile.program import Gradients
+from lightning_fastpath.core.log import logger
 from lightning_fastpath.core.patching import all_lifted, swapped
-from lightning_fastpath.core.pytree import Spec, flatten, unflatten
-from lightning_fastpath.core.snapshot import Snapshot
-from lightning_fastpath.errors import FallbackError, summarize
+from lightning_fastpath.core.pytree import Structure, flatten, unflatten
+from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.errors import FallbackError
 from lightning_fastpath.guards.guard import Guard
+from lightning_fastpath.runtime.runners import Ran
+
+OnBackward = Callable[[tuple[bool, ...], Reason | None], None]  # which outputs had gradients; why it was recomputed
 
 
-@dataclass
+def attach(ran: Ran, inputs: CallInputs, guard: Guard, strict: bool, on_backward: OnBackward) -> Any:
+    """What the user's call returns."""
+    result = ran.result
+    if not any(result.differentiable):
+        return unflatten(result.take_outputs(), result.structure)
+    state = BackwardState(ran, inputs.structure, guard, strict, on_backward)
+    owners = [*inputs.tensors, *ran.program.trainable]
+    first, *later = [[owners[index] for index in stage] for stage in result.stages] or [owners]
+    link = None
+    for stage in reversed(later):
+        link = StageFunction.apply(state, link, *stage)
+    return unflatten(_apply_region(state, inputs.tensors, link, *first), result.structure)
+
+
 class BackwardState:
-    program: Program
-    forward: ForwardResult
-    input_spec: Spec
-    before: Snapshot
-    guard: Guard
-    on_backward: Callable[[tuple[bool, ...], str | None], None]  # which outputs had gradients; the cause of a detour
-    pending: Iterator[Gradients] | None = None  # the later stages of a backward pass
+    """What the nodes of one call share."""
 
-    def result(self, inputs: Sequence[Tensor]) -> Any:
-        if not any(self.forward.differentiable):
-            return unflatten(self.forward.take_outputs(), self.forward.spec)
-        owners = [*inputs, *self.program.trainable]
-        first, *later = [[owners[index] for index in stage] for stage in self.forward.stages] or [owners]
-        link = None
-        for stage in reversed(later):
-            link = StageFunction.apply(self, link, *stage)
-        return unflatten(_cross(self, inputs, link, *first), self.forward.spec)
+    def __init__(self, ran: Ran, structure: Structure, guard: Guard, strict: bool, on_backward: OnBackward) -> None:
+        self.program, self.result, self._before = ran.program, ran.result, ran.before
+        self._structure, self._guard, self._strict, self._on_backward = structure, guard, strict, on_backward
+        self._stages: Iterator[Gradients] | None = None  # those of a backward pass that is under way
 
-    def backward(self, gradients: Gradients, inputs: Callable[[], Sequence[Tensor]]) -> Iterator[Gradients]:
-        used = tuple(gradient is not None for gradient in gradients)
+    def start(self, gradients: Gradients, inputs: Callable[[], Sequence[Tensor]]) -> None:
+        used = tuple([gradient is not None for gradient in gradients])
+        self._stages = None
+        if not any(used):
+            return
         if torch.is_grad_enabled():
-            cause = "the step differentiates it twice, as a gradient penalty does"
-        elif not self.forward.can_differentiate(gradients):
-            cause = "the step runs several backward passes through it, or through other outputs than at first"
+            cause = Code.DOUBLE_BACKWARD()
+        elif not self.result.can_differentiate(gradients):
+            cause = Code.OTHER_OUTPUTS_USED()
         else:
-            stages = self.forward.staged_backward(gradients)
+            stages = self.result.staged_backward(gradients)
             try:
-                first = next(stages)
+                self._stages = _after([next(stages)], stages)
             except Exception as error:
-                cause = f"its backward pass failed ({summarize(error)})"
+                cause = Code.BACKWARD_FAILED.caught(error, self._strict)
             else:
-                self.on_backward(used, None)
-                return _after([first], stages)
-        self.on_backward(used, cause)
-        with swapped(all_lifted(self.program.method.module)):
-            return self._in_stages(self._detour(gradients, inputs(), cause))
+                self._on_backward(used, None)
+                return
+        self._on_backward(used, cause)
+        module = self.program.method.module
+        logger.debug("%s: a backward pass is recomputed in eager (%s)", type(module).__name__, str(cause))
+        with named_range("recompute in eager"), swapped(all_lifted(module)):
+            found = self._recompute(gradients, inputs(), cause)
+        self._stages = iter([[found[index] for index in stage] for stage in self.result.stages or [range(len(found))]])
 
-    def next_stage(self, last: bool) -> Gradients:
-        assert self.pending is not None
-        gradients = next(self.pending)
+    def next_stage(self, last: bool) -> Gradients | None:
+        """None if no output had a gradient."""
+        gradients = None if self._stages is None else next(self._stages)
         if last:
-            self.pending = None  # autograd takes over a gradient only if nobody else holds it
+            self._stages = None  # autograd takes over a gradient only if nobody else holds it
         return gradients
 
-    def _in_stages(self, gradients: Gradients) -> Iterator[Gradients]:
-        stages = self.forward.stages or [range(len(gradients))]
-        return iter([[gradients[index] for index in stage] for stage in stages])
-
-    def _detour(self, gradients: Gradients, inputs: Sequence[Tensor], cause: str) -> Sequence[Tensor | None]:
-        method, create_graph = self.program.method, torch.is_grad_enabled()
-        if changed := self.guard.changed():
+    def _recompute(self, gradients: Gradients, inputs: Sequence[Tensor], cause: Reason) -> Gradients:
+        program, method, create_graph = self.program, self.program.method, torch.is_grad_enabled()
+        if changed := self._guard.changed():
             raise FallbackError(
                 f"{type(method.module).__name__}.{method.name} must be run again because {cause}, but {changed} "
                 "has changed since its forward pass. Add this module to `exclude`."
-            )
-        after = self.before.again()
-        self.before.restore()
+            ) from cause.error
+        after = self._before.again()
+        self._before.restore()
         try:
-            with self.program.global_state.restored():
+            with program.global_state.restored():
                 # Views, so that a gradient stops here even if an input depends on the same parameters.
-                views = [tensor.view_as(tensor) for tensor in (*inputs, *self.program.trainable)]
-            swaps = method.parameter_swaps(
-                dict(zip(map(id, self.program.trainable), views[len(inputs) :], strict=True))
-            )
-            with swapped(swaps + method.unsharded_swaps(views, self.input_spec)):
-                with self.program.global_state.restored():
-                    outputs, _ = flatten(method(views[: len(inputs)], self.input_spec))
+                views = [tensor.view_as(tensor) for tensor in (*inputs, *program.trainable)]
+            swaps = method.parameter_swaps(dict(zip(map(id, program.trainable), views[len(inputs) :], strict=True)))
+            with swapped(swaps + method.unsharded_swaps(views, self._structure)):
+                with program.global_state.restored():
+                    outputs, _ = flatten(method(views[: len(inputs)], self._structure))
                 pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[1] is not None]
                 found = torch.autograd.grad(
                     [output for output, _ in pairs],
@@ -114,22 +121,18 @@ def _after(first: list[Gradients], rest: Iterator[Gradients]) -> Iterator[Gradie
 class RegionFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, state: BackwardState, inputs: Sequence[Tensor], link: Tensor | None, *owners: Tensor) -> Any:
-        outputs = state.forward.take_outputs()
+        outputs = state.result.take_outputs()
         ctx.state, ctx.last = state, link is None
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        flags = state.forward.differentiable
+        flags = state.result.differentiable
         ctx.mark_non_differentiable(*(output for output, flag in zip(outputs, flags, strict=True) if not flag))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        state = ctx.state
-        if all(gradient is None for gradient in gradients):
-            state.pending = None
-            return (None,) * len(ctx.needs_input_grad)
-        state.pending = state.backward(gradients, lambda: ctx.saved_tensors)
-        return (None, None, None, *state.next_stage(ctx.last))
+        ctx.state.start(gradients, lambda: ctx.saved_tensors)
+        return _next_stage(ctx, 3)
 
 
 class StageFunction(torch.autograd.Function):
@@ -143,10 +146,12 @@ class StageFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        if ctx.state.pending is None:
-            return (None,) * len(ctx.needs_input_grad)
-        return (None, None, *ctx.state.next_stage(ctx.last))
+        return _next_stage(ctx, 2)
 
 
-# Past Function.apply, which only looks each argument over for function transforms. No region runs inside one.
-_cross = native_apply(RegionFunction)
+def _next_stage(ctx: Any, other_arguments: int) -> tuple[Tensor | None, ...]:
+    gradients = ctx.state.next_stage(ctx.last)
+    return (None,) * len(ctx.needs_input_grad) if gradients is None else (*[None] * other_arguments, *gradients)
+
+
+_apply_region = native_apply(RegionFunction)  # no region runs inside a function transform

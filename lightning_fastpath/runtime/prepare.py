@@ -1,204 +1,211 @@
-"""Finds the fastest recipe that works for a call, by trying one after another on the user's batch."""
+"""Finds the fastest way to run a call that agrees with eager: build, compile, verify, capture, and verify again."""
 
 import random
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
 import torch
+from torch import Tensor
 
-from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath._compat.cuda import is_refused_synchronization
+from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath.analysis.effects import MatmulProbe
 from lightning_fastpath.backends import NO_COMPILER, backend_name
-from lightning_fastpath.compile.blocks import COMPILED_BLOCKS
-from lightning_fastpath.compile.builder import FULLGRAPH, Build, CallSpec, CompileConfig, ProgramBuilder
 from lightning_fastpath.compile.program import DirectResult, Program
+from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
+from lightning_fastpath.compile.warm_up import compile_program
+from lightning_fastpath.core.log import log_swallowed
+from lightning_fastpath.core.pytree import Structure
+from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.cudagraphs import capture, graphs
 from lightning_fastpath.cudagraphs.buffers import static_copies
-from lightning_fastpath.cudagraphs.constants import CaptureConstants, answers_to_try
-from lightning_fastpath.errors import summarize
+from lightning_fastpath.cudagraphs.constants import CaptureConstants, constants_to_try
+from lightning_fastpath.cudagraphs.graphs import CUDAGraphs, capture_program
+from lightning_fastpath.runtime.context import Context
+from lightning_fastpath.runtime.states import Disabled, Failures
 from lightning_fastpath.verify.verifier import Mismatch, Verifier
 
-_LAYOUT = frozenset({"channels_last"})
-_CHANGING = "its input sizes or Python attributes keep changing, and it is not one piece of compiled code"
-_WAITS = "synchronizing CUDA operation"
+
+@dataclass(frozen=True)
+class Prepared:
+    """A verified program."""
+
+    program: Program
+    config: CompileConfig
+    is_compiled: bool = False
+    dtypes: frozenset[torch.dtype] = frozenset()  # of its matmuls
+    difference: float | None = None  # from eager
+    graphs: CUDAGraphs | None = None
+    capturable_subgraph: int | None = None  # of a dynamic program, whose CUDA graphs come later
+    faults: tuple[Reason, ...] = ()  # what was wanted and did not work
+    declined: Mapping[str, Reason] = field(default_factory=dict)  # what "auto" left out
 
 
-@dataclass
-class Outcome:
-    program: Program | None = None  # None: the region stays untouched
-    replayer: graphs.Replayer | None = None
-    replayable_piece: int | None = None  # of a program for any size, whose graphs come later
-    dtypes: set[torch.dtype] = field(default_factory=set)
-    difference: float | None = None
-    declined: dict[str, str] = field(default_factory=dict)  # what "auto" left out, and why
-    faults: list[str] = field(default_factory=list)  # what was wanted and did not work
-
-    @property
-    def compiled(self) -> bool:
-        return self.program is not None and self.program.counts[COMPILED_BLOCKS] > 0
-
-
-class _GraphFault(Exception):
-    """The program is right, but it cannot be replayed."""
-
-    def __init__(self, error: Exception) -> None:
-        self.is_expected = _WAITS in str(error)
-        waits = "it waits for the device, as .item() does"
-        super().__init__(waits if self.is_expected else f"capture failed: {_explain(error)}")
-
-
-def run_trial(
-    builder: ProgramBuilder,
-    subject: CallSpec,
-    arguments: CallInputs,
-    used: tuple[bool, ...],
-    no_graph: str | None,
-    failures: dict[CompileConfig, str],
-) -> Outcome:
-    """``used`` says which outputs get a gradient. ``no_graph`` and ``failures`` are known from earlier calls."""
-    python_random = random.getstate()
+def prepare(
+    context: Context, spec: CallSpec, sample: Sample, failures: Failures
+) -> tuple[Prepared | Disabled, Failures]:
+    """It changes no entry. Weights, gradients, buffers and the random state are left as they were."""
+    python_random, preparation = random.getstate(), _Preparation(context, spec, sample, failures)
     try:
-        return _Trial(builder, subject, arguments, used).run(no_graph, failures)
+        with named_range(f"prepare {spec.path}"):
+            return preparation.run(), preparation.failures()
     finally:
         random.setstate(python_random)
 
 
-class _Trial:
-    def __init__(
-        self, builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...]
-    ) -> None:
-        self._builder, self._subject, self._arguments, self._used = builder, subject, arguments, used
-        self._outcome = Outcome()
-        self._build = lru_cache(maxsize=1)(partial(builder.build, subject))
+class _Preparation:
+    """Tries one config after another, and keeps note of what each fallback has cost."""
 
-    def run(self, no_graph: str | None, failures: dict[CompileConfig, str]) -> Outcome:
-        outcome, options = self._outcome, self._subject.options
-        graph = not self._subject.dynamic and self._may_capture(no_graph)
+    def __init__(self, context: Context, spec: CallSpec, sample: Sample, known: Failures) -> None:
+        self._context, self._spec, self._sample, self._known = context, spec, sample, known
+        self._build = lru_cache(maxsize=1)(partial(context.builder.build, spec))
+        self._failed = dict(known.configs)
+        self._faults: list[Reason] = []
+        self._declined: dict[str, Reason] = {}
+
+    def failures(self) -> Failures:
+        return replace(self._known, configs=self._failed)
+
+    def run(self) -> Prepared | Disabled:
+        spec, has_compiler = self._spec, backend_name(self._spec.options.backend) != NO_COMPILER
+        wants_graph = not spec.dynamic and self._may_capture(self._known.capture)
         try:
-            verifier = Verifier(self._builder, self._subject, self._arguments, self._used)
+            verifier = Verifier.from_eager(spec, self._sample, self._context.device)
         except Exception as error:  # the eager call that follows raises it again if it is the user's own
-            outcome.faults.append(f"it could not be tried out ({summarize(error)})")
-            return outcome
-
-        compiles = backend_name(options.backend) != NO_COMPILER
-        first = FULLGRAPH if compiles and self._subject.prefers_fullgraph else CompileConfig(compiles, graph)
-        for config in _ladder(first, self._build(first).rewrites):
-            if config in failures:
+            return self._disabled(Code.REFERENCE_FAILED.caught(error, spec.options.strict))
+        best = FULLGRAPH if has_compiler and spec.prefers_fullgraph else CompileConfig(has_compiler, wants_graph)
+        build = self._build(best)
+        rewrites, layout, demanded = build.rewrites, build.layout_rewrites, build.demanded
+        del build  # its copies of the weights must not outlive its attempt
+        for config in _fallback_order(best, rewrites, layout):
+            if config in self._failed:
                 continue
             try:
-                if graph:
-                    try:
-                        build = self._attempt_graph(config, verifier)
-                    except _GraphFault as fault:
-                        graph = self._may_capture(str(fault), fault.is_expected)
-                if not graph:
-                    build = self._attempt(config, verifier)
+                prepared = self._with_graph(config, verifier) if wants_graph else None
+                if prepared is None:
+                    wants_graph = False
+                    prepared = self._verified(config, verifier)
             except Exception as error:
-                failures[config] = _explain(error)
+                self._failed[config] = self._explain(error)
                 continue
-            outcome.declined.update(build.declined)
-            if self._subject.dynamic and self._may_capture(no_graph or (None if config.fullgraph else _CHANGING)):
-                self._try_replaying(build.program, verifier)
-            self._note_steps_down(first, config, failures)
-            return outcome
-        outcome.faults.append(f"it is left untouched: {next(iter(failures.values()))}")
-        return outcome
+            self._declined.update(self._build(prepared.config).declined)
+            if spec.dynamic:
+                prepared = self._with_later_graphs(prepared, verifier)
+            self._note_fallbacks(best, prepared, optional=layout - demanded)
+            return replace(prepared, faults=tuple(self._faults), declined=self._declined)
+        return self._disabled(Code.UNTOUCHED(next(iter(self._failed.values()))))
 
-    def _note_steps_down(self, first: CompileConfig, config: CompileConfig, failures: dict[CompileConfig, str]) -> None:
-        outcome, options = self._outcome, self._subject.options
-        unused = f"{backend_name(options.backend)} is not used"
-        if first.compiler and not config.compiler:
-            outcome.faults.append(f"{unused}: {[cause for failed, cause in failures.items() if failed.compiler][-1]}")
-        elif first.compiler and not outcome.compiled:
-            outcome.faults.append(f"{unused}: Dynamo found nothing in it that it could trace")
-        elif first.fullgraph and not config.fullgraph:
-            outcome.declined["compiling it whole"] = failures[first]
-        if config.without:
-            cause = [cause for failed, cause in failures.items() if failed.compiler == config.compiler][-1]
-            if config.without == _LAYOUT and options.channels_last == "auto":
-                outcome.declined["channels_last"] = cause
-            else:
-                outcome.faults.append(f"it runs without {', '.join(sorted(config.without))}: {cause}")
+    def _verified(self, config: CompileConfig, verifier: Verifier, told: CaptureConstants | None = None) -> Prepared:
+        """Build, compile and verify. ``told`` is what the capture that follows will tell the code."""
+        program, sample, probe = self._build(config).program, self._sample, MatmulProbe()
+        if config.cuda_graph:  # compiled code is tied to strides, so it has to meet inputs like the graph's own
+            sample = replace(sample, inputs=replace(sample.inputs, tensors=static_copies(sample.inputs.tensors)))
 
-    def _may_capture(self, obstacle: str | None, expected: bool = True) -> bool:
-        subject = self._subject
-        if subject.options.cuda_graphs is False:
+        def forward(_: list[Tensor], structure: Structure) -> DirectResult:
+            with probe:
+                return program.forward(sample.inputs.tensors, structure)
+
+        with told.on_capturing() if told else nullcontext():
+            compile_program(program, self._spec, sample)
+            if config.compiler:
+                unreached = verifier.unreached(program) if self._may_drop_zero_gradients(config) else frozenset()
+                program.specialize(sample.used_outputs, unreached)
+            difference = verifier.check(program, forward)
+        if not config.cuda_graph:
+            program.verified.seal()
+        return Prepared(program, config, program.ran_compiled_code, frozenset(probe.dtypes), difference)
+
+    def _with_graph(self, config: CompileConfig, verifier: Verifier) -> Prepared | None:
+        """None if the program is right, but cannot be replayed."""
+        for constants in constants_to_try(self._spec.analysis.effects):
+            prepared = self._verified(replace(config, cuda_graph=True), verifier, constants)
+            captured = self._captured(prepared, verifier, constants)
+            if isinstance(captured, Prepared):
+                prepared.program.verified.seal()
+                return captured
+            obstacle = captured
+        self._may_capture(obstacle, expected=obstacle.code is Code.WAITS_FOR_DEVICE)
+        return None
+
+    def _captured(self, prepared: Prepared, verifier: Verifier, constants: CaptureConstants) -> Prepared | Reason:
+        """Capture, and verify the replay."""
+        try:
+            cuda_graphs = capture_program(prepared.program, self._spec, self._sample, self._context.memory, constants)
+            difference = verifier.check(prepared.program, cuda_graphs.replay)
+        except Exception as error:
+            cause = self._explain(error)
+            waits = replace(Code.WAITS_FOR_DEVICE(), error=cause.error)
+            return waits if is_refused_synchronization(error) else Code.CAPTURE_FAILED(cause)
+        return replace(prepared, graphs=cuda_graphs, difference=difference)
+
+    def _with_later_graphs(self, prepared: Prepared, verifier: Verifier) -> Prepared:
+        """Find out whether a dynamic program can be replayed. The graph is not kept: its shape may never come back."""
+        obstacle = self._known.capture or (None if prepared.config.fullgraph else Code.DYNAMIC_WITHOUT_FULLGRAPH())
+        if not self._may_capture(obstacle):
+            return prepared
+        subgraph = prepared.program.verified.last_subgraph
+        with torch.compiler.set_stance("fail_on_recompile"):
+            captured = self._captured(prepared, verifier, CaptureConstants())
+        if isinstance(captured, Reason):
+            self._may_capture(captured)
+        else:
+            prepared = replace(prepared, capturable_subgraph=subgraph)
+        del captured
+        capture.make_space(self._context.device)
+        return prepared
+
+    def _may_capture(self, obstacle: Reason | None, expected: bool = True) -> bool:
+        spec = self._spec
+        if spec.options.cuda_graphs is False:
             return False
-        obstacle = graphs.why_no_graphs(subject.global_state.device_type) or obstacle or subject.analysis.graph_obstacle
-        if obstacle and expected and subject.options.cuda_graphs == "auto":
-            self._outcome.declined["cuda_graphs"] = obstacle
+        obstacle = graphs.why_no_graphs(spec.global_state.device_type) or obstacle or spec.analysis.graph_obstacle
+        if obstacle and expected and spec.options.cuda_graphs == "auto":
+            self._declined["cuda_graphs"] = obstacle
         elif obstacle:
-            self._outcome.faults.append(f"it runs without a CUDA graph: {obstacle}")
+            self._faults.append(Code.WITHOUT_GRAPH(obstacle))
         return obstacle is None
 
-    def _attempt_graph(self, config: CompileConfig, verifier: Verifier) -> Build:
-        *preferred, last = answers_to_try(self._subject.analysis.effects)
-        for answers in preferred:
-            with suppress(_GraphFault):
-                return self._attempt(config, verifier, answers)
-        return self._attempt(config, verifier, last)
-
-    def _attempt(self, config: CompileConfig, verifier: Verifier, answers: CaptureConstants | None = None) -> Build:
-        """With ``answers``, it is captured too."""
-        config = replace(config, graph=answers is not None)
-        build = self._build(config)
-        program, spec, probe = build.program, self._arguments.spec, MatmulProbe()
-        # Compiled code is tied to strides, so a graph's rehearsal takes inputs like the graph's own.
-        tensors = static_copies(self._arguments.tensors) if config.graph else self._arguments.tensors
-        if config.compiler:
-            program.tied_to = self._used
-            if self._may_drop_zero_gradients(config):
-                program.ledger.unreached = verifier.unreached(program)
-
-        def rehearse() -> DirectResult:
-            with probe:
-                return program.start(tensors, spec)
-
-        with answers.on_capturing() if answers else nullcontext():
-            verifier.check(program, rehearse, first_run=True)
-        if answers:
-            self._outcome.replayer = self._verified_replayer(program, verifier, answers)
-        program.ledger.on_trial = False
-        self._outcome.program, self._outcome.dtypes = program, probe.dtypes
-        self._outcome.difference = verifier.difference
-        return build
-
     def _may_drop_zero_gradients(self, config: CompileConfig) -> bool:
-        """On another path they could be real ones. A graph or a whole piece has no Python that could take one."""
-        has_spare_outputs = self._used != self._subject.analysis.differentiable_outputs
-        return config.graph or config.fullgraph or (has_spare_outputs and not self._subject.may_branch)
+        """On another path they could be real ones. A CUDA graph or a fullgraph has no Python that could take one."""
+        has_spare_outputs = self._sample.used_outputs != self._spec.analysis.differentiable_outputs
+        return config.cuda_graph or config.fullgraph or (has_spare_outputs and not self._spec.may_branch)
 
-    def _verified_replayer(self, program: Program, verifier: Verifier, answers: CaptureConstants) -> graphs.Replayer:
-        replayer = graphs.Replayer(program, self._builder.memory, self._used, answers)
-        try:
-            verifier.check(program, partial(replayer.start, self._arguments.tensors, self._arguments.spec), False)
-        except Exception as error:
-            replayer.release()
-            raise _GraphFault(error) from None
-        return replayer
+    def _note_fallbacks(self, best: CompileConfig, prepared: Prepared, optional: frozenset[str]) -> None:
+        """To lose only ``optional`` rewrites is no fault."""
+        config, backend = prepared.config, backend_name(self._spec.options.backend)
+        if best.compiler and not config.compiler:
+            self._faults.append(Code.WITHOUT_BACKEND(backend, self._last_failure(compiler=True)))
+        elif best.compiler and not prepared.is_compiled:
+            self._faults.append(Code.WITHOUT_BACKEND(backend, Code.NOTHING_TRACED()))
+        elif best.fullgraph and not config.fullgraph:
+            self._declined["compiling it whole"] = self._failed[best]
+        if config.without:
+            cause = self._last_failure(config.compiler)
+            if config.without <= optional:
+                self._declined.update(dict.fromkeys(sorted(config.without), cause))
+            else:
+                self._faults.append(Code.WITHOUT_REWRITES(", ".join(sorted(config.without)), cause))
 
-    def _try_replaying(self, program: Program, verifier: Verifier) -> None:
-        """The graph is not kept: this size may never come back."""
-        piece = program.ledger.last_piece
-        try:
-            with torch.compiler.set_stance("fail_on_recompile"):
-                self._verified_replayer(program, verifier, CaptureConstants()).release()
-            self._outcome.replayable_piece = piece
-        except _GraphFault as fault:
-            self._may_capture(str(fault))
-        capture.make_space(self._builder.device)
+    def _last_failure(self, compiler: bool) -> Reason:
+        return [cause for config, cause in self._failed.items() if config.compiler == compiler][-1]
+
+    def _disabled(self, reason: Reason) -> Disabled:
+        return Disabled((*self._faults, reason), self._declined)
+
+    def _explain(self, error: Exception) -> Reason:
+        keep = self._spec.options.strict
+        if not isinstance(error, Mismatch):
+            return Code.ERROR.caught(error, keep)
+        log_swallowed(error.reason, error)
+        return replace(error.reason, error=error if keep else None)
 
 
-def _ladder(first: CompileConfig, rewrites: frozenset[str]) -> Iterator[CompileConfig]:
-    """Recipes from the best to the plainest. The layout goes first, because a ``view`` in the model can forbid it."""
-    if first.fullgraph:
-        yield first
-    for compiler in dict.fromkeys([first.compiler, False]):
-        for without in dict.fromkeys([frozenset(), rewrites & _LAYOUT, rewrites]):
-            yield CompileConfig(compiler, False, without)
-
-
-def _explain(error: Exception) -> str:
-    return str(error) if isinstance(error, Mismatch) else summarize(error)
+def _fallback_order(best: CompileConfig, rewrites: frozenset[str], layout: frozenset[str]) -> Iterator[CompileConfig]:
+    """From the best to the plainest. The layout goes first, because a ``view`` in the model can forbid it."""
+    if best.fullgraph:
+        yield best
+    for compiler in dict.fromkeys([best.compiler, False]):
+        for without in dict.fromkeys([frozenset(), layout, rewrites]):
+            yield CompileConfig(compiler, without=without)

@@ -1,35 +1,37 @@
-"""How a search or a saved plan steers a run. This one leaves everything as the user set it."""
+"""How a search or a saved plan steers a run. This policy leaves everything as the user set it."""
 
 from collections.abc import Collection
 
 import torch
 
-from lightning_fastpath.analysis.call import CallInputs
-from lightning_fastpath.compile.builder import CallSpec, ProgramBuilder
+from lightning_fastpath.compile.spec import CallSpec, Sample
 from lightning_fastpath.config import RegionOptions
+from lightning_fastpath.core.reasons import Reason
 from lightning_fastpath.records import Decision
+from lightning_fastpath.runtime.context import Context
 
 
 class TuningPolicy:
     def __init__(self) -> None:
-        self.declined: dict[str, str] = {}  # the regions to leave to eager, and why
         self.notes: list[Decision] = []
         self.is_final = False  # nothing is left to find out by timing
         self.fuses_optimizer = True
         self.saved_to: str | None = None
+        self._declined: dict[str, Reason] = {}
         self._users_threads: int | None = None
 
-    def options_for(
-        self, builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...]
-    ) -> RegionOptions | None:
-        """Asked before a trial, with a call that may be repeated. None lets this call run in eager."""
-        return subject.options
+    def options_for(self, context: Context, spec: CallSpec, sample: Sample) -> RegionOptions | None:
+        """Asked before each preparation. None lets this call run in eager."""
+        return spec.options
 
-    def step_ends(self, regions: int) -> None:
-        return
+    def step_ends(self, regions: int) -> dict[str, Reason]:
+        """Returns the regions to leave to eager from now on."""
+        declined, self._declined = self._declined, {}
+        return declined
 
-    def on_dropped(self, paths: Collection[str]) -> None:
-        return
+    def on_dropped(self, paths: Collection[str], optimizer: bool) -> None:
+        """The A/B test has ended."""
+        self.fuses_optimizer &= not optimizer
 
     def close(self) -> None:
         if self._users_threads is not None:

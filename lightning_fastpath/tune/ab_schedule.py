@@ -1,4 +1,4 @@
-"""Decides by the user's own steps which of the things applied are worth keeping.
+"""The turns of the A/B test, which decides by the user's own steps which parts are worth keeping.
 
 Two setups take turns for a few steps each. The functions here are generators: each yields the parts to switch off
 for a turn, and is sent that turn's step times.
@@ -16,7 +16,7 @@ _CLEAR = 1.25  # a lead that needs no second round
 _TIE = 1.03
 _UNEVEN_TIE = 1.1
 
-Parts = frozenset[str]
+Off = frozenset[str]  # the parts that are switched off in a turn
 
 
 @dataclass
@@ -50,13 +50,13 @@ class Verdict:
 
 
 def schedule(
-    droppable: Sequence[str], named: Parts, in_step: bool, uneven: bool = False
-) -> Generator[Parts, list[StepTime], Verdict]:
+    droppable: Sequence[str], named: Off, in_step: bool, uneven: bool = False
+) -> Generator[Off, list[StepTime], Verdict]:
     """``in_step`` keeps to a schedule that no time can change, so that all ranks run the same setup at once.
 
     ``uneven`` steps differ in size, which hides all but a large difference. Only a loss in every round then counts.
     """
-    nothing: Parts = frozenset()
+    nothing: Off = frozenset()
     overall = yield from _compare(nothing, named.union(droppable), may_stop=not (in_step or uneven))
     if uneven:
         return Verdict(overall, dict.fromkeys(droppable if overall.second_always_wins else (), overall.ratio))
@@ -74,7 +74,7 @@ def schedule(
     return Verdict(overall, lost)
 
 
-def _compare(first: Parts, second: Parts, may_stop: bool) -> Generator[Parts, list[StepTime], Comparison]:
+def _compare(first: Off, second: Off, may_stop: bool) -> Generator[Off, list[StepTime], Comparison]:
     comparison = Comparison()
     for round_ in range(_ROUNDS):
         times = {}

@@ -1,7 +1,6 @@
 """What a plan was made for."""
 
 import hashlib
-from dataclasses import replace
 
 import torch
 from torch import nn
@@ -27,17 +26,17 @@ def hardware(device: torch.device) -> dict[str, str | int | None]:
     return {key: found[key] for key in ("device", "torch", *(["cores"] if device.type == "cpu" else []))}
 
 
-def inputs_of(arguments: CallInputs) -> str:
-    tensors = ", ".join(f"{dtype_name(each.dtype)}{list(each.shape)}" for each in arguments.tensors)
-    autocast = arguments.global_state.autocast
+def inputs_of(inputs: CallInputs) -> str:
+    tensors = ", ".join(f"{dtype_name(each.dtype)}{list(each.shape)}" for each in inputs.tensors)
+    autocast = inputs.global_state.autocast
     return f"{tensors} under {dtype_name(autocast)} autocast" if autocast else tensors
 
 
 def chosen(options: RegionOptions, choice: Choice) -> RegionOptions:
-    return replace(options, **{name: getattr(choice, name) for name in open_options(options)})
+    return options.changed({name: getattr(choice, name) for name in open_options(options)})
 
 
 def open_options(options: RegionOptions) -> list[str]:
     """``backend_options`` tie a region to the backend that they are for."""
-    names = [name for name in SEARCHED if getattr(options, name) == "auto"]
+    names = [name for name in SEARCHED if getattr(options, name, "auto") == "auto"]
     return [name for name in names if name != "backend" or not options.backend_options]

@@ -5,12 +5,13 @@ import warnings
 import torch
 from torch import nn
 
-from lightning_fastpath.analysis.call import CallInputs
-from lightning_fastpath.compile.builder import CallSpec, ProgramBuilder, check_options
+from lightning_fastpath.compile.spec import CallSpec, Sample
 from lightning_fastpath.config import Options, RegionOptions
+from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.storage import FilePath
 from lightning_fastpath.errors import ConfigError, FastPathWarning
-from lightning_fastpath.records import Decision
+from lightning_fastpath.runtime.context import Context
+from lightning_fastpath.runtime.options import check_options
 from lightning_fastpath.runtime.tuning import TuningPolicy
 from lightning_fastpath.tune import identity
 from lightning_fastpath.tune.plans import SavedPlan
@@ -34,38 +35,32 @@ class PlanPolicy(TuningPolicy):
         self._seen: set[str] = set()
         self.is_final, self.fuses_optimizer = True, plan.fused_optimizer
         if plan.model != identity.model_hash(root):
-            self._differs("", "the model's parameters have changed")
-        here = identity.hardware(device)
+            self._differs("", Code.PLAN_OTHER_MODEL())
+        here, there = identity.hardware(device), plan.hardware
         if changes := [
-            f"{key} was {plan.hardware.get(key)} and is {now}"
-            for key, now in here.items()
-            if plan.hardware.get(key) != now
+            f"{key} was {there.get(key)} and is {now}" for key, now in here.items() if there.get(key) != now
         ]:
-            self._differs("", f"the hardware has changed: {', '.join(changes)}")
+            self._differs("", Code.PLAN_OTHER_HARDWARE(", ".join(changes)))
         elif plan.threads and sets_threads:
             self._set_threads(plan.threads)
 
-    def options_for(
-        self, builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...]
-    ) -> RegionOptions | None:
-        choice, is_first = self._choices.get(subject.path), subject.path not in self._seen
-        self._seen.add(subject.path)
+    def options_for(self, context: Context, spec: CallSpec, sample: Sample) -> RegionOptions | None:
+        choice, is_first = self._choices.get(spec.path), spec.path not in self._seen
+        self._seen.add(spec.path)
         if choice is None:
             if is_first:
-                self._differs(subject.path, f"it has no entry for {subject.path}")
-            return subject.options
-        if is_first and (inputs := identity.inputs_of(arguments)) != choice.inputs:
-            self._differs(
-                subject.path, f"the shapes have changed: {subject.path} took {choice.inputs} and takes {inputs}"
-            )
-        if not choice.applied and not subject.options.is_named:
-            self.declined[subject.path] = "the plan leaves it to eager"
+                self._differs(spec.path, Code.PLAN_LACKS_REGION(spec.path))
+            return spec.options
+        if is_first and (inputs := identity.inputs_of(sample.inputs)) != choice.inputs:
+            self._differs(spec.path, Code.PLAN_OTHER_SHAPES(spec.path, choice.inputs, inputs))
+        if not choice.applied and not spec.options.is_named:
+            self._declined[spec.path] = Code.PLAN_CHOSE_EAGER()
             return None
-        return identity.chosen(subject.options, choice)
+        return identity.chosen(spec.options, choice)
 
-    def _differs(self, path: str, how: str) -> None:
+    def _differs(self, path: str, how: Reason) -> None:
         if self.is_final:
             message = f"The plan {self._path} is out of date: {how}. It is used, but `tune=True` may find a better one."
             warnings.warn(message, FastPathWarning, stacklevel=1)
         self.is_final = False
-        self.notes.append(Decision(path, "trusting the plan", how))
+        self.notes.append(how.decision(path, "trusting the plan"))

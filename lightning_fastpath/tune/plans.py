@@ -1,18 +1,20 @@
 """A saved plan: what was chosen for each region, and for which model, shapes and hardware."""
 
-from dataclasses import asdict, dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, make_dataclass
+from typing import TYPE_CHECKING, Literal
 
 from lightning_fastpath.core import storage
+from lightning_fastpath.rewrites import declared_options
 
 FILE_NAME = "fastpath-plan.json"
-SEARCHED = ("backend", "cuda_graphs", "channels_last", "group_norm")
+_OF_REWRITES = [option for option in declared_options() if option.default == "auto"]
+SEARCHED = ("backend", "cuda_graphs", *(option.name for option in _OF_REWRITES))
 _KIND, _VERSION = "plan", 1
 _MAX_THREADS = 4096
 
 
 @dataclass(frozen=True)
-class Choice:
+class _Choice:
     """It sets only the options that the user has left at "auto"."""
 
     path: str
@@ -20,10 +22,15 @@ class Choice:
     applied: bool = True
     backend: Literal["auto", "inductor", "thunder", "eager"] = "auto"
     cuda_graphs: Literal["auto"] | bool = "auto"
-    channels_last: Literal["auto"] | bool = "auto"
-    group_norm: Literal["auto", "triton", "apex", False] = "auto"
     ms: float | None = None
     eager_ms: float | None = None
+
+
+if TYPE_CHECKING:
+    Choice = _Choice
+else:  # with a field for each option of a rewrite, so that it is checked like the others when a plan is read
+    _FIELDS = [(option.name, Literal[option.choices], "auto") for option in _OF_REWRITES]
+    Choice = make_dataclass("Choice", _FIELDS, bases=(_Choice,), frozen=True)
 
 
 @dataclass(frozen=True)

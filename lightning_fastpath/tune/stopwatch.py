@@ -1,48 +1,34 @@
 """Times a region's forward and backward pass on the user's batch, and leaves no trace of it."""
 
 import statistics
-from collections.abc import Callable
 
-import torch
-
-from lightning_fastpath.analysis.call import CallInputs
-from lightning_fastpath.compile.builder import CallSpec, ProgramBuilder
-from lightning_fastpath.compile.program import ForwardResult, Program
+from lightning_fastpath.compile.builder import eager_program
+from lightning_fastpath.compile.spec import CallSpec, CompileConfig, Sample
+from lightning_fastpath.compile.warm_up import run_sample
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.metrics.timing import synchronized_time
-from lightning_fastpath.runtime.prepare import Outcome
+from lightning_fastpath.runtime.context import Context
+from lightning_fastpath.runtime.prepare import Prepared
 
 _MIN_CALLS, _MAX_CALLS = 3, 25
 _SECONDS = 0.2
 
 
-def eager_ms(builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...]) -> float:
-    builder.memory.clear_for_trial()
-    return outcome_ms(builder, subject, arguments, used, Outcome(builder.eager(subject)))
+def eager_ms(context: Context, spec: CallSpec, sample: Sample) -> float:
+    context.memory.evict_for_preparation()
+    return prepared_ms(spec, sample, Prepared(eager_program(spec, context.device), CompileConfig()))
 
 
-def outcome_ms(
-    builder: ProgramBuilder, subject: CallSpec, arguments: CallInputs, used: tuple[bool, ...], outcome: Outcome
-) -> float:
-    assert outcome.program is not None
-    runner, before = outcome.replayer or outcome.program, Snapshot(subject.state, builder.device)
+def prepared_ms(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:
+    program, device = prepared.program, prepared.program.device
+    before = Snapshot(spec.state, device)
     seconds: list[float] = []
     try:
         while len(seconds) <= _MIN_CALLS or (len(seconds) <= _MAX_CALLS and sum(seconds[1:]) < _SECONDS):
-            started = synchronized_time(builder.device)
-            _call(outcome.program, lambda: runner.start(arguments.tensors, arguments.spec), used)
-            seconds.append(synchronized_time(builder.device) - started)
+            started = synchronized_time(device)
+            run_sample(program, prepared.graphs.replay if prepared.graphs else program.forward, sample)
+            seconds.append(synchronized_time(device) - started)
             before.restore()
     finally:
         before.restore()
     return statistics.median(seconds[1:]) * 1e3
-
-
-def _call(program: Program, start: Callable[[], ForwardResult | None], used: tuple[bool, ...]) -> None:
-    program.before_call()
-    flight = start()
-    assert flight is not None
-    flags = zip(flight.take_outputs(), used, flight.differentiable, strict=True)
-    gradients = [torch.ones_like(output) if wanted and possible else None for output, wanted, possible in flags]
-    if any(gradient is not None for gradient in gradients):
-        flight.backward(gradients)

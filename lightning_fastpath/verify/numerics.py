@@ -16,12 +16,14 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from lightning_fastpath.core.reasons import Code, Reason
+
 Weight = TypeVar("Weight", bound=Tensor)
 
 _SAMPLE = 1 << 14
 _NUDGED_BYTES = 64 << 20
 _NOISE_FACTOR = 4.0
-_JUMP_FACTOR = 2.0  # other jumps between the same two runs can cancel a part of the one that is looked for
+_DISCONTINUITY_FACTOR = 2.0  # other jumps between the same two runs can cancel a part of the one that is looked for
 _FEW_ELEMENTS = 32
 # Wide types are limited by the order of long sums, not by their last bit.
 _MIN_STEP = {torch.float32: 1e-5, torch.float64: 1e-12}
@@ -93,10 +95,10 @@ def disagreement(
     opposed: Sequence[tuple[Sketches, Sketches]],
     step: float,
     floor: float = 0.0,
-) -> str | None:
+) -> Reason | None:
     """The worst way in which ``actual`` is further from ``reference`` than the other runs of eager explain, or None."""
     if actual.keys() != reference.keys():
-        return "it returns other tensors than eager"
+        return Code.OTHER_TENSORS()
     pairs = {name: (expected, rerun[name]) for name, expected in reference.items() if expected is not None}
     noises = {name: _distance(again or expected, expected) for name, (expected, again) in pairs.items()}
     sizes = {name: _rms(expected.sample) for name, (expected, _) in pairs.items()}
@@ -110,21 +112,21 @@ def disagreement(
         expected = reference[name]
         if got is None or expected is None:
             if got is not expected:
-                return f"{name} is {'missing' if got is None else 'present, but not in eager'}"
+                return Code.MISSING_TENSOR(name) if got is None else Code.EXTRA_TENSOR(name)
             continue
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
-            return f"{name} is {got.dtype} {list(got.shape)}, but {expected.dtype} {list(expected.shape)} in eager"
+            return Code.FORM_DIFFERS(name, *(f"{each.dtype} {list(each.shape)}" for each in (got, expected)))
         noise = max(noises[name], level * sizes[name], typical_noise if got.shape.numel() < _FEW_ELEMENTS else 0.0)
         allowed = _NOISE_FACTOR * noise + (step * sizes[name] + floor if expected.dtype.is_floating_point else 0.0)
         for first, second in opposed:
-            allowed = max(allowed, _JUMP_FACTOR * _distance_along(got, expected, first.get(name), second.get(name)))
+            allowed = max(
+                allowed, _DISCONTINUITY_FACTOR * _distance_along(got, expected, first.get(name), second.get(name))
+            )
         distance = _distance(got, expected)
         if distance > allowed * worst_excess:
             worst_excess = distance / allowed if allowed else math.inf
             scale = sizes[name] or 1.0
-            worst = (
-                f"{name} differs from eager's by {distance / scale:.1e}, where rounding explains {allowed / scale:.1e}"
-            )
+            worst = Code.VALUES_DIFFER(name, distance / scale, allowed / scale)
     return worst
 
 
@@ -152,7 +154,7 @@ def _distance(got: Sketch, expected: Sketch) -> float:
 
 
 def _distance_along(got: Sketch, expected: Sketch, first: Sketch | None, second: Sketch | None) -> float:
-    """How far apart two runs are in the direction in which ``got`` is off. So a jump excuses no other fault."""
+    """How far apart two runs are in the direction in which ``got`` is off. So they excuse no other fault."""
     if first is None or second is None or not first.shape == second.shape == expected.shape:
         return 0.0
     finite = expected.sample.isfinite()

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_fastpath import FastPath, accelerate
 from lightning_fastpath.api import report
-from lightning_fastpath.integrations.lightning import run_record
+from lightning_fastpath.metrics import summary
 from tests.training import Block, ConvNet, Target, Task, fit
 
 
@@ -64,7 +64,7 @@ def test_a_block_in_fp32():
 
 
 def test_too_many_threads(monkeypatch):
-    monkeypatch.setattr(run_record, "usable_cores", lambda: 1)
+    monkeypatch.setattr(summary, "usable_cores", lambda: 1)
     torch.set_num_threads(3)
     try:
         assert "OMP_NUM_THREADS=1" in causes(Task)["too many threads"]

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lightning_fastpath.core.allocation import lasting
-from lightning_fastpath.cudagraphs import capture, gradients, graphs
+from lightning_fastpath.cudagraphs import capture, gradients
+from lightning_fastpath.runtime import policy
 from tests import simulated_graphs
 from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare, prepare_target
 
@@ -42,7 +43,7 @@ def test_dropout_and_running_statistics_follow_eager(target, options):
     compare(lambda: Task(noisy_net()), target, options, 2e-4).assert_fast(target)
 
 
-@pytest.mark.parametrize("calls", [2, graphs.MAX_IN_FLIGHT + 2])
+@pytest.mark.parametrize("calls", [2, policy.MAX_PENDING_CALLS + 2])
 def test_a_region_can_be_called_again_before_its_backward_pass(target, calls):
     class ManyViews(Task):
         def loss(self, x, y):
@@ -50,7 +51,7 @@ def test_a_region_can_be_called_again_before_its_backward_pass(target, calls):
 
     fast = compare(ManyViews, target)
     fast.assert_fast(target)
-    assert fast.region()["fast_calls"] >= 6 * min(calls, graphs.MAX_IN_FLIGHT)
+    assert fast.region()["fast_calls"] >= 6 * min(calls, policy.MAX_PENDING_CALLS)
 
 
 def test_a_region_can_be_fed_its_own_output(target):

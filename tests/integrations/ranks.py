@@ -261,7 +261,7 @@ def flattened_weights(ranks):
 
 def ranks_judge_the_race_differently(ranks):
     """On rank 0 a fast call takes time off the clock. On the other it gains nothing."""
-    now, cross, logger = [0.0], CacheEntry._cross, Scalars()
+    now, run, logger = [0.0], CacheEntry._run, Scalars()
 
     class Ticking(Task):
         def on_after_backward(self):
@@ -269,11 +269,11 @@ def ranks_judge_the_race_differently(ranks):
 
     def faster(self, *args):
         now[0] -= 0.01 * (ranks.rank == 0)
-        return cross(self, *args)
+        return run(self, *args)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(StepClock, "_mark", lambda self: now[0])
-        patch.setattr(CacheEntry, "_cross", faster)
+        patch.setattr(CacheEntry, "_run", faster)
         patch.setitem(backends.BACKENDS, "inductor", lambda options: lambda graph, inputs: graph.forward)
         engine = {"static_graph": True} if ranks.engine == "ddp" else None
         options = {"backend": "auto", "channels_last": "auto", "optimizer": False}

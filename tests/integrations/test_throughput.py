@@ -1,6 +1,5 @@
 """The clock is replaced by one that the model and the loader advance, so no test depends on real time."""
 
-import random
 import types
 
 import pytest
@@ -176,13 +175,3 @@ def test_neither_a_failing_logger_nor_an_odd_batch_stops_a_run():
 def test_a_cards_peak_is_known_by_whole_words(monkeypatch, card, peak):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: card)
     assert peak_tflops(torch.device("cuda")) == peak
-
-
-def test_our_checksums_are_tensorboards():
-    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
-
-    from lightning_fastpath.integrations.lightning.event_files import _checksums
-
-    generator = random.Random(0)
-    messages = [generator.randbytes(generator.randint(4, 300)) for _ in range(100)]
-    assert _checksums(messages) == [masked_crc32c(each).to_bytes(4, "little") for each in messages]

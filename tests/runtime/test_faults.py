@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.compile import builder, program
-from lightning_fastpath.cudagraphs import capture, graphs
+from lightning_fastpath.cudagraphs import capture, entry
 from lightning_fastpath.errors import FallbackError
 from tests.training import CPU, ROOT, ConvNet, Target, Task, compare, fit
 
@@ -69,18 +69,18 @@ def test_a_backend_that_draws_other_masks_is_dropped():
 
 
 def test_a_graph_that_replays_wrongly_costs_only_the_graph(target, monkeypatch):
-    monkeypatch.setattr(graphs, "copy_in_order", lambda *args: program.copy_in_order(*args) * 1.3)
+    monkeypatch.setattr(entry, "copy_in_order", lambda *args: program.copy_in_order(*args) * 1.3)
     fast = compare(Task, target, {"backend": "aot_eager"}, warns=int(target.graphs))
     fast.assert_fast(CPU)
     assert fast.region()["backend"] == "aot_eager"
     assert not target.graphs or "output 0 differs" in fast.warnings[0]
 
 
-def test_a_region_that_no_recipe_gets_right_is_left_untouched(target, monkeypatch):
+def test_a_region_that_no_config_gets_right_is_left_untouched(target, monkeypatch):
     build = builder.ProgramBuilder.build
 
-    def sabotaged(self, subject, config):
-        built = build(self, subject, config)
+    def sabotaged(self, spec, config):
+        built = build(self, spec, config)
         built.program.before_call = lambda: 1 / 0
         return built
 

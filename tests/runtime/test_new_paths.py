@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_fastpath.compile.builder import CallSpec
+from lightning_fastpath.compile.spec import CallSpec
 from lightning_fastpath.cudagraphs import capture
 from lightning_fastpath.partition import blocks
-from lightning_fastpath.runtime import entry, recurring, region
+from lightning_fastpath.runtime import entry, policy
 from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare
 
 GROWING = range(4, 20)  # the region goes over to one variant for any size at the sixth batch
@@ -70,11 +70,11 @@ def test_code_that_is_compiled_late_goes_live_only_after_a_trial(device, fault, 
 
 
 def test_a_path_that_comes_after_the_last_trial_runs_uncompiled_and_says_so(monkeypatch, compiled_either_way):
-    monkeypatch.setattr(entry, "_MAX_TRIALS", 3)
+    monkeypatch.setattr(policy, "MAX_PREPARATIONS", 3)
     options = {"backend": wrong_where(lambda graph, output: "tanh" in graph.code)}
     fast = compare(lambda: Task(Late(lambda _, y: y.tanh())), options=options, data=batches([*GROWING, 7]))
     fast.assert_fast()
-    assert "no trial has covered" in fast.skipped("some calls")
+    assert "has not been verified" in fast.skipped("some calls")
 
 
 def test_a_run_that_ends_before_the_trial_of_late_code_says_so(by_blocks):
@@ -82,12 +82,12 @@ def test_a_run_that_ends_before_the_trial_of_late_code_says_so(by_blocks):
         return Task(Late(lambda net, output: output.tanh()))
 
     fast = compare(make, options={"backend": "aot_eager"}, data=batches(range(4, 16)))
-    assert "no trial has covered" in fast.region()["reason"] and fast.region()["fast_calls"] > 0
+    assert "has not been verified" in fast.region()["reason"] and fast.region()["fast_calls"] > 0
 
 
 def test_a_path_that_never_comes_twice_in_a_row_is_tried_once(device, monkeypatch):
-    tried, run_trial = [], entry.run_trial
-    monkeypatch.setattr(entry, "run_trial", lambda *args: tried.append(len(args[2].tensors[0])) or run_trial(*args))
+    tried, prepare = [], entry.prepare
+    monkeypatch.setattr(entry, "prepare", lambda *args: tried.append(len(args[2].inputs.tensors[0])) or prepare(*args))
     data = batches([*range(2, 12), *[size for long in range(16, 21) for size in (long, 7, 8, 9)]])
     fast = compare(lambda: Task(Late(lambda _, y: y.tanh())), Target(device), {"backend": "aot_eager"}, data=data)
     assert tried[3:] == [16] and fast.region()["fast_calls"] == 25
@@ -209,7 +209,7 @@ def test_more_sequence_lengths_than_are_remembered_cost_a_bounded_number_of_comp
 ):
     if not target.graphs:
         pytest.skip("the targets with graphs cover the same code")
-    monkeypatch.setattr(recurring, "MAX_SIZES", 40)
+    monkeypatch.setattr(policy, "MAX_SHAPES", 40)
     compiles, captures, recording = [], [], capture.recording
     monkeypatch.setattr(capture, "recording", lambda *args: captures.append(1) or recording(*args))
     aot_eager = torch._dynamo.lookup_backend("aot_eager")
@@ -260,7 +260,7 @@ def test_a_float_that_keeps_differing_does_not_use_up_the_compiles(differs, monk
 
 
 def test_a_region_that_meets_ever_new_kinds_of_call_stops_watching_them(monkeypatch):
-    monkeypatch.setattr(region, "MAX_ANALYZED_CALLS", 3)
+    monkeypatch.setattr(policy, "MAX_ANALYZED_CALLS", 3)
 
     class Listed(ConvNet):
         def forward(self, x, notes):

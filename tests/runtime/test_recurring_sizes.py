@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from lightning_fastpath.api import accelerate, report
 from lightning_fastpath.cudagraphs import capture, graphs
 from lightning_fastpath.partition import blocks
-from lightning_fastpath.runtime import recurring
+from lightning_fastpath.runtime import policy
 from tests.training import Task, compare, prepare_target
 
 LENGTHS = random.Random(0).sample(range(4, 40), 8)
@@ -28,10 +28,8 @@ def target(request, monkeypatch):
 
 @pytest.fixture
 def captures(target, monkeypatch):
-    made, record = [], graphs.CUDAGraphEntry._record
-    monkeypatch.setattr(
-        graphs.CUDAGraphEntry, "_record", lambda *args: made.append(args[2][0].shape[1]) or record(*args)
-    )
+    made, record = [], graphs.CUDAGraphs._record
+    monkeypatch.setattr(graphs.CUDAGraphs, "_record", lambda *args: made.append(args[2][0].shape[1]) or record(*args))
     return made
 
 
@@ -203,7 +201,7 @@ def test_a_full_device_gets_no_graphs_and_is_told_why(target, monkeypatch):
 
 
 def test_more_sizes_than_are_kept_cost_a_bounded_number_of_captures(target, captures, monkeypatch):
-    monkeypatch.setattr(recurring, "MAX_SIZES", 8)
+    monkeypatch.setattr(policy, "MAX_SHAPES", 8)
     lengths = [length + shift for shift in (0, 40, 80) for length in LENGTHS * 4]
     compare(Predict, target, OPTIONS, 1e-4, data=sequences(lengths)).assert_fast(target)
     assert len(captures) <= 3 + 8 + 1

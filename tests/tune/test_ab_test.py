@@ -1,4 +1,4 @@
-"""The race against eager, on a clock that each region advances by a known amount."""
+"""The A/B test against eager, on a clock that each region advances by a known amount."""
 
 import json
 import random
@@ -12,12 +12,12 @@ from torch.nn import functional as F
 
 from lightning_fastpath import FastPath, backends
 from lightning_fastpath.cudagraphs import graphs
-from lightning_fastpath.integrations.lightning.ab_test import ABTest
 from lightning_fastpath.metrics import timing
 from lightning_fastpath.runs import Run
 from lightning_fastpath.runtime import entry, region
 from lightning_fastpath.runtime.entry import CacheEntry
 from lightning_fastpath.tune import ab_schedule
+from lightning_fastpath.tune.ab_test import ABTest
 from tests.training import ConvNet, Scalars, Target, Task, assert_same_weights, batches, compare, fit
 
 LONG = (4,) * 170
@@ -26,13 +26,13 @@ LONG = (4,) * 170
 @pytest.fixture
 def costs(clock, monkeypatch):
     """An eager step takes 100 ms. A fast call of a region adds the milliseconds listed for its path."""
-    added, cross = {}, CacheEntry._cross
+    added, run = {}, CacheEntry._run
 
     def costly(self, *args):
-        clock.now += added.get(self.subject.path, 0) / 1e3
-        return cross(self, *args)
+        clock.now += added.get(self.spec.path, 0) / 1e3
+        return run(self, *args)
 
-    monkeypatch.setattr(CacheEntry, "_cross", costly)
+    monkeypatch.setattr(CacheEntry, "_run", costly)
     monkeypatch.setattr(Task, "on_after_backward", lambda self: setattr(clock, "now", clock.now + 0.1))
     monkeypatch.setattr(timing.StepClock, "_mark", lambda self: clock.now)  # on a GPU too
     monkeypatch.setitem(backends.BACKENDS, "inductor", lambda options: lambda graph, inputs: graph.forward)
@@ -84,14 +84,14 @@ def test_only_the_region_that_loses_is_dropped(costs, gain):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_preparing_new_sizes_during_the_race_is_not_held_against_it(costs, clock, target, monkeypatch, ranks):
+def test_preparing_new_sizes_during_the_ab_test_is_not_held_against_it(costs, clock, target, monkeypatch, ranks):
     def slowed(owner, name):
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: (setattr(clock, "now", clock.now + 1), function(*args))[1])
 
     slowed(region, "analyze_call")
-    slowed(entry, "run_trial")
-    slowed(graphs.CUDAGraphEntry, "__init__")
+    slowed(entry, "prepare")
+    slowed(graphs.CUDAGraphs, "capture")
     start = ABTest.__init__
     monkeypatch.setattr(ABTest, "__init__", lambda self, run, _, collect: start(self, run, ranks, collect))
     costs["net"] = -50
@@ -229,7 +229,7 @@ def test_ranks_take_the_same_turns_whatever_each_measures():
 
 
 @pytest.mark.gpu
-@pytest.mark.races
+@pytest.mark.ab_test
 def test_eagers_turn_needs_no_memory_beside_the_graphs():
     def peak(fastpath):
         torch.cuda.empty_cache()

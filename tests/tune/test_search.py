@@ -33,15 +33,15 @@ class Noisy(Block):
 @pytest.fixture
 def times(monkeypatch):
     """Milliseconds for eager, no compiler and a compiler. Channels-last and a second thread each halve them."""
-    given, measure = {"eager": 100, "plain": 50, "compiled": 70, "calls": 0}, stopwatch.outcome_ms
+    given, measure = {"eager": 100, "plain": 50, "compiled": 70, "calls": 0}, stopwatch.prepared_ms
 
-    def outcome_ms(builder, subject, arguments, used, outcome):
-        assert measure(builder, subject, arguments, used, outcome) > 0
+    def prepared_ms(spec, sample, prepared):
+        assert measure(spec, sample, prepared) > 0
         given["calls"] += 1
-        kind = "compiled" if outcome.compiled else "plain" if outcome.dtypes else "eager"
-        return given[kind] / (1 + outcome.program.counts["channels_last"] // 3) / torch.get_num_threads()
+        kind = "compiled" if prepared.is_compiled else "plain" if prepared.dtypes else "eager"
+        return given[kind] / (1 + prepared.program.counts["channels_last"] // 3) / torch.get_num_threads()
 
-    monkeypatch.setattr(stopwatch, "outcome_ms", outcome_ms)
+    monkeypatch.setattr(stopwatch, "prepared_ms", prepared_ms)
     monkeypatch.setattr(stopwatch, "_MAX_CALLS", 3)
     monkeypatch.setattr(search, "usable_cores", lambda: 1)
     monkeypatch.setattr(search, "find_spec", lambda name: None)  # no Thunder
@@ -54,7 +54,7 @@ def tuned(**options):
     return fit(Task, FastPath(tune=True, **options))
 
 
-@pytest.mark.races
+@pytest.mark.ab_test
 def test_the_search_leaves_training_as_it_was_and_its_plan_replays_without_one(times, target, capsys):
     def model():
         return Task(ConvNet(Noisy))

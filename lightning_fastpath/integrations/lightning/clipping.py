@@ -65,12 +65,12 @@ class FusedClipping:
             (found_inf,) = verdicts.values()
         by_value = gradient_clip_algorithm == "value"
         limits = (limit if clips and not by_value else None, limit if clips and by_value else None)
-        fused.adjustment = Adjustment(scale, found_inf, *limits, write_back=self._may_read_gradients_later())
+        fused.adjust_next_update(Adjustment(scale, found_inf, *limits, write_back=self._may_read_gradients_later()))
 
     def _instead_of_stepping(self, optimizer: Any, **kwargs: Any) -> Any:
         """The kernel skips a bad step by itself, so the host need not wait to learn of one."""
         fused = self._fused_for(optimizer)
-        return optimizer.step(**kwargs) if fused and fused.adjustment else self._step.__wrapped__(optimizer, **kwargs)
+        return optimizer.step(**kwargs) if fused and fused.will_adjust else self._step.__wrapped__(optimizer, **kwargs)
 
     def _is_unobserved(self, optimizer: Any) -> bool:
         """Whether nothing of the user's runs between here and the update, or counts on a skipped one."""

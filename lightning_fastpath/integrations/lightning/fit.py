@@ -1,47 +1,65 @@
-"""Ties together, for one ``fit``, what is applied, the clock, and the race against eager."""
+"""Drives a session from a Trainer, for the length of one ``fit``."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_fastpath.config import Options
-from lightning_fastpath.integrations.lightning.ab_test import ABTest
+from lightning_fastpath.core.patching import Interceptor, swapped
+from lightning_fastpath.integrations.lightning import internals
+from lightning_fastpath.integrations.lightning.clipping import FusedClipping
 from lightning_fastpath.integrations.lightning.loggers import folder_of
 from lightning_fastpath.integrations.lightning.meter import StepMeter
-from lightning_fastpath.integrations.lightning.run import Run
-from lightning_fastpath.integrations.lightning.run_record import with_summary
-from lightning_fastpath.report import Report
-from lightning_fastpath.tune import create_policy
+from lightning_fastpath.session import Loop, Phase, Session
 
 
-class Fit:
-    def __init__(self, trainer: Any, options: Options, meter: StepMeter) -> None:
-        self._trainer, self.meter = trainer, meter
-        module, device = trainer.lightning_module, trainer.strategy.root_device
-        saves = trainer.is_global_zero and options.tune_seconds is not None
-        folder = (folder_of(trainer) or Path(trainer.default_root_dir)) if saves else None
-        tuning = create_policy(module, options, device, folder, sets_threads=True)
-        try:
-            self.run = Run(trainer, options, tuning)
-        except BaseException:
-            tuning.close()
-            raise
-        self.ab_test = ABTest(self.run, trainer.world_size, partial(meter._collect, trainer, wait=True))
+class Fit(NamedTuple):
+    session: Session
+    meter: StepMeter
+    cleanup: ExitStack  # closing it leaves the Trainer as it was
+
+
+def attach(trainer: Any, options: Options, meter: StepMeter) -> Fit:
+    module, strategy = trainer.lightning_module, trainer.strategy
+    saves_plan = trainer.is_global_zero and options.tune_seconds is not None
+    with ExitStack() as cleanup:
         meter.on_train_start(trainer, module)
-        assert meter._clock is not None
-        meter._listener, self._clock = self.ab_test.on_time, meter._clock
+        cleanup.callback(meter.teardown, trainer, module, "fit")
+        loop = Loop(
+            clock=meter.clock,
+            ranks=trainer.world_size,
+            local_ranks=trainer.num_devices,
+            plan_folder=(folder_of(trainer) or Path(trainer.default_root_dir)) if saves_plan else None,
+            obstacle=internals.unsupported_engine(trainer),
+        )
+        session = Session(module, options, strategy.root_device, loop)
+        cleanup.callback(session.close)
+        adopt_optimizers(trainer, session)
+        if not loop.obstacle:
+            # Around the strategy's methods rather than between hooks, so that other callbacks see the plain model.
+            interceptors = (
+                _inside(session.step, strategy, "training_step"),
+                _inside(partial(session.step, Phase.VALIDATE), strategy, "validation_step"),
+                _inside(session.backward, strategy, "backward"),
+                *FusedClipping(trainer, session.fused).interceptors,
+            )
+            cleanup.enter_context(swapped([interceptor.placed() for interceptor in interceptors]))
+        return Fit(session, meter, cleanup.pop_all())
 
-    def batch_ended(self) -> None:
-        if self._clock.ended_steps > self.ab_test.steps:
-            self.ab_test.step_ended(is_timed=not self._clock.is_behind)
 
-    def report(self) -> Report:
-        return with_summary(self.run.report(), self._trainer, self.ab_test, self._clock.paused_seconds)
+def adopt_optimizers(trainer: Any, session: Session) -> None:
+    """Also those that a callback has put in since training began."""
+    for optimizer in trainer.optimizers:
+        session.adopt(optimizer)
 
-    def stop_timing(self) -> None:
-        self.meter._collect(self._trainer)
-        self.meter.teardown(self._trainer, self._trainer.lightning_module, "fit")
 
-    def close(self) -> None:
-        self.meter.teardown(self._trainer, self._trainer.lightning_module, "fit")
-        self.run.close()
+def _inside(context: Callable[[], AbstractContextManager[None]], owner: Any, name: str) -> Interceptor:
+    method = getattr(owner, name)
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return method(*args, **kwargs)
+
+    return Interceptor(owner, name, handler)

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_fastpath._compat.fsdp import has_flat_parameters
 from lightning_fastpath.core.patching import Interceptor, swapped
+from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.integrations.lightning.discovery import ensure_entry_point
 from lightning_fastpath.integrations.lightning.namespaces import NAMESPACES
@@ -94,22 +95,21 @@ def _add_callback(connector: Any, callback: Any) -> None:
     connector._reorder_callbacks = reorder
 
 
-def unsupported_engine(trainer: Any) -> str | None:
+def unsupported_engine(trainer: Any) -> Reason | None:
     """Why the model's parameters cannot be handled, if they cannot."""
     strategy = trainer.strategy
     if getattr(trainer.lightning_module, "_compiler_ctx", None):
-        return "the user has compiled the whole LightningModule"
+        return Code.MODULE_COMPILED()
     config = getattr(trainer.lightning_module, "cfg", None)
     if isinstance(config, Mapping) and isinstance(step := config.get("capture_cudagraph_iters"), int) and step >= 0:
-        return "NeMo captures the whole step itself. Set model.capture_cudagraph_iters=-1 to leave that to FastPath"
+        return Code.NEMO_CAPTURES()
     for kinds in (namespace.strategies for namespace in NAMESPACES):
         if isinstance(strategy, kinds.FSDPStrategy):
-            flattened = has_flat_parameters(strategy.model)
-            return "FSDP has replaced the parameters, because use_orig_params is False" if flattened else None
+            return Code.FLAT_PARAMETERS() if has_flat_parameters(strategy.model) else None
         known = isinstance(strategy, kinds.SingleDeviceStrategy | kinds.DDPStrategy | kinds.ModelParallelStrategy)
         if known and not isinstance(strategy, kinds.DeepSpeedStrategy):
             return None
-    return f"{type(strategy).__name__} is not one of the supported engines: one device, DDP, FSDP and FSDP2"
+    return Code.UNSUPPORTED_STRATEGY(type(strategy).__name__)
 
 
 def has_stock_precision(trainer: Any) -> bool:
@@ -125,6 +125,10 @@ def clipping_interceptor(precision_plugin: Any, handler: Callable[..., None]) ->
 def logging_step(trainer: Any) -> int:
     """The step under which Lightning logs this batch. ``global_step`` is ahead, and doubles with two optimizers."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def renames_metrics(logger: Any) -> bool:
+    return bool(logger._prefix)
 
 
 def step_is_complete(trainer: Any) -> bool:

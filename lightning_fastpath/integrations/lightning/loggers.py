@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from lightning_fastpath.integrations.lightning.internals import renames_metrics
 from lightning_fastpath.integrations.lightning.namespaces import NAMESPACES
 
 Rows = Sequence[tuple[int, dict[str, float]]]  # steps with their scalars
@@ -32,22 +33,13 @@ def log_text(logger: Any, tag: str, text: str, step: int) -> None:
 
 
 def log_scalars(logger: Any, rows: Rows) -> None:
-    if path := _event_file(logger):
-        from lightning_fastpath.integrations.lightning import event_files  # it needs TensorBoard
+    is_stock = any(type(logger) is namespace.loggers.TensorBoardLogger for namespace in NAMESPACES)
+    if is_stock and not renames_metrics(logger) and type(logger.experiment).__module__.startswith("torch."):
+        from tensorboard.compat.proto.summary_pb2 import Summary
 
-        event_files.append(path, rows)
-        return
-    for step, scalars in rows:
-        logger.log_metrics(scalars, step=step)
-
-
-def _event_file(logger: Any) -> str | None:
-    """Only where TensorBoard itself appends by opening the file anew, as it does for each scalar."""
-    if not any(type(logger) is namespace.loggers.TensorBoardLogger for namespace in NAMESPACES):
-        return None
-    try:
-        writer = logger.experiment._get_file_writer().event_writer
-        appends = type(writer._general_file_writer.fs).__name__ == "LocalFileSystem"
-        return writer._file_name if appends and not logger._prefix else None
-    except AttributeError:
-        return None
+        for step, scalars in rows:  # one event for each step. `log_metrics` writes one for each scalar, at 4x the cost
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+            logger.experiment.file_writer.add_summary(Summary(value=values), step)
+    else:
+        for step, scalars in rows:
+            logger.log_metrics(scalars, step=step)

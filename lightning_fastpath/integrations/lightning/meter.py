@@ -1,10 +1,10 @@
 """Times every optimizer step of a ``fit``."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
+from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.integrations.lightning.namespaces import Callback
 from lightning_fastpath.metrics.batches import Load, load_of
@@ -14,31 +14,32 @@ _SECONDS_BETWEEN_READINGS = 1.0  # reading and logging many steps at once costs 
 
 
 class StepMeter(Callback):
+    clock: StepClock | None = None  # during a fit
+
     def __init__(self) -> None:
-        self._clock: StepClock | None = None
-        self._listener: Callable[[StepTime], None] | None = None
         self._cleanup = ExitStack()
         self._updates, self._next_reading = 0, 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_clock": None, "_listener": None, "_cleanup": ExitStack()}
+        return {**vars(self), "clock": None, "_cleanup": ExitStack()}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._stop()
-        self._clock, self._updates = StepClock(trainer.strategy.root_device), trainer.global_step
-        self._cleanup.enter_context(internals.calling_before_fetch(trainer, self._clock.fetch_begins))
+        self.clock, self._updates = StepClock(trainer.strategy.root_device), trainer.global_step
+        self.clock.subscribe(self._postpone_reading)
+        self._cleanup.enter_context(internals.calling_before_fetch(trainer, self.clock.fetch_begins))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._clock:
-            self._clock.batch_begins()
+        if self.clock:
+            self.clock.batch_begins()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._clock and batch is not None:
-            self._clock.batch_ends(load := load_of(batch), self._flops_of(load))
+        if self.clock and batch is not None:
+            self.clock.batch_ends(load := load_of(batch), self._flops_of(load))
             if self._has_stepped(trainer, pl_module):
-                self._clock.step_ends(internals.logging_step(trainer))
+                self.clock.step_ends(internals.logging_step(trainer))
             if time.monotonic() >= self._next_reading:
-                self._collect(trainer)
+                self._collect()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._pause("validation")
@@ -51,15 +52,19 @@ class StepMeter(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._pause("end")
-        self._collect(trainer, wait=True)
+        self._collect(wait=True)
         self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        with suppress(RuntimeError):  # the device may be what has failed
-            self._collect(trainer)
+        with swallowing(RuntimeError, "the last steps cannot be timed"):  # the device may be what has failed
+            self._collect()
         self._stop()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._stop()
+
+    def stop_early(self) -> None:
+        self._collect()
         self._stop()
 
     def _has_stepped(self, trainer: Any, pl_module: Any) -> bool:
@@ -72,20 +77,17 @@ class StepMeter(Callback):
     def _flops_of(self, load: Load) -> float | None:
         return None
 
-    def _on_steps(self, trainer: Any, steps: list[StepTime]) -> None:
-        if self._listener:
-            for step in steps:
-                self._listener(step)
+    def _collect(self, wait: bool = False) -> None:
+        if self.clock:
+            self.clock.collect(wait)
 
-    def _collect(self, trainer: Any, wait: bool = False) -> None:
-        if steps := list(self._clock.finished(wait)) if self._clock else []:
-            self._next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
-            self._on_steps(trainer, steps)
+    def _postpone_reading(self, _: list[StepTime]) -> None:
+        self._next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
 
     def _pause(self, cause: str) -> None:
-        if self._clock:
-            self._clock.pause(cause)
+        if self.clock:
+            self.clock.pause(cause)
 
     def _stop(self) -> None:
         self._cleanup.close()
-        self._clock = self._listener = None
+        self.clock = None

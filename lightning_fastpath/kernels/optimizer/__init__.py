@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fastpath.errors import summarize
+from lightning_fastpath.core.reasons import Code, Reason
 
 BLOCK = 2048
 _WARPS = 8
@@ -112,7 +112,7 @@ def clip_factor(groups: Sequence[Group], adjustment: Adjustment) -> Tensor | Non
 
 
 @cache
-def fault_on(device: torch.device) -> str | None:
+def fault_on(device: torch.device) -> Reason | None:
     """Why the kernel does not work there, as where Triton finds no C compiler. A real update cannot be taken back."""
     weight, gradient, first, second = (torch.full((8,), 1.0, dtype=torch.float32, device=device) for _ in range(4))
     options = {"lr": 0.5, "weight_decay": 0, "betas": (0, 0), "eps": 0, "maximize": False, "decoupled_weight_decay": 1}
@@ -121,6 +121,6 @@ def fault_on(device: torch.device) -> str | None:
         group.take([gradient])
         with torch.cuda.device_of(weight):
             group._update(options, Adjustment(), None)
-        return None if (weight - 0.5).abs().max() < 1e-6 else "it gave a wrong update"
+        return None if (weight - 0.5).abs().max() < 1e-6 else Code.WRONG_UPDATE()
     except Exception as error:
-        return summarize(error)
+        return Code.ERROR.caught(error)

@@ -19,8 +19,9 @@ from lightning_fastpath.rewrites.group_norm.deferred import DeferringGroupNorm
 from lightning_fastpath.rewrites.group_norm.graph import fuse_group_norms
 from lightning_fastpath.rewrites.group_norm.kernel_choice import APEX, TRITON
 from lightning_fastpath.rewrites.group_norm.own_activation import ActivatingGroupNorm, has_own_activation
-from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
+from lightning_fastpath.rewrites.protocol import Declined, Edit, Option, Rewrite, Site
 
+_OPTION = Option("group_norm", ("auto", "triton", "apex", False))
 _PASSES = {kernel: partial(fuse_group_norms, kernel) for kernel in (TRITON, APEX)}
 _MIXINS = {
     (kernel, base): type(base.__name__, (base,), {"_kernel": kernel})
@@ -31,25 +32,30 @@ _MIXINS = {
 
 class FusedGroupNorm(Rewrite):
     name = "group_norm"
+    options = (_OPTION,)
+
+    def alternatives(self, module: nn.Module, device_type: str) -> list[tuple[Option, str | bool]]:
+        has_norm = any(cls.__name__ == "GroupNorm" for member in module.modules() for cls in type(member).__mro__)
+        return [(_OPTION, "apex"), (_OPTION, False)] if has_norm and device_type == "cuda" else []
 
     def check(self, options: RegionOptions, device_type: str | None) -> None:
-        if options.group_norm == "apex":
+        if options[_OPTION] == "apex":
             require_apex("group_norm", device_type)
-        if options.group_norm == "triton" and device_type and (reason := kernels.why_unavailable(device_type)):
+        if options[_OPTION] == "triton" and device_type and (reason := kernels.why_unavailable(device_type)):
             raise ConfigError(f'`group_norm="triton"` {reason}. Use `group_norm="auto"`.')
 
     def prepare(self, site: Site) -> Edit | Declined | None:
-        if site.options.group_norm is False:
+        if site.options[_OPTION] is False:
             return None
         norms: list[Any] = [each for each in site.modules if isinstance(each, nn.GroupNorm) or has_own_activation(each)]
         device_type = site.global_state.device_type
-        if site.options.group_norm == "auto":
+        if site.options[_OPTION] == "auto":
             reason = kernels.why_unavailable(device_type) if device_type == "cuda" else "needs a CUDA device"
             if reason:
                 return Declined(f"the kernel {reason}") if norms else None
         if norms and all(norm.affine and norm.weight.dtype not in kernels.DTYPES for norm in norms):
             return Declined("the kernel computes in fp32, and these weights are wider")
-        kernel = APEX if site.options.group_norm == "apex" else TRITON
+        kernel = APEX if site.options[_OPTION] == "apex" else TRITON
         mixins, refused = [], set()
         for norm in norms:
             if not kernel.takes(norm.num_groups, norm.num_channels, norm.affine):

@@ -1,0 +1,81 @@
+"""What a program is built from: one kind of call, a sample of it, and a choice of compiler and rewrites."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from lightning_fastpath._compat.tensors import storage_id
+from lightning_fastpath.analysis.call import CallAnalysis, CallInputs
+from lightning_fastpath.config import RegionOptions
+from lightning_fastpath.core import members
+from lightning_fastpath.core.calls import Call
+from lightning_fastpath.core.global_state import GlobalState
+from lightning_fastpath.core.method import Method
+from lightning_fastpath.core.pytree import plain_buffers
+from lightning_fastpath.partition.blocks import find_blocks, is_best_fullgraph
+
+
+@dataclass(frozen=True)
+class CallSpec:
+    """One kind of call of one region."""
+
+    method: Method
+    module_path: str
+    options: RegionOptions
+    global_state: GlobalState
+    analysis: CallAnalysis
+    dynamic: bool  # it stands for calls of any shape, and with any values in the module's attributes
+
+    @property
+    def path(self) -> str:
+        return Call(self.module_path, self.method.name).path
+
+    @property
+    def may_branch(self) -> bool:
+        """Whether a call can take another path than the analysed one took."""
+        return self.dynamic or self.analysis.effects.reads_values
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [] if self.method.unsharded else list(members.parameters(self.method.module))
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """Those that ran."""
+        root = self.method.module
+        return [member for member in root.modules() if member is root or id(member) in self.analysis.called]
+
+    @property
+    def prefers_fullgraph(self) -> bool:
+        """Whether to try it first as one graph of compiled code."""
+        if not self.dynamic or self.method.unsharded or not self.method.is_unpatched:
+            return False
+        called = self.analysis.called
+        return not find_blocks(self.method.module, called) or is_best_fullgraph(self.modules, called)
+
+    @cached_property
+    def state(self) -> list[Tensor]:
+        """The tensors that a call may update, each once."""
+        buffers = plain_buffers(self.method.module) if self.may_branch else ()
+        tensors = (*self.analysis.state, *(each.data for each in buffers))
+        return list({(storage_id(t), t.storage_offset(), t.shape, t.stride(), t.dtype): t for t in tensors}.values())
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A real call that may be repeated."""
+
+    inputs: CallInputs
+    used_outputs: tuple[bool, ...]  # those that get a gradient
+
+
+@dataclass(frozen=True)
+class CompileConfig:
+    compiler: bool = False
+    cuda_graph: bool = False  # it will be captured
+    without: frozenset[str] = frozenset()  # rewrites
+    fullgraph: bool = False  # compiled as one graph, even if it has blocks
+
+
+FULLGRAPH = CompileConfig(compiler=True, fullgraph=True)

@@ -1,0 +1,56 @@
+"""Tracing and compiling, each by a pass over the sample that leaves no trace in the model or the random state."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from lightning_fastpath.compile.builder import ProgramBuilder
+from lightning_fastpath.compile.program import ForwardResult, Program
+from lightning_fastpath.compile.spec import CallSpec, CompileConfig, Sample
+from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph
+from lightning_fastpath.core.pytree import Structure
+from lightning_fastpath.core.snapshot import Snapshot
+
+Forward = Callable[[list[torch.Tensor], Structure], ForwardResult]
+
+
+def trace(builder: ProgramBuilder, spec: CallSpec, config: CompileConfig, sample: Sample) -> list[Subgraph]:
+    """The distinct graphs that Dynamo finds, as the rewrites' passes would get them. Nothing is compiled."""
+    subgraphs: list[Subgraph] = []
+
+    def keep(subgraph: Subgraph) -> CompiledSubgraph:
+        subgraphs.append(subgraph)
+        return CompiledSubgraph(subgraph.as_traced)
+
+    compile_program(builder.build_with(keep, spec, config), spec, sample)
+    return subgraphs
+
+
+def compile_program(program: Program, spec: CallSpec, sample: Sample) -> None:
+    """Compile all that the sample's forward and backward pass need, kernels included. Nothing is compared.
+
+    Dynamo hands each graph to the backend as soon as it is traced, because Inductor adds to the guards on its shapes.
+    """
+    before = Snapshot(spec.state, program.device)
+    contexts: list[Callable[[], AbstractContextManager[None]]] = [*program.dry_runs, nullcontext]
+    for context in contexts:
+        try:
+            with context():
+                run_sample(program, program.forward, sample)
+        finally:
+            before.restore()
+    spec.analysis.guard.refresh()  # libraries fill caches while they are traced; that happens once
+
+
+def run_sample(program: Program, forward: Forward, sample: Sample) -> None:
+    """One forward and backward pass, by the program itself or by its graphs. The caller restores the state."""
+    program.before_call()
+    result = forward(sample.inputs.tensors, sample.inputs.structure)
+    flags = zip(result.take_outputs(), sample.used_outputs, result.differentiable, strict=True)
+    gradients = [torch.ones_like(output) if wanted and possible else None for output, wanted, possible in flags]
+    del flags
+    if any(gradient is not None for gradient in gradients):
+        # On this thread, as in a capture: cuDNN keeps its choice of algorithms for each thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            result.backward(gradients)

@@ -1,0 +1,115 @@
+"""The CUDA graphs of one call, and their replay.
+
+Inputs are copied in, and outputs and gradients are copied out, so nothing that the user holds is ever overwritten.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_fastpath._compat.profiler import named_range
+from lightning_fastpath.compile.program import Gradients, copy_in_order
+from lightning_fastpath.core.pytree import Structure
+from lightning_fastpath.cudagraphs.gradients import GradientWriter
+from lightning_fastpath.cudagraphs.pools import Pool
+from lightning_fastpath.kernels.convert import Converter
+
+
+@dataclass(frozen=True)
+class BackwardGraph:
+    """One stage of a backward pass."""
+
+    graph: Any
+    indices: list[int]  # of the gradients that it completes
+    present: list[bool]  # which of those exist
+    input_gradients: Converter
+    parameter_gradients: GradientWriter
+
+    def replay(self) -> Gradients:
+        with named_range("replay backward"):
+            self.graph.replay()
+            copies = chain(self.input_gradients(), self.parameter_gradients.deliver())
+            return [next(copies) if present else None for present in self.present]
+
+
+@dataclass(eq=False)
+class CUDAGraphEntry:
+    """One forward graph, its backward graphs, and their buffers.
+
+    The buffers lie in the pool and are not held: none needs its value beyond the call, so other graphs may reuse them.
+    """
+
+    pool: Pool
+    forward_graph: Any
+    backward_graphs: list[BackwardGraph]
+    allocating_graphs: list[Any]  # they only made the buffers, and are never replayed
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    output_gradients: list[Tensor | None]
+    output_orders: Sequence[tuple[int, ...]]
+    structure: Structure
+    differentiable: tuple[bool, ...]
+    has_run_backward: bool = False
+
+    def replay(self, tensors: Sequence[Tensor]) -> "ReplayResult":
+        with named_range("replay forward"):
+            with torch.no_grad():
+                for static, tensor in zip(self.inputs, tensors, strict=True):
+                    static.copy_(tensor)
+            self.forward_graph.replay()
+            result = ReplayResult(self, list(map(copy_in_order, self.outputs, self.output_orders)))
+        self.pool.hold_for(result if self.backward_graphs else None)
+        return result
+
+    def replay_backward(self, output_gradients: Gradients) -> Iterator[Gradients]:
+        if not self.has_run_backward:  # at the capture, the last step's gradients still held eager's segments
+            self.has_run_backward = True
+            torch.cuda.empty_cache()
+        for static, given in zip(self.output_gradients, output_gradients, strict=True):
+            if static is not None and given is not None:
+                static.copy_(given)
+        for graph in self.backward_graphs[:-1]:
+            yield graph.replay()
+        self.pool.hold_for(None)
+        yield self.backward_graphs[-1].replay()
+
+    def release_gradients(self) -> None:
+        for graph in self.backward_graphs:
+            graph.parameter_gradients.release()
+
+    def destroy(self) -> None:
+        self.forward_graph, self.backward_graphs, self.allocating_graphs = None, [], []
+        self.inputs, self.outputs, self.output_gradients = [], [], []
+
+
+class ReplayResult:
+    """A forward pass from a graph. While it lives, no other call may use its pool."""
+
+    def __init__(self, entry: CUDAGraphEntry, outputs: list[Tensor]) -> None:
+        graphs = entry.backward_graphs
+        self._entry, self._outputs = entry if graphs else None, outputs
+        self.structure, self.differentiable = entry.structure, entry.differentiable
+        self.stages: Sequence[Sequence[int]] = [graph.indices for graph in graphs] if len(graphs) > 1 else ()
+
+    def take_outputs(self) -> list[Tensor]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def can_differentiate(self, output_gradients: Gradients) -> bool:
+        # A missing gradient is not a zero: it leaves some parameters out of the optimizer's step.
+        expected = self._entry.output_gradients if self._entry else []
+        return [given is None for given in output_gradients] == [static is None for static in expected]
+
+    def backward(self, output_gradients: Gradients) -> list[Tensor | None]:
+        gradients = list(chain.from_iterable(self.staged_backward(output_gradients)))
+        by_index = dict(zip(chain.from_iterable(self.stages), gradients, strict=False))
+        return [by_index.get(index, gradient) for index, gradient in enumerate(gradients)]
+
+    def staged_backward(self, output_gradients: Gradients) -> Iterator[Gradients]:
+        entry, self._entry = self._entry, None
+        assert entry is not None
+        yield from entry.replay_backward(output_gradients)

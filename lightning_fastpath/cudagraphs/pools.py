@@ -1,0 +1,113 @@
+"""The memory pools that the graphs of one run share, and giving them up when eager needs the room."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+
+from lightning_fastpath.core.log import logger
+from lightning_fastpath.cudagraphs import capture
+
+
+class Pool:
+    """Memory that graphs take turns in. Only a call that waits for its backward pass leaves anything there."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.reserved_bytes = 0
+        self._holder: weakref.ref[Any] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._holder is not None and self._holder() is not None
+
+    def hold_for(self, call: object | None) -> None:
+        """Until ``call`` is garbage, or this is called with None."""
+        self._holder = None if call is None else weakref.ref(call)
+
+    def grow(self, size: int) -> None:
+        self.reserved_bytes += size
+
+
+class Graphs(Protocol):
+    """The graphs of one call."""
+
+    def release_gradients(self) -> None: ...
+
+    def destroy(self) -> None: ...
+
+
+class Owner(Protocol):
+    """It holds graphs, and captures them again when they are needed."""
+
+    def pools(self) -> Iterable[Pool]: ...
+
+    def release(self) -> None: ...
+
+    def evict(self) -> None: ...
+
+
+class GraphMemory:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.captures = 0
+        self._owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+        self._graphs: weakref.WeakSet[Graphs] = weakref.WeakSet()  # also those that only a pending call holds
+        self._recaptures_next_step = False
+
+    def add_owner(self, owner: Owner) -> None:
+        self._owners.add(owner)
+
+    def add_graphs(self, graphs: Graphs) -> None:
+        self._graphs.add(graphs)
+
+    def pool_for_capture(self) -> Pool:
+        self.captures += 1
+        idle = [pool for pool in self._pools() if not pool.busy]
+        return max(idle, key=lambda pool: pool.reserved_bytes) if idle else Pool(capture.new_pool())
+
+    def make_room(self) -> None:
+        """Before eager work, which cannot use the pools: give them up if the device could not hold both."""
+        for graphs in self._graphs:
+            graphs.release_gradients()
+        held = sum(pool.reserved_bytes for pool in self._pools())
+        if held and capture.spare_bytes(self.device) < held:
+            logger.debug("CUDA graphs are released: eager work needs their %d MiB", held >> 20)
+            self._release()
+
+    def evict(self) -> bool:
+        """Give up all graphs, at no cost to their budget of captures. Returns whether there were any."""
+        had_graphs = bool(self._pools())
+        if had_graphs:
+            logger.debug("CUDA graphs are evicted, to be captured again")
+            self._evict()
+            capture.make_space(self.device)
+        return had_graphs
+
+    def evict_for_preparation(self) -> None:
+        """Verifying needs as much memory as an eager step."""
+        self._recaptures_next_step |= self.evict()
+
+    def step_begins(self) -> None:
+        """After a preparation, capture all anew in the step's own order, in which the pools pack as eager does."""
+        if self._recaptures_next_step:
+            self._evict()
+            self._recaptures_next_step = False
+
+    def destroy(self) -> None:
+        """Free the graphs even where a kept loss or traceback still refers to a call. Its backward pass is eager."""
+        self._release()
+        for graphs in self._graphs:
+            graphs.destroy()
+
+    def _release(self) -> None:
+        for owner in self._owners:
+            owner.release()
+
+    def _evict(self) -> None:
+        for owner in self._owners:
+            owner.evict()
+
+    def _pools(self) -> set[Pool]:
+        return {pool for owner in self._owners for pool in owner.pools()}

@@ -1,0 +1,46 @@
+"""What the user is told of one region. No decision reads it."""
+
+import warnings
+
+import torch
+
+from lightning_fastpath.analysis.causes import Cause
+from lightning_fastpath.core.log import logger
+from lightning_fastpath.core.reasons import Reason
+from lightning_fastpath.errors import FallbackError, FastPathWarning
+
+
+class RegionLog:
+    def __init__(self, path: str, strict: bool) -> None:
+        self.fast_calls = self.graph_replays = 0
+        self.notes: dict[Reason, None] = {}  # why some calls ran slower than the rest
+        self.causes: dict[Cause, None] = {}
+        self.eager_dtypes: set[torch.dtype] = set()
+        self._path, self._strict, self._has_warned = path, strict, False
+
+    def count_fast_call(self, replayed: bool) -> None:
+        self.fast_calls += 1
+        self.graph_replays += replayed
+
+    def note(self, reason: Reason) -> None:
+        if reason not in self.notes:
+            self.notes[reason] = None
+            logger.debug("%s: some calls fall back (%s)", self._path, str(reason))
+
+    def note_analysis(self, dtypes: set[torch.dtype], causes: list[Cause]) -> None:
+        self.eager_dtypes |= dtypes
+        self.causes.update(dict.fromkeys(causes))
+
+    def fall_back(self, *faults: Reason) -> None:
+        """Warn, once for each region, or with ``strict=True`` raise."""
+        message = f"FastPath, region {self._path}: {joined(faults)}"
+        if self._strict:
+            cause = next((fault.error for fault in faults if fault.error is not None), None)
+            raise FallbackError(f"{message}. Add it to `exclude`, or set `strict=False`.") from cause
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, FastPathWarning, stacklevel=1)
+
+
+def joined(faults: tuple[Reason, ...]) -> str:
+    return "; ".join(map(str, faults))

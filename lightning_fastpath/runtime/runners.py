@@ -1,0 +1,112 @@
+"""Runners execute one forward pass and say how it went. They change no entry's state, and never call eager."""
+
+from typing import NamedTuple, Protocol
+
+from lightning_fastpath._compat.distributed import collectives_so_far
+from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath.compile.program import ForwardResult, Program
+from lightning_fastpath.compile.spec import CallSpec
+from lightning_fastpath.compile.verified_graphs import UnverifiedGraph
+from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.core.snapshot import Snapshot
+from lightning_fastpath.cudagraphs.graphs import CUDAGraphs
+from lightning_fastpath.guards.guard import Guard
+from lightning_fastpath.runtime import policy
+
+
+class Ran(NamedTuple):
+    program: Program
+    result: ForwardResult
+    before: Snapshot  # for a backward pass that has to be recomputed
+    replayed: bool = False
+    reason: Reason | None = None  # the result stands, but something was amiss
+
+
+class NotRun(NamedTuple):
+    """Buffers, Python state and the random state are as before the call."""
+
+    reason: Reason
+
+
+class Runner(Protocol):
+    def forward(self, spec: CallSpec, inputs: CallInputs) -> Ran | NotRun: ...
+
+    def release(self) -> None:
+        """Free its CUDA graphs. It captures them again when it needs them."""
+
+
+class CUDAGraphRunner:
+    """Replays a program's graphs."""
+
+    def __init__(self, graphs: CUDAGraphs) -> None:
+        self._graphs, self._program = graphs, graphs.program
+
+    def forward(self, spec: CallSpec, inputs: CallInputs) -> Ran | NotRun:
+        graphs, program, analysis = self._graphs, self._program, spec.analysis
+        before = Snapshot(analysis.state, program.device, analysis.effects.draws_random)
+        try:
+            program.before_call()
+            if (entry := graphs.idle_entry()) is None:
+                if not policy.may_capture(len(graphs.entries), graphs.captures, graphs.calls):
+                    return NotRun(Code.NO_FREE_GRAPH())
+                entry = graphs.capture(inputs.tensors, inputs.structure)
+            return Ran(program, entry.replay(inputs.tensors), before, replayed=True)
+        except Exception as error:
+            reason = Code.LATER_CAPTURE_FAILED.caught(error, spec.options.strict)
+        before.restore()
+        graphs.release()
+        return NotRun(reason)
+
+    def release(self) -> None:
+        self._graphs.release()
+
+
+class DirectRunner:
+    """Runs a program's Python, which may take a path that was never analysed. One with side effects is undone."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def forward(self, spec: CallSpec, inputs: CallInputs) -> Ran | NotRun:
+        program, guards = self._program, [spec.analysis.guard]
+        if spec.may_branch:
+            guards.append(spec.analysis.unnamed)
+            for guard in guards:
+                guard.refresh()
+        before, collectives = Snapshot(spec.state, program.device), collectives_so_far()
+        reason: Reason | None
+        try:
+            program.before_call()
+            result = program.forward(inputs.tensors, inputs.structure)
+        except UnverifiedGraph:
+            before.restore()  # its draws from Python's generator come first
+            return NotRun(Code.UNVERIFIED_PATH())
+        except Exception as error:
+            if collectives_so_far() != collectives:
+                raise  # a second attempt would wait for the other ranks for ever
+            reason = Code.CALL_FAILED.caught(error, spec.options.strict)
+        else:
+            if collectives_so_far() != collectives:
+                return Ran(program, result, before, reason=Code.COLLECTIVES())
+            if program.ran_one_verified_graph or not (reason := self._side_effect(spec, guards, before)):
+                return Ran(program, result, before)
+            del result
+        before.restore()
+        for guard in guards:
+            guard.roll_back()
+        return NotRun(reason)
+
+    def release(self) -> None:
+        return
+
+    def _side_effect(self, spec: CallSpec, guards: list[Guard], before: Snapshot) -> Reason | None:
+        for guard in guards:
+            if not guard.holds():
+                return Code.CHANGES_STATE(guard.changed())
+        # A mask is drawn in memory order, so on a new path another layout may have put it on other elements.
+        program = self._program
+        is_new = program.verified.met_unverified or not spec.analysis.effects.draws_random
+        if is_new and spec.may_branch and program.changes_layout and before.has_drawn():
+            program.verified.note_unverified()
+            return Code.MISPLACED_NOISE()
+        return None

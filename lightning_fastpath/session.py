@@ -1,0 +1,148 @@
+"""FastPath for one model and one run, in any training loop."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_fastpath.config import Options
+from lightning_fastpath.core.allocation import make_workspaces
+from lightning_fastpath.core.reasons import Reason
+from lightning_fastpath.errors import FallbackError, FastPathWarning
+from lightning_fastpath.metrics.summary import causes_in, summarize_run
+from lightning_fastpath.metrics.timing import StepClock, StepTime
+from lightning_fastpath.optim.fused import FusedOptimizer
+from lightning_fastpath.optim.optimizers import Optimizers
+from lightning_fastpath.report import Report
+from lightning_fastpath.runtime.context import Context
+from lightning_fastpath.runtime.engine import Engine
+from lightning_fastpath.runtime.options import check_model
+from lightning_fastpath.tune import check_files, create_policy
+from lightning_fastpath.tune.ab_test import ABTest, StepFacts
+from lightning_fastpath.tune.parts import Parts
+
+
+class Phase(Enum):
+    TRAIN = "train"
+    VALIDATE = "validate"
+    TEST = "test"
+    PREDICT = "predict"
+
+
+@dataclass(frozen=True)
+class Loop:
+    """What the loop that drives a session is like."""
+
+    clock: StepClock | None = None  # which the loop marks. Without one there is no A/B test and no summary
+    ranks: int = 1
+    local_ranks: int = 1
+    entry_points: Sequence[str] = ()  # methods of the model that are regions in themselves
+    plan_folder: Path | None = None  # where a search may save its plan. None on the ranks that save nothing
+    closes: bool = True  # it calls `close`, so a thread count that is tuned can be put back
+    obstacle: Reason | None = None  # why the model and its optimizers have to stay untouched
+
+
+def check(model: nn.Module, options: Options, device: torch.device) -> None:
+    """Raise ConfigError for what a session could not honour, before any work is done."""
+    check_model(model, options, device)
+    check_files(options, device.type)
+
+
+class Session:
+    """Wrap each step in ``step``, and hand over each optimizer. With a clock, call ``step_ended`` after its mark."""
+
+    def __init__(self, model: nn.Module, options: Options, device: torch.device, loop: Loop) -> None:
+        if loop.obstacle:
+            _refuse(loop.obstacle, options)
+        elif device.type == "cuda":
+            make_workspaces(device)
+        self.steps: Counter[Phase] = Counter()
+        self._loop, self._phase = loop, Phase.TRAIN
+        self._tuning = create_policy(model, options, device, loop.plan_folder, sets_threads=loop.closes)
+        self._context = Context(device, self._tuning)
+        self._training = Engine(model, options, self._context, loop.entry_points)
+        self._engines = {} if loop.obstacle else {Phase.TRAIN: self._training}  # any other phase runs in eager
+        self._optimizers = Optimizers(False if loop.obstacle else options.optimizer)
+        self._ab_test: ABTest | None = None
+        if loop.clock:
+            parts = Parts(self._training, self._optimizers, self._tuning)
+            self._ab_test = ABTest(parts, loop.ranks, partial(loop.clock.collect, wait=True))
+            loop.clock.subscribe(self._ab_test.on_times)
+
+    def step(self, phase: Phase = Phase.TRAIN) -> AbstractContextManager[None]:
+        """Around the forward passes of one batch. The model is the user's own outside it."""
+        if phase is not self._phase:
+            self.begin(phase)
+        self.steps[phase] += 1
+        engine = self._engines.get(phase)
+        return engine.step() if engine else nullcontext()
+
+    def begin(self, phase: Phase) -> None:
+        """A loop may say so before the phase's first step, if it runs the model sooner."""
+        self._phase = phase
+        if phase not in self._engines:
+            self._context.memory.make_room()
+
+    def backward(self) -> AbstractContextManager[None]:
+        """Around a backward pass. With one device for each process, autograd's device thread only costs time."""
+        return torch.autograd.set_multithreading_enabled(False)
+
+    def adopt(self, optimizer: Any) -> None:
+        self._optimizers.adopt(optimizer, self._tuning.fuses_optimizer)
+
+    def fused(self, optimizer: Any) -> FusedOptimizer | None:
+        return self._optimizers.fused(optimizer)
+
+    def step_ended(self, has_updated: bool = True) -> None:
+        """It does nothing unless the clock has ended a step. ``has_updated``: an optimizer has stepped by now."""
+        clock, test = self._loop.clock, self._ab_test
+        if clock and test and clock.ended_steps > test.steps:
+            is_warmed_up = test.is_over or not self._engines or (has_updated and self._training.warmed_up)
+            shapes_vary = not test.is_over and self._training.shapes_vary
+            test.step_ended(StepFacts(self._context.one_off_work, is_warmed_up, shapes_vary, self._tuning.is_final))
+
+    @property
+    def warmed_up(self) -> bool:
+        """Whether it has compiled, has been timed against eager, and runs its steady steps."""
+        return self._ab_test.is_over if self._ab_test else self._training.warmed_up
+
+    def steady_steps(self) -> Sequence[StepTime]:
+        return self._ab_test.timings().steps if self._ab_test else ()
+
+    def report(self) -> Report:
+        loop, test, device = self._loop, self._ab_test, self._context.device
+        report = (
+            Report(skipped=(loop.obstacle.decision("", "everything"),)) if loop.obstacle else self._training.report()
+        )
+        rewrites, skipped = self._optimizers.report()
+        report = replace(report, rewrites=(*report.rewrites, *rewrites), skipped=(*report.skipped, *skipped))
+        if not (test and loop.clock):
+            return report
+        summary = summarize_run(test.timings(), report.regions, device, loop.clock.paused_seconds)
+        reasons = [test.why_untimed] if test.why_untimed and not summary.eager_step_ms else []
+        return replace(
+            report,
+            skipped=(*report.skipped, *(reason.decision("", "timing against eager") for reason in reasons)),
+            causes=(*report.causes, *causes_in(summary, device, loop.local_ranks)),
+            summary=summary,
+        )
+
+    def close(self) -> None:
+        self._context.memory.destroy()
+        self._tuning.close()
+        self._optimizers.close()
+
+
+def _refuse(obstacle: Reason, options: Options) -> None:
+    message = f"FastPath leaves the model and optimizer untouched: {obstacle}"
+    if any(each.strict for each in options.region_options):
+        raise FallbackError(f"{message}. Set `strict=False` to train all the same.")
+    warnings.warn(message, FastPathWarning, stacklevel=1)

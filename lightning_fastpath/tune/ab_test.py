@@ -1,0 +1,175 @@
+"""Times a run against eager once it has warmed up, and files each step's time by what ran in it."""
+
+import statistics
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from lightning_fastpath.core.log import StateMachine
+from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.errors import FastPathWarning
+from lightning_fastpath.metrics.summary import Timings
+from lightning_fastpath.metrics.timing import StepTime
+from lightning_fastpath.runtime.policy import MAX_WARM_UP_STEPS
+from lightning_fastpath.tune.ab_schedule import TIMED_STEPS, Off, Verdict, schedule
+from lightning_fastpath.tune.parts import Parts
+
+_KEPT_STEPS = 2000
+_NOTHING: Off = frozenset()
+
+
+@dataclass(frozen=True)
+class WarmingUp:
+    """Also stands for any later step that has done one-off work."""
+
+
+@dataclass(frozen=True)
+class Switching:
+    """The untimed step at the start of a turn."""
+
+    off: Off
+
+
+@dataclass(frozen=True)
+class Timing:
+    off: Off
+
+
+@dataclass(frozen=True)
+class Steady:
+    dropped: Off = _NOTHING
+
+
+TestState = WarmingUp | Switching | Timing | Steady
+
+
+class StepFacts(NamedTuple):
+    """What the session knows at the end of a step."""
+
+    one_off_work: int  # so far
+    is_warmed_up: bool
+    shapes_vary: bool
+    follows_plan: bool
+
+
+class ABTest:
+    _schedule: Generator[Off, list[StepTime], Verdict]
+
+    def __init__(self, parts: Parts, ranks: int, collect: Callable[[], None]) -> None:
+        """``collect`` waits for the steps that have ended, and hands them to ``on_times``."""
+        self.steps = 0
+        self.why_untimed: Reason | None = Code.ENDED_EARLY()
+        self._parts, self._ranks, self._collect = parts, ranks, collect
+        self._machine: StateMachine[TestState] = StateMachine("A/B test", WarmingUp())
+        self._untimed: deque[TestState] = deque()  # the states of the steps whose times are still to come
+        self._early: list[StepTime] = []  # those that came before their step's end was reported
+        self._warm_up: list[float] = []
+        self._before_steady: list[float] = []
+        self._steady: deque[StepTime] = deque(maxlen=_KEPT_STEPS)
+        self._turns: dict[Off, list[StepTime]] = defaultdict(list)
+        self._everything = _NOTHING  # what is off in eager's turns
+        self._left = self._one_off_work = 0
+        self._are_comparable = True  # the times of the turns
+
+    @property
+    def is_over(self) -> bool:
+        return isinstance(self._machine.state, Steady)
+
+    def timings(self) -> Timings:
+        state = self._machine.state
+        ours = self._turns.get(state.dropped if isinstance(state, Steady) else _NOTHING, [])
+        eager = self._turns.get(self._everything) if self._everything and self._are_comparable else None
+        steady = list(self._steady)
+        return Timings(steady or ours, self._warm_up, self._before_steady, _median(eager), _median(ours or steady))
+
+    def on_times(self, times: list[StepTime]) -> None:
+        for time in times:
+            if self._untimed:
+                self._file(time, self._untimed.popleft())
+            else:
+                self._early.append(time)
+
+    def step_ended(self, facts: StepFacts) -> None:
+        self.steps += 1
+        state = self._machine.state
+        # A step of a turn that has met a new shape, and compiled or captured for it, says nothing of later steps.
+        is_one_off = isinstance(state, Timing) and facts.one_off_work != self._one_off_work
+        self._one_off_work = facts.one_off_work
+        self._untimed.append(WarmingUp() if is_one_off else state)
+        if self._early:
+            self.on_times([self._early.pop()])
+        if isinstance(state, WarmingUp):
+            if facts.is_warmed_up and (self._ranks == 1 or self.steps >= MAX_WARM_UP_STEPS):
+                self._start(facts)
+        elif isinstance(state, Switching):
+            self._left = TIMED_STEPS
+            self._machine.move(Timing(state.off), f"without {sorted(state.off)}")
+        elif is_one_off and self._ranks > 1:  # one rank cannot lengthen its turn
+            self._everything = _NOTHING
+            self._parts.switch_off(_NOTHING)
+            self._end_untimed(Code.STILL_PREPARING())
+        elif isinstance(state, Timing) and not is_one_off:
+            self._left -= 1
+            if not self._left:
+                self._collect()
+                self._next_turn(self._turns[state.off][-TIMED_STEPS:])
+
+    def _file(self, time: StepTime, state: TestState) -> None:
+        if isinstance(state, Steady):
+            self._steady.append(time)
+            return
+        self._before_steady.append(time.milliseconds)
+        if isinstance(state, WarmingUp):
+            self._warm_up.append(time.milliseconds)
+        elif isinstance(state, Timing):
+            self._turns[state.off].append(time)
+
+    def _start(self, facts: StepFacts) -> None:
+        droppable, named = self._parts.applied()
+        self._everything = named.union(droppable)
+        if facts.follows_plan:
+            self._end_untimed(Code.PLAN_DECIDED())
+        elif torch.are_deterministic_algorithms_enabled():
+            self._end_untimed(Code.DETERMINISTIC())
+        elif not self._everything:
+            self._end_untimed(Code.NOTHING_APPLIED())
+        else:
+            self._are_comparable = not facts.shapes_vary
+            self._schedule = schedule(droppable, named, in_step=self._ranks > 1, uneven=facts.shapes_vary)
+            self._switch(next(self._schedule))
+
+    def _next_turn(self, times: list[StepTime]) -> None:
+        try:
+            off = self._schedule.send(times)
+        except StopIteration as end:
+            self._conclude(end.value)
+        else:
+            self._switch(off)
+
+    def _switch(self, off: Off) -> None:
+        self._machine.move(Switching(off), f"without {sorted(off)}")
+        self._parts.switch_off(off)
+
+    def _end_untimed(self, reason: Reason) -> None:
+        self.why_untimed = reason
+        self._machine.move(Steady(), reason)
+
+    def _conclude(self, verdict: Verdict) -> None:
+        why = f"{verdict.against_eager.ratio:.2f}x eager, dropping {sorted(verdict.dropped)}"
+        self._machine.move(Steady(frozenset(verdict.dropped)), why)
+        self._are_comparable |= verdict.against_eager.second_always_wins
+        self.why_untimed = None if self._are_comparable else Code.UNEVEN_STEPS()
+        self._parts.drop({part: Code.NO_GAIN(ratio) for part, ratio in verdict.dropped.items()})
+        timings, has_named_parts = self.timings(), bool(self._parts.applied()[1])
+        eager, ours = timings.eager_ms, timings.compared_ms
+        if has_named_parts and verdict.against_eager.second_wins and eager and ours and ours > eager:
+            message = f"FastPath's step runs at {eager / ours:.2f}x the speed of eager."
+            warnings.warn(f'{message} With "auto" it would step aside.', FastPathWarning, stacklevel=1)
+
+
+def _median(times: list[StepTime] | None) -> float | None:
+    return statistics.median(time.milliseconds for time in times) if times and len(times) >= TIMED_STEPS else None
