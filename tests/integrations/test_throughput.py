@@ -1,6 +1,7 @@
 """The clock is replaced by one that the model and the loader advance, so no test depends on real time."""
 
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 from lightning_fastpath import FastPath, ThroughputLogger
-from lightning_fastpath.integrations.lightning import loggers
 from lightning_fastpath.metrics.batches import load_of
 from lightning_fastpath.metrics.flops import peak_tflops
 from tests.training import Scalars, Target, Task, batches, fit
@@ -67,9 +67,9 @@ def test_a_manual_step_ends_with_its_update(clock):
 
 def test_every_step_reaches_tensorboard_and_a_second_logger(device):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
     board, other = TensorBoardLogger("logs"), Scalars()
-    assert loggers._event_file(board)
     fit(Task, FastPath(backend="eager"), Target(device), logger=[board, other])
     events = EventAccumulator(board.log_dir).Reload()
     for name in ("step_time_ms", "samples_per_sec", "data_wait_ms", "peak_memory_gib"):
@@ -78,6 +78,17 @@ def test_every_step_reaches_tensorboard_and_a_second_logger(device):
             [scalar.step for scalar in scalars] == [step for step, _ in other.series(f"fastpath/{name}")] == [*range(8)]
         )
         assert all(scalar.value > 0 for scalar in scalars)
+    (file,) = Path(board.log_dir).glob("events.*")
+    tags = [[value.tag for value in event.summary.value] for event in EventFileLoader(str(file)).Load()]
+    assert sum("fastpath/step_time_ms" in each and "fastpath/data_wait_ms" in each for each in tags) == 8  # one a step
+
+
+def test_a_loggers_prefix_is_kept():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board = TensorBoardLogger("logs", prefix="run")
+    fit(Task, FastPath(backend="eager"), logger=board)
+    assert len(EventAccumulator(board.log_dir).Reload().Scalars("run-fastpath/step_time_ms")) == 8
 
 
 @pytest.mark.parametrize(
