@@ -33,6 +33,8 @@ class Job:
     options: dict[str, Any] | None = None  # FastPath's
     compile_mode: str | None = None
     value: int | None = None
+    has_own_trainer: bool = False  # the function also takes a `stopwatch` callback and a `folder`, and calls `fit`
+    caches: str | None = None  # the compilers' folder, which is in the worker's temporary one unless it is absolute
 
     @property
     def label(self) -> str:

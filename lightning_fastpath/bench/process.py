@@ -14,9 +14,16 @@ from typing import Any
 from lightning_fastpath.bench.jobs import Job
 from lightning_fastpath.errors import ConfigError
 
+_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+_KEPT_OUTPUT = 5000  # characters
+
 
 class WorkerError(ConfigError):
-    """A variant could not be trained."""
+    """A variant could not be trained. ``advice`` names flags of the command, and ``output`` is how its log ends."""
+
+    def __init__(self, label: str, cause: str, advice: str = "", output: str = "") -> None:
+        super().__init__(f"{label}: {cause} {advice}".rstrip())
+        self.label, self.cause, self.advice, self.output = label, cause, advice, output
 
 
 class Worker:
@@ -31,30 +38,36 @@ class Worker:
     def answer(self) -> dict[str, Any]:
         assert self._process.stdout is not None
         line = self._process.stdout.readline()
-        answer = json.loads(line) if line.endswith("\n") else {"error": self._last_words()}
+        answer = json.loads(line) if line.endswith("\n") else self._last_words()
         if "error" in answer:
             self._process.kill()  # frees its memory for the others
-            raise WorkerError(f"{self.job.label}: {answer['error']}")
+            raise WorkerError(self.job.label, answer["error"], answer["advice"], self._output())
         return dict(answer)
 
     def ask(self, request: str) -> dict[str, Any]:
         self.send(request)
         return self.answer()
 
-    def _last_words(self) -> str:
+    def _last_words(self) -> dict[str, str]:
         status = self._process.wait()
         if status == -9:
-            return "its process was killed, most likely for lack of memory. Use --at-once 1 or a smaller batch."
-        last = self._log.read_text(errors="replace").strip().rpartition("\n")[2][:200]
-        return f"its process ended with status {status}{f' ({last})' if last else ''}. Use --verbose for its output."
+            cause = "its process was killed, most likely for lack of memory."
+            return {"error": cause, "advice": "Use --at-once 1 or a smaller batch."}
+        last = self._output().rpartition("\n")[2][:200]
+        cause = f"its process ended with status {status}{f' ({last})' if last else ''}."
+        return {"error": cause, "advice": "Use --verbose for its output."}
+
+    def _output(self) -> str:
+        return self._log.read_text(errors="replace").strip()[-_KEPT_OUTPUT:]
 
 
 @contextmanager
 def started(job: Job, verbose: bool) -> Iterator[Worker]:
-    """The worker's first answer says that it has built its model."""
+    """The worker's first answer says that it is ready to train."""
     search_path = os.pathsep.join(entry for entry in sys.path if entry)
     with tempfile.TemporaryDirectory(prefix="fastpath-", ignore_cleanup_errors=True) as folder:
         log = Path(folder, "output.txt")
+        caches = {name: os.path.join(folder, job.caches, name) for name in _CACHE_VARIABLES} if job.caches else {}
         with log.open("w") as output:
             process = subprocess.Popen(
                 [sys.executable, "-m", "lightning_fastpath.bench.worker", folder],
@@ -62,7 +75,7 @@ def started(job: Job, verbose: bool) -> Iterator[Worker]:
                 stdout=subprocess.PIPE,
                 stderr=None if verbose else output,
                 text=True,
-                env={**os.environ, "PYTHONPATH": search_path},
+                env={**os.environ, **caches, "PYTHONPATH": search_path},
             )
         try:
             worker = Worker(job, process, log)

@@ -63,7 +63,7 @@ def kernel_times(profile: torch.profiler.profile, device: torch.device, steps: i
     for event in profile.key_averages():
         if device.type != "cuda":
             name, microseconds = _operator_name(event), event.self_cpu_time_total
-        elif event.device_type.name == "CUDA" and not event.is_user_annotation:
+        elif event.device_type.name == "CUDA" and not _is_annotation(event):
             name, microseconds = event.key, event.device_time_total
         else:
             continue
@@ -72,12 +72,16 @@ def kernel_times(profile: torch.profiler.profile, device: torch.device, steps: i
     return [Kernel(name, ms[name], calls[name]) for name in ms]
 
 
+def _is_annotation(event: Any) -> bool:
+    return bool(event.is_user_annotation or event.key.startswith("FastPath: "))
+
+
 def _operator_name(event: Any) -> str:
     if "Compiled" in event.key:  # Inductor's C++ kernels have no events, and their graph's name is a hash
         return "(compiled code)"
     if event.key.startswith("enumerate(DataLoader)"):
         return "(data loader)"
-    if event.is_user_annotation:  # Optimizer.step's spans the whole closure, so its name would mislead
+    if _is_annotation(event):  # Optimizer.step's spans the whole closure, so its name would mislead
         return "(Python between operators)"
     return str(event.key).removeprefix("autograd::engine::evaluate_function: ")
 

@@ -1,11 +1,12 @@
-"""Measures jobs against each other: one process each, and only one of them training at any time."""
+"""Measures jobs against each other: one process each, and nothing else trains while one of them is timed."""
 
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from lightning_fastpath.bench.jobs import Job
@@ -16,9 +17,9 @@ from lightning_fastpath.runs import Kernel, Measurement
 @dataclass(frozen=True)
 class Schedule:
     rounds: int
-    processes: int
-    at_once: int | None
-    verbose: bool
+    verbose: bool = False
+    profile: bool = True
+    parallel: int | None = None  # so many processes compile side by side, before each ends its warm-up alone
 
 
 @dataclass
@@ -28,41 +29,54 @@ class _Notes:
     job: Job
     group: int
     warm_ups: list[dict[str, Any]] = field(default_factory=list)
-    rounds: list[dict[str, Any]] = field(default_factory=list)
+    rounds: dict[Worker, list[dict[str, Any]]] = field(default_factory=dict)
     profiles: list[list[dict[str, Any]]] = field(default_factory=list)
     last_report: dict[str, Any] | None = None
     has_failed: bool = False
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Results:
     measurements: tuple[Measurement, ...]
-    environment: dict[str, str | int | None]
-    failures: tuple[str, ...]
+    warm_ups: tuple[dict[str, Any], ...]  # for each measurement, what its first process answered
+    failures: tuple[WorkerError, ...]
+
+    @property
+    def environment(self) -> dict[str, str | int | None]:
+        return dict(self.warm_ups[0]["environment"])
 
 
-def measure(jobs: Sequence[Job], schedule: Schedule) -> Outcome:
-    """A job that fails is dropped, so that the others' results are kept."""
-    size = schedule.at_once or len(jobs)
-    notes = [_Notes(job, index // size) for index, job in enumerate(jobs)]
-    failures: list[str] = []
-    for repeat in range(schedule.processes):
-        for start in range(0, len(notes), size):
-            group = [each for each in notes[start : start + size] if not each.has_failed]
-            with ExitStack() as stack:
-                workers = [stack.enter_context(started(each.job, schedule.verbose)) for each in group]
-                turns = _Turns(list(zip(workers, group, strict=True)), failures)
-                turns.wait_until_built(is_first=not repeat and not start)
-                turns.run(schedule.rounds)
-    complete = [each for each in notes if not each.has_failed]
-    if not complete:
-        raise WorkerError(failures[0])
-    measurements = tuple(_measurement(each, schedule.processes) for each in complete)
-    return Outcome(measurements, complete[0].warm_ups[0]["environment"], tuple(failures))
+def measure(jobs: Sequence[Job], schedule: Schedule, processes: int, at_once: int | None) -> Results:
+    """In groups of ``at_once``, and then all of it again in fresh processes."""
+    size = at_once or len(jobs)
+    groups = [jobs[start : start + size] for start in range(0, len(jobs), size)]
+    *_, results = measure_groups(groups * processes, schedule)
+    if not results.measurements:
+        raise results.failures[0]
+    return results
+
+
+def measure_groups(groups: Iterable[Sequence[Job]], schedule: Schedule) -> Iterator[Results]:
+    """The results so far, after each group has taken its turns. A job gets a process each time that it is listed.
+
+    A job that fails is dropped, so that the others' results are kept.
+    """
+    notes: dict[int, _Notes] = {}
+    failures: list[WorkerError] = []
+    for index, jobs in enumerate(groups):
+        group = [notes.setdefault(id(job), _Notes(job, index)) for job in jobs]
+        group = [each for each in group if not each.has_failed]
+        with ExitStack() as stack:
+            workers = [stack.enter_context(started(each.job, schedule.verbose)) for each in group]
+            turns = _Turns(list(zip(workers, group, strict=True)), failures)
+            turns.wait_until_built(is_first=not index)
+            turns.run(schedule)
+        complete = [each for each in notes.values() if not each.has_failed]
+        yield Results(tuple(map(_measurement, complete)), tuple(each.warm_ups[0] for each in complete), tuple(failures))
 
 
 class _Turns:
-    def __init__(self, members: list[tuple[Worker, _Notes]], failures: list[str]) -> None:
+    def __init__(self, members: list[tuple[Worker, _Notes]], failures: list[WorkerError]) -> None:
         self._members, self._failures = members, failures
 
     def wait_until_built(self, is_first: bool) -> None:
@@ -75,34 +89,40 @@ class _Turns:
                     raise
                 self._drop(notes, error)
 
-    def run(self, rounds: int) -> None:
-        for notes, answer in self._each("warm up"):
-            notes.warm_ups.append(answer)
-            _progress(f"Warmed up {notes.job.label} in {answer['warm_up_s']:.1f} s")
-            if not answer["is_warm"]:
-                print(f"fastpath: {notes.job.label} has not finished warming up, and is timed anyway.", file=sys.stderr)
-        for index in range(rounds):
-            for notes, answer in self._each("round", backwards=index % 2 == 1):
-                notes.rounds.append(answer)
+    def run(self, schedule: Schedule) -> None:
+        if schedule.parallel:
+            with ThreadPool(schedule.parallel) as pool:  # unlike an executor, it does not hold up Ctrl-C
+                pool.starmap(self._ask, [(*member, "compile") for member in self._members], chunksize=1)
+        for worker, notes in self._members:
+            if answer := self._ask(worker, notes, "warm up"):
+                notes.warm_ups.append(answer)
+                label = notes.job.label
+                _progress(f"Warmed up {label} in {answer['warm_up_s']:.1f} s")
+                if not answer["is_warm"]:
+                    print(f"fastpath: {label} has not finished warming up, and is timed anyway.", file=sys.stderr)
+        for index in range(schedule.rounds):
+            for worker, notes in self._members[:: -1 if index % 2 else 1]:
+                if answer := self._ask(worker, notes, "round"):
+                    notes.rounds.setdefault(worker, []).append(answer)
         for worker, notes in self._members:  # last, because a profiler slows its process for good
             try:
                 if not notes.has_failed:
-                    notes.profiles += worker.ask("profile")["profiles"]
+                    notes.profiles += worker.ask("profile")["profiles"] if schedule.profile else []
                     notes.last_report = worker.ask("finish")["report"]
             except WorkerError as error:
-                self._failures.append(f"{error} This was after its rounds, whose times are kept.")
+                advice = f"{error.advice} This was after its rounds, whose times are kept.".lstrip()
+                self._failures.append(WorkerError(error.label, error.cause, advice, error.output))
 
-    def _each(self, request: str, backwards: bool = False) -> Iterator[tuple[_Notes, dict[str, Any]]]:
-        for worker, notes in self._members[:: -1 if backwards else 1]:
-            try:
-                if not notes.has_failed:
-                    yield notes, worker.ask(request)
-            except WorkerError as error:
-                self._drop(notes, error)
+    def _ask(self, worker: Worker, notes: _Notes, request: str) -> dict[str, Any] | None:
+        try:
+            return None if notes.has_failed else worker.ask(request)
+        except WorkerError as error:
+            self._drop(notes, error)
+            return None
 
     def _drop(self, notes: _Notes, error: WorkerError) -> None:
         notes.has_failed = True
-        self._failures.append(str(error))
+        self._failures.append(error)
 
 
 def _progress(text: str) -> None:
@@ -110,8 +130,8 @@ def _progress(text: str) -> None:
         print(text, file=sys.stderr)
 
 
-def _measurement(notes: _Notes, processes: int) -> Measurement:
-    rounds = notes.rounds
+def _measurement(notes: _Notes) -> Measurement:
+    rounds = [each for of_process in notes.rounds.values() for each in of_process]
     samples = [each["samples"] for each in rounds]
     memory = tuple(each["memory_gib"] for each in rounds if each["memory_gib"] is not None)
     return Measurement(
@@ -123,7 +143,7 @@ def _measurement(notes: _Notes, processes: int) -> Measurement:
         phases_ms={name: tuple(_short(each["phases_ms"][name]) for each in rounds) for name in rounds[0]["phases_ms"]},
         kernels=_median_kernels(notes.profiles),
         report=_report(notes),
-        processes=processes,
+        processes=len(notes.rounds),
         memory_gib=tuple(map(_short, memory)),
         value=notes.job.value,
         group=notes.group,

@@ -13,9 +13,10 @@ from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.integrations.lightning.namespaces import Callback
 from lightning_fastpath.metrics.batches import load_of
 from lightning_fastpath.metrics.environment import environment
-from lightning_fastpath.metrics.timing import synchronized_time
+from lightning_fastpath.metrics.timing import peak_memory_gib, synchronized_time
 
 _MIN_WARM_UP_STEPS, _MAX_WARM_UP_STEPS = 5, 300
+_STEPS_BEFORE_AB_TEST = 4
 _PROBE_STEPS = 3
 _ROUND_MS = 250
 _NOTABLE_WAIT = 0.05  # of a step
@@ -28,13 +29,26 @@ Script = Generator[None, Any, Answer]  # each `yield` is one training step, and 
 class Stopwatch(Callback):
     """``exchange`` hands over an answer, and waits for the next request."""
 
-    def __init__(self, exchange: Callable[[Answer], str], fastpath: Any, steps: int | None) -> None:
+    def __init__(self, exchange: Callable[[Answer], str], round_steps: int | None) -> None:
         self.is_done = False
-        self._exchange, self._fastpath, self._steps = exchange, fastpath, steps or 0
+        self.round_steps = round_steps or 0  # 0 is as many as fill a round
+        self.warm_up_steps = 0  # at least so many, and their losses are kept
+        self._exchange, self._compiles_first = exchange, False
+        self._plugin: Any = None
+        self._losses: list[torch.Tensor] = []
         self._clock: profile.PhaseClock | None = None
         self._epoch_is_new = False
 
+    def wait_for_start(self) -> None:
+        self._compiles_first = self._exchange({}) == "compile"
+
+    def plugin_report(self) -> dict[str, Any] | None:
+        return self._plugin and self._plugin.report().to_dict()
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # Not by class, so that another release can be timed too. One that was given in `plugins` is here by now.
+        plugins = (each for each in trainer.callbacks if hasattr(each, "warmed_up") and hasattr(each, "report"))
+        self._plugin = next(plugins, None)
         self._device = trainer.strategy.root_device
         loader = trainer.train_dataloader
         self._queue = getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0)
@@ -61,6 +75,8 @@ class Stopwatch(Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._mark("optimizer")
+        if len(self._losses) < self.warm_up_steps:
+            self._losses.append(outputs["loss"].detach().clone())  # reading it now would disturb the A/B test
         try:
             self._script.send(batch)
         except StopIteration:
@@ -77,24 +93,35 @@ class Stopwatch(Callback):
         return {}
 
     def _warm_up(self) -> Script:
-        started, steps = synchronized_time(self._device), 0
-        while steps < _MIN_WARM_UP_STEPS or (steps < _MAX_WARM_UP_STEPS and not self._is_warm):
+        least, most = max(self.warm_up_steps, _MIN_WARM_UP_STEPS), self.warm_up_steps + _MAX_WARM_UP_STEPS
+        seconds, steps = 0.0, 0
+        if self._compiles_first:  # beside other processes, which must not disturb the plugin's A/B test
+            steps = _STEPS_BEFORE_AB_TEST if self._plugin else least
+            started = synchronized_time(self._device)
+            yield from _skip(steps)
+            seconds = synchronized_time(self._device) - started
+            self._exchange({})
+        started = synchronized_time(self._device)
+        while steps < least or (steps < most and not self._is_warm):
             yield
             steps += 1
-        seconds = synchronized_time(self._device) - started
+        seconds += synchronized_time(self._device) - started
+        memory = peak_memory_gib(self._device)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # what compiling has reserved is no part of a steady step
         yield from self._size_rounds()
         return {
             "warm_up_s": seconds,
             "is_warm": self._is_warm,
+            "memory_gib": memory,
+            "losses": [loss.item() for loss in self._losses],
             "environment": environment(self._device),
-            "report": self._fastpath and self._fastpath.report().to_dict(),
+            "report": self.plugin_report(),
         }
 
     @property
     def _is_warm(self) -> bool:
-        return self._fastpath is None or self._fastpath.warmed_up
+        return self._plugin is None or self._plugin.warmed_up
 
     def _size_rounds(self) -> Generator[None, Any, None]:
         """While a Trainer waits, its loader's queue fills up. Timing those batches would hide a slow loader."""
@@ -104,13 +131,13 @@ class Stopwatch(Callback):
         queue = self._queue if phases["data_wait"] > _NOTABLE_WAIT * step_ms else 0
         self._settling_steps = 2 * queue + 1
         burst = queue or 1  # workers deliver together, so only whole queues give a fair mean
-        self._steps = self._steps or max(2, math.ceil(_ROUND_MS / step_ms / burst) * burst)
+        self.round_steps = self.round_steps or max(2, math.ceil(_ROUND_MS / step_ms / burst) * burst)
 
     def _round(self) -> Script:
         host_ms = profile.yardstick_ms()
         yield from _skip(self._settling_steps)
         profile.reset_peak_memory(self._device)
-        timed = yield from self._timed(self._steps)
+        timed = yield from self._timed(self.round_steps)
         memory = profile.recent_peak_memory_gib(self._device)
         return {**timed, "memory_gib": memory, "host_ms": (host_ms + profile.yardstick_ms()) / 2}
 
@@ -130,7 +157,7 @@ class Stopwatch(Callback):
         profiles = []
         # Other programs disturb a CPU's operators, but not a GPU's kernels, whose profiler dislikes being restarted.
         for _ in range(1 if self._device.type == "cuda" else 3):
-            steps = min(self._steps, _PROFILED_STEPS)
+            steps = min(self.round_steps, _PROFILED_STEPS)
             synchronized_time(self._device)
             with profile.profiler(self._device) as profiler:
                 yield from _skip(steps)

@@ -21,7 +21,7 @@ _ENDLESS = 10**6  # steps; finite, because schedulers ask for it
 def build(job: Job) -> tuple[Any, Any]:
     if job.device == "cuda" and not torch.cuda.is_available():
         raise ConfigError("torch finds no CUDA device. Use --device cpu, or see `fastpath doctor`.")
-    function = _function(Path(job.file), job.function)
+    function = load_function(Path(job.file), job.function)
     _check_arguments(function, job)
     NAMESPACES[0].seed_everything(0)  # every variant gets the same weights and batches
     _set_threads(job)
@@ -68,7 +68,7 @@ def _set_threads(job: Job) -> None:
         torch.set_num_threads(job.threads)
 
 
-def _function(path: Path, name: str) -> Callable[..., Any]:
+def load_function(path: Path, name: str) -> Callable[..., Any]:
     """Loads the file as `python FILE` would find its imports, but not as ``__main__``."""
     sys.path.insert(0, str(path.resolve().parent))
     sys.argv = [str(path)]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import lightning_fastpath
 from lightning_fastpath.bench.jobs import Job
 from lightning_fastpath.errors import ConfigError, summarize
 
@@ -41,36 +42,40 @@ def train(job: Job, folder: str, exchange: Exchange) -> dict[str, Any]:
         return _fit(job, folder, exchange)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        return {"error": _describe(error, job)}
+        return dict(zip(("error", "advice"), _describe(error, job), strict=True))
 
 
 def _fit(job: Job, folder: str, exchange: Exchange) -> dict[str, Any]:
     import torch  # only now, since an import may print
 
-    from lightning_fastpath import FastPath
     from lightning_fastpath.bench import target
     from lightning_fastpath.bench.stopwatch import Stopwatch
 
-    fastpath = None if job.options is None else FastPath(**job.options)
-    module, loader = target.build(job)
-    stopwatch = Stopwatch(exchange, fastpath, job.steps)
-    trainer = target.trainer_for(module, job, folder, [stopwatch], [fastpath] if fastpath else [])
-    exchange({})  # built; it warms up in its turn
-    trainer.fit(torch.compile(module, mode=job.compile_mode) if job.compile_mode else module, loader)
+    stopwatch = Stopwatch(exchange, job.steps)
+    if job.has_own_trainer:
+        stopwatch.wait_for_start()
+        target.load_function(Path(job.file), job.function)(stopwatch=stopwatch, folder=folder, **job.arguments)
+    else:
+        plugins = [] if job.options is None else [lightning_fastpath.FastPath(**job.options)]
+        module, loader = target.build(job)
+        trainer = target.trainer_for(module, job, folder, [stopwatch], plugins)
+        stopwatch.wait_for_start()
+        trainer.fit(torch.compile(module, mode=job.compile_mode) if job.compile_mode else module, loader)
     if not stopwatch.is_done:
         raise ConfigError("Training ended early. Return a loader that has batches, and a module that does not stop.")
-    return {"report": fastpath and fastpath.report().to_dict()}
+    return {"report": stopwatch.plugin_report()}
 
 
-def _describe(error: BaseException, job: Job) -> str:
+def _describe(error: BaseException, job: Job) -> tuple[str, str]:
+    """The cause, and the advice."""
     if isinstance(error, ConfigError):
-        return str(error)
+        return str(error), ""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if Path(frame.filename) == Path(job.file).resolve()]
     where = f" at {job.file}:{own[-1].lineno}" if own else ""
     if "out of memory" in str(error):
-        return f"out of memory{where}. Use a smaller batch, or --at-once 1 to hold one model at a time."
-    return f"{summarize(error).rstrip('.')}{where}. Use --verbose for the traceback."
+        return f"out of memory{where}.", "Use a smaller batch, or --at-once 1 to hold one model at a time."
+    return f"{summarize(error).rstrip('.')}{where}.", "Use --verbose for the traceback."
 
 
 def main() -> None:

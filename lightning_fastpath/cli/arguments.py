@@ -60,11 +60,11 @@ def _add_measuring(command: argparse.ArgumentParser, purpose: str, rounds: int) 
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="an argument of the function; may be repeated")
     add("--precision", type=_precision, default="32-true", help=f"{', '.join(_PRECISIONS)} (default: %(default)s)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto")
-    add("--threads", type=_at_least(1), metavar="N", help="torch's CPU threads")
-    add("--rounds", type=_at_least(3), default=rounds, metavar="N", help="turns of each process (default: %(default)s)")
-    add("--steps", type=_at_least(1), metavar="N", help="steps in a round (default: a quarter of a second's worth)")
-    add("--processes", type=_at_least(1), default=1, metavar="N", help="repeat it all in N fresh processes")
-    add("--at-once", type=_at_least(1), metavar="N", help="keep only N models in memory (default: all)")
+    add("--threads", type=at_least(1), metavar="N", help="torch's CPU threads")
+    add("--rounds", type=at_least(3), default=rounds, metavar="N", help="turns of each process (default: %(default)s)")
+    add("--steps", type=at_least(1), metavar="N", help="steps in a round (default: a quarter of a second's worth)")
+    add("--processes", type=at_least(1), default=1, metavar="N", help="repeat it all in N fresh processes")
+    add("--at-once", type=at_least(1), metavar="N", help="keep only N models in memory (default: all)")
     add("--out", metavar="FILE", help="where to save the run record (default: a new file in runs/)")
     add("--html", metavar="FILE", help="also write the page")
     add("--verbose", action="store_true", help="show what the training processes print")
@@ -76,7 +76,7 @@ def _precision(text: str) -> str:
     return precision
 
 
-def _at_least(lowest: int) -> Callable[[str], int]:
+def at_least(lowest: int) -> Callable[[str], int]:
     def count(text: str) -> int:
         if not text.strip().isdecimal() or int(text) < lowest:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {lowest}")

@@ -86,12 +86,12 @@ def _measure(
     _check_record(out)
     if arguments.html is not None:
         _check_page(arguments.html, out)
-    schedule = rounds.Schedule(arguments.rounds, arguments.processes, arguments.at_once, arguments.verbose)
-    outcome = rounds.measure(work, schedule)
+    schedule = rounds.Schedule(arguments.rounds, arguments.verbose)
+    results = rounds.measure(work, schedule, arguments.processes, arguments.at_once)
     settings = {"precision": job.precision, **{key: value for key, value in job.arguments.items() if key != swept}}
     name = f"{Path(job.file).name}:{job.function}"
-    run = Run(command, name, timestamp(), outcome.environment, outcome.measurements, settings, swept)
-    if arguments.out is None or (outcome.failures and out.exists()):  # a partial run replaces no complete one
+    run = Run(command, name, timestamp(), results.environment, results.measurements, settings, swept)
+    if arguments.out is None or (results.failures and out.exists()):  # a partial run replaces no complete one
         out = _new_path(stem)
     try:
         run.save(out)
@@ -100,9 +100,9 @@ def _measure(
     print(f"\nSaved {out}")
     if arguments.html is not None:
         _write_page(run, arguments.html)
-    for failure in outcome.failures:
-        complain(failure)
-    return 2 if outcome.failures else 0
+    for failure in results.failures:
+        complain(str(failure))
+    return 2 if results.failures else 0
 
 
 def _new_path(stem: str) -> Path:

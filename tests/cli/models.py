@@ -2,6 +2,7 @@
 
 import os
 import time
+from types import SimpleNamespace
 
 import lightning as L
 import torch
@@ -92,6 +93,32 @@ def other_namespace():
             return torch.optim.SGD(self.parameters(), lr=0.01)
 
     return Module(), sleeper()[1]
+
+
+class OtherRelease(L.Callback):
+    """It is no FastPath, but answers as one does."""
+
+    def __init__(self, diary):
+        self.diary, self.steps = diary, 0
+
+    @property
+    def warmed_up(self):
+        return self.steps >= 9
+
+    def report(self):
+        return SimpleNamespace(to_dict=lambda: {"steps": self.steps})
+
+    def on_train_batch_start(self, *_):
+        self.steps += 1
+        with open(self.diary, "a") as file:
+            print(os.getpid(), os.environ["TRITON_CACHE_DIR"], file=file)
+
+
+def own_trainer(stopwatch, folder, diary):
+    trainer = L.Trainer(
+        accelerator="cpu", max_epochs=-1, default_root_dir=folder, callbacks=[stopwatch, OtherRelease(diary)]
+    )
+    trainer.fit(*sleeper())
 
 
 def crashes_when_large(batch_size):

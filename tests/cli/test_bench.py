@@ -1,14 +1,18 @@
 import itertools
 import sys
 import time
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import pytest
+import torch
+from torch.autograd import DeviceType
 
-from lightning_fastpath.bench import jobs, rounds, worker
+from lightning_fastpath.bench import jobs, profile, rounds, worker
 from lightning_fastpath.bench.process import WorkerError
 from lightning_fastpath.bench.stats.kernel_names import ranked_changes
 from lightning_fastpath.runs import Kernel, Run
@@ -54,6 +58,29 @@ def test_a_sweep_keeps_the_points_that_ran_and_the_earlier_record(capsys):
     assert Run.load("out.json") == earlier
     saved = Run.load(out.rpartition("Saved ")[2].strip())
     assert (saved.swept, [(each.value, each.samples_per_step) for each in saved.variants]) == ("batch_size", [(2, 2)])
+
+
+def test_processes_compile_first_and_then_end_their_warm_up_alone():
+    job = jobs.Job(MODELS, "own_trainer", {"diary": "diary.txt"}, steps=1, has_own_trainer=True, caches="cold")
+    (results,) = rounds.measure_groups([[job, job]], rounds.Schedule(3, profile=False, parallel=2))
+    (found,) = results.measurements
+    assert (found.processes, len(found.step_ms), found.kernels, results.failures) == (2, 6, (), ())
+    steps = Path("diary.txt").read_text().splitlines()
+    assert found.report == {"steps": len(steps) / 2}
+    assert len({line.partition(" ")[2] for line in steps}) == 2  # caches
+    assert list(Counter(steps[:8]).values()) == [4, 4]
+    # Five more steps to warm up and four to size a round, and then rounds of two steps: A B, B A, A B.
+    assert [len(list(turn)) for _, turn in itertools.groupby(steps[8:])] == [9, 9, 2, 4, 4, 2]
+
+
+def test_fastpaths_named_ranges_are_neither_kernels_nor_operators():
+    def names(device):
+        times = {"self_cpu_time_total": 1, "device_time_total": 1, "count": 1, "is_user_annotation": False}
+        events = [SimpleNamespace(key=key, device_type=DeviceType.CUDA, **times) for key in ("mm", "FastPath: net")]
+        profiled = SimpleNamespace(key_averages=lambda: events)
+        return [kernel.name for kernel in profile.kernel_times(profiled, torch.device(device), 1)]
+
+    assert (names("cpu"), names("cuda")) == (["mm", "(Python between operators)"], ["mm"])
 
 
 class Script:
@@ -187,7 +214,7 @@ def test_groups_and_fresh_processes_follow_each_other_and_a_failed_profile_keeps
 
         def ask(self, request):
             if request == "profile":
-                raise WorkerError("no profiler.")
+                raise WorkerError(self.job.label, "no profiler.")
             warm_up = {"warm_up_s": 1, "is_warm": True, "environment": {}, "report": None}
             return {**warm_up, "phases_ms": {"forward": self.serial}, "samples": None, "memory_gib": None, "host_ms": 1}
 
@@ -199,8 +226,8 @@ def test_groups_and_fresh_processes_follow_each_other_and_a_failed_profile_keeps
         alive.remove(job)
 
     monkeypatch.setattr(rounds, "started", started)
-    outcome = rounds.measure([jobs.Job("f.py", "f", name=name) for name in "abc"], rounds.Schedule(2, 2, 2, False))
-    found = [(each.step_ms, each.group, each.processes) for each in outcome.measurements]
+    results = rounds.measure([jobs.Job("f.py", "f", name=name) for name in "abc"], rounds.Schedule(2), 2, 2)
+    found = [(each.step_ms, each.group, each.processes) for each in results.measurements]
     assert found == [((1, 1, 4, 4), 0, 2), ((2, 2, 5, 5), 0, 2), ((3, 3, 6, 6), 1, 2)]
     assert max(most) == 2
-    assert "times are kept" in outcome.failures[0]
+    assert "times are kept" in str(results.failures[0])
