@@ -9,6 +9,7 @@ from lightning_fastpath.bench.pages import figures
 from lightning_fastpath.bench.pages.document import Part, Section, Table
 from lightning_fastpath.bench.stats import noise
 from lightning_fastpath.bench.stats.kernel_names import KernelChange, ranked_changes
+from lightning_fastpath.bench.workloads import shown_settings
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.runs import Measurement, Run
 
@@ -49,7 +50,7 @@ def describe(first: Run, second: Run, comparisons: Sequence[Comparison], left_ou
         sections.append(Section("Not compared", (f"In one run only: {', '.join(left_out)}",)))
     rows = _differences(first.environment, second.environment)
     sections.append(Section("Environment", (Table(("", "A", "B"), rows) if rows else "The same in both.",)))
-    settings = ({"command": run.command, "name": run.name, **run.settings} for run in (first, second))
+    settings = ({"command": run.command, "name": run.name, **shown_settings(run)} for run in (first, second))
     if rows := _differences(*settings):
         sections.append(Section("Settings", (Table(("", "A", "B"), rows),)))
     return sections

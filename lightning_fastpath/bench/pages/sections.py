@@ -1,6 +1,7 @@
 """What there is to say about one run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning_fastpath.bench.pages import figures
 from lightning_fastpath.bench.pages.document import LineChart, Part, Point, Section, StackedBars, Table
 from lightning_fastpath.bench.stats import cliffs, noise
 from lightning_fastpath.bench.stats.kernel_names import totals
+from lightning_fastpath.bench.workloads import shown_settings, split_name
 from lightning_fastpath.runs import Measurement, Run
 
 _MAX_POINTS = 400
@@ -28,12 +30,16 @@ _SUMMARY_LABELS = {
 
 
 def describe(run: Run) -> list[Section]:
-    settings = "".join(f", {key}={value}" for key, value in run.settings.items())
+    settings = "".join(f", {key}={value}" for key, value in shown_settings(run).items())
     sections = [Section(f"{run.command} {run.name}", (f"{run.created}{settings}",))]
     if run.swept and cliffs.curves(run):
         sections += [*_sweep(run), *_decisions(run)]
     else:
-        sections += [Section("Step times", tuple(_step_times(run))), Section("Breakdown", tuple(_breakdown(run)))]
+        for workload in dict.fromkeys(split_name(each.name)[0] for each in run.variants):  # each has its own baseline
+            part = replace(run, variants=tuple(each for each in run.variants if split_name(each.name)[0] == workload))
+            suffix = workload and f" of {workload}"
+            sections.append(Section(f"Step times{suffix}", tuple(_step_times(part))))
+            sections.append(Section(f"Breakdown{suffix}", tuple(_breakdown(part))))
         sections += [*_decisions(run), *(_kernels(each) for each in run.variants if each.kernels)]
     known = [(key, str(value)) for key, value in run.environment.items() if value is not None]
     return [section for section in (*sections, Section("Environment", (Table((), known),))) if section.parts]
