@@ -1,76 +1,84 @@
-"""Time FastPath and its peers through Trainer.fit in one run, and save the results as JSON."""
+"""Time FastPath and its peers through Trainer.fit in turns, and save a record that `fastpath compare` reads."""
 
 import argparse
-import datetime
-import os
-import tempfile
-from collections.abc import Iterable
+import statistics
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from benchmarks.common import markdown, save
+from benchmarks import training
+from benchmarks.common import markdown
 from benchmarks.peers import PEERS
-from benchmarks.scheduler import Job, run_jobs
+from benchmarks.suite import NOT_RUN, peer_job, run_and_save
 from benchmarks.workloads import WORKLOADS
+from lightning_fastpath.bench.jobs import parse_target
+from lightning_fastpath.bench.rounds import Schedule
+from lightning_fastpath.bench.workloads import PER_VARIANT, split_name
+from lightning_fastpath.cli.arguments import at_least
+from lightning_fastpath.errors import ConfigError, nearest
+from lightning_fastpath.metrics.environment import usable_cores
+from lightning_fastpath.runs import Run
 
 # The slowest to warm up go first.
 DEFAULT_WORKLOADS = ["sd", "gpt2", "sd-small", "deepvit"]
 DEFAULT_PEERS = ["expert", "compile-graphs", "compile", "fastpath", "eager", "apex"]
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    """In Markdown, with each peer's step time as a multiple of FastPath's."""
-    header = ["Step, ms", "Windows, ms", "FastPath is", "Reserved, GiB", "In warm-up, GiB", "Warm-up, s"]
-    lines = []
-    ours = {row["workload"]: row.get("step_ms") for row in rows if row["peer"] == "fastpath"}
-    for row in sorted(rows, key=lambda row: (list(WORKLOADS).index(row["workload"]), list(PEERS).index(row["peer"]))):
-        if "error" in row:
-            cells = [f"not run: {row['error']}", *[""] * 5]
-        else:
-            base = ours.get(row["workload"]) if row["peer"] != "fastpath" else None
-            cells = [
-                f"{row['step_ms']:.1f}",
-                f"{min(row['windows_ms']):.1f} to {max(row['windows_ms']):.1f}",
-                f"{row['step_ms'] / base:.2f}x" if base else "",
-                *(f"{row[key]:.1f}" if row[key] else "" for key in ("reserved_gib", "warm_up_reserved_gib")),
-                f"{row['warm_up_s']:.0f}",
+def table(*runs: Run) -> str:
+    """In Markdown, with each peer's median round as a multiple of FastPath's."""
+    header = ["Step, ms", "Range, ms", "FastPath is", "Reserved, GiB", "In warm-up, GiB", "Warm-up, s"]
+    rows = {}
+    for run in runs:
+        rows |= {name: [f"not run: {why}", *[""] * 5] for name, why in run.settings.get(NOT_RUN, {}).items()}
+        step_ms = {each.name: statistics.median(each.step_ms) for each in run.variants}
+        for each in run.variants:
+            workload, peer = split_name(each.name)
+            base = step_ms.get(f"{workload}/fastpath") if peer != "fastpath" else None
+            memory = each.peak_memory_gib, run.settings[PER_VARIANT][each.name]["warm_up_memory_gib"]
+            rows[each.name] = [
+                f"{step_ms[each.name]:.1f}",
+                f"{min(each.step_ms):.1f} to {max(each.step_ms):.1f}",
+                f"{step_ms[each.name] / base:.2f}x" if base else "",
+                *(f"{gib:.1f}" if gib else "" for gib in memory),
+                f"{each.warm_up_s:.0f}",
             ]
-        lines.append([row["workload"], row["peer"], *cells])
+    peers = dict.fromkeys([*PEERS, *(split_name(name)[1] for name in rows)])
+    lines = ([name, peer, *rows[f"{name}/{peer}"]] for name in WORKLOADS for peer in peers if f"{name}/{peer}" in rows)
     return markdown(["Workload", "Peer", *header], lines, labels=2)
+
+
+def _peer(text: str) -> tuple[str, str | None]:
+    """Its name, and its file unless it is built in."""
+    if text in PEERS:
+        return text, None
+    try:
+        file, function = parse_target(text)
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(f"{error} {nearest(text, PEERS)}") from None
+    return function, file
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=DEFAULT_PEERS)
-    parser.add_argument("--output", type=Path, default=Path("runs/benchmark.json"))
-    parser.add_argument("--parallel", type=int, default=max((os.cpu_count() or 1) // 2, 1), help="warm-ups at a time")
-    parser.add_argument("--profile", action="store_true", help="also save the time of each kernel")
-    parser.add_argument("--caches", type=Path, help="keep compiled code here, so that a second run starts warm")
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
+    kinds = f"{', '.join(PEERS)}, or FILE.py:FUNCTION"
+    add("--peers", nargs="+", type=_peer, default=list(map(_peer, DEFAULT_PEERS)), help=kinds)
+    add("--output", type=Path, default=Path("runs/benchmark.json"))
+    add("--rounds", type=at_least(3), default=10, help="turns of each process")
+    add("--processes", type=at_least(1), default=1, help="for each peer")
+    add("--parallel", type=at_least(1), default=max(usable_cores() // 2, 1), help="processes that compile at a time")
+    add("--profile", action="store_true", help="also save the time of each kernel")
+    add("--caches", type=Path, help="keep compiled code here, so that a second run starts warm")
     arguments = parser.parse_args()
+    if len(peers := dict(arguments.peers)) < len(set(arguments.peers)):
+        parser.error("Two peers have one name. Rename a function.")
 
-    jobs = dict.fromkeys(Job(workload, peer) for workload in arguments.workloads for peer in arguments.peers)
-    record = run_and_save(jobs, arguments.output, arguments.parallel, arguments.profile, arguments.caches)
-    print(table(record["results"]))
-
-
-def run_and_save(
-    jobs: Iterable[Job], output: Path, parallel: int, profile: bool, caches: Path | None = None
-) -> dict[str, Any]:
-    memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else 16
-    record: dict[str, Any] = {"date": str(datetime.date.today()), "parallel": parallel, "results": []}
-    with tempfile.TemporaryDirectory() as scratch:
-        for job, result in run_jobs(jobs, Path(scratch), caches, parallel, memory_gib, profile):
-            if "environment" in result:
-                record["environment"] = result.pop("environment")
-            record["results"].append({"workload": job.workload, "peer": job.peer, **result})
-            save(record, output)
-            outcome = result.get("error") or f"{result['step_ms']:.1f} ms"
-            print(f"{job.workload}, {job.peer}: {outcome}", flush=True)
-    print(f"{record.get('environment', '')}\nSaved to {output}\n")
-    return record
+    workloads = dict.fromkeys(arguments.workloads)
+    jobs = [peer_job(training.__file__, name, peer, peer_file=peers[peer]) for name in workloads for peer in peers]
+    if arguments.caches:
+        jobs = [replace(job, caches=str(arguments.caches.resolve() / job.name.replace("/", "."))) for job in jobs]
+    schedule = Schedule(arguments.rounds, profile=arguments.profile, parallel=arguments.parallel)
+    print(table(run_and_save("benchmarks", jobs, schedule, arguments.output, arguments.processes)))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Draws the README's chart from the records of `python -m benchmarks`. Each workload comes from one of them."""
 
 import argparse
-import json
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.common import markdown
+from lightning_fastpath.bench.workloads import split_name
+from lightning_fastpath.runs import Run
 
 WORKLOADS = {
     "sd": "Stable Diffusion 1.5, batch 8",
@@ -25,9 +27,9 @@ Times = dict[str, dict[str, float]]  # by workload and peer
 def step_times(paths: Iterable[Path]) -> Times:
     times: Times = {}
     for path in paths:
-        rows = [row for row in json.loads(path.read_text())["results"] if "step_ms" in row]
-        for workload in dict.fromkeys(row["workload"] for row in rows):  # peers compare only within one run
-            times[workload] = {row["peer"]: row["step_ms"] for row in rows if row["workload"] == workload}
+        rows = [(*split_name(each.name), statistics.median(each.step_ms)) for each in Run.load(path).variants]
+        for workload, _, _ in rows:  # peers compare only within one run
+            times[workload] = {peer: ms for name, peer, ms in rows if name == workload}
     return times
 
 

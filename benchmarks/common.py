@@ -1,35 +1,33 @@
 """What the benchmarks have in common: the clock, the record and its table."""
 
 import json
-import sys
-import time
 from collections.abc import Iterable, Sequence
-from importlib import metadata
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-_PACKAGES = ("triton", "lightning", "diffusers", "transformers", "vit-pytorch", "lightning-thunder", "nemo-toolkit")
+from lightning_fastpath.core.storage import write_atomically
+from lightning_fastpath.metrics import environment as machine
+from lightning_fastpath.metrics.timing import synchronized_time
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+_LIBRARIES = ("diffusers", "transformers", "timm", "vit-pytorch", "lightning-thunder", "nemo-toolkit")
+
+now = partial(synchronized_time, DEVICE)
 
 
-def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
+def library_versions() -> dict[str, str | None]:
+    return {name: machine.installed_version(name) for name in _LIBRARIES}
 
 
 def environment() -> dict[str, Any]:
-    found = {"device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"}
-    found |= {"torch": torch.__version__, "cudnn": torch.backends.cudnn.version(), "python": sys.version.split()[0]}
-    for package in _PACKAGES:
-        found[package] = next((each.version for each in metadata.distributions(name=package)), None)
-    return found
+    return machine.environment(DEVICE) | library_versions()
 
 
 def save(record: dict[str, Any], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(record, indent=1) + "\n")
+    write_atomically(path, json.dumps(record, indent=1) + "\n")
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:

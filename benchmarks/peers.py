@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+import lightning_fastpath
 from benchmarks.workloads import Batch, Workload
-from lightning_fastpath import FastPath
+from lightning_fastpath.errors import ConfigError
 
 Setup = tuple[L.LightningModule, dict[str, Any]]
 
 
-class Unavailable(Exception):
+class Unavailable(ConfigError):
     """This peer cannot run here."""
 
 
@@ -24,7 +25,7 @@ def eager(workload: Workload) -> Setup:
 
 
 def fastpath(workload: Workload, **options: Any) -> Setup:
-    return workload.module, {"plugins": [FastPath(**options)]}
+    return workload.module, {"plugins": [lightning_fastpath.FastPath(**options)]}  # loaded in no other peer's process
 
 
 def apex(workload: Workload) -> Setup:

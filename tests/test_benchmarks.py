@@ -1,34 +1,104 @@
 import importlib
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
+from lightning_fastpath.bench.workloads import PER_VARIANT
+from lightning_fastpath.runs import Run
+from tests.cli.records import run
 from tests.training import ROOT
 
 pytest.importorskip("diffusers")
 
+RESULTS = ROOT / "benchmarks/results"
+OWN_PEERS = """
+import lightning as L
+import torch
 
-def test_a_run_saves_its_windows_and_the_report(tmp_path):
-    arguments = ["--workloads", "tiny", "--peers", "fastpath-no-compiler", "--output", tmp_path / "results.json"]
-    subprocess.run([sys.executable, "-m", "benchmarks", *arguments, "--caches", tmp_path], cwd=ROOT, check=True)
+
+class ByHand(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.automatic_optimization = torch.nn.Linear(2, 2), False
+
+    def configure_optimizers(self):
+        pass
+
+    def training_step(self, batch, batch_idx):
+        (loss := self.net.weight.sum()).backward()
+        return loss.detach()
+
+
+def by_hand(workload):
+    return ByHand(), {"gradient_clip_val": None}
+
+
+def broken(workload):
+    raise KeyError("weights")
+"""
+
+
+def test_a_run_saves_a_record_that_compare_and_report_read(tmp_path, capsys):
+    (own := tmp_path / "own.py").write_text(OWN_PEERS)
+    peers, path = ["fastpath-no-compiler", f"{own}:by_hand", f"{own}:broken"], tmp_path / "results.json"
+    arguments = ["--workloads", "tiny", "--peers", *peers, "--rounds", "3", "--output", path, "--caches", tmp_path]
+    printed = subprocess.check_output([sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT, text=True)
+    assert "| tiny | broken | not run: KeyError: 'weights'" in printed
     assert (tmp_path / "tiny.fastpath-no-compiler/TORCHINDUCTOR_CACHE_DIR").is_dir()
-    record = json.loads((tmp_path / "results.json").read_text())
-    (row,) = record["results"]
-    assert len(row["windows_ms"]) == 5 and record["environment"]["torch"]
-    assert [region["status"] for region in row["report"]["regions"]] == ["active"] * 3
+    record = Run.load(path)
+    fast, by_hand = record.variants
+    assert len(fast.step_ms) == 3 and record.environment["torch"] and record.environment["diffusers"]
+    assert [region["status"] for region in fast.report["regions"]] == ["active"] * 3
+    assert fast.phases_ms["backward"] and (by_hand.phases_ms, by_hand.report) == ({}, None)
+    warm_up = record.settings[PER_VARIANT][fast.name]
+    assert len(warm_up["losses"]) == 4 and warm_up["warm_up_memory_gib"] > 0
+
+    status, out, _ = run(capsys, "compare", f"{path}:fastpath-no-compiler", f"{path}:by_hand")
+    assert status == 0 and "tiny/fastpath-no-compiler -> tiny/by_hand: " in out
+    status, out, _ = run(capsys, "report", path)
+    assert status == 0 and "Step times of tiny" in out and "tiny/broken" in out and "losses" not in out
 
 
-def test_a_warm_up_does_not_count_the_time_that_it_was_suspended():
-    from benchmarks.scheduler import without_pauses
+def test_peers_are_grouped_by_memory_and_by_how_many_may_compile():
+    from benchmarks.suite import grouped, peer_job
 
-    result = {"warm_up_s": 12, "compiling_span": (10, 20)}
-    assert without_pauses(result, [(0, 5), (8, 11), (13, 15), (19, 30), (31, 32)]) == {"warm_up_s": 8}
+    def groups(workloads, peers, **limits):
+        jobs = [peer_job("f.py", workload, peer) for workload in workloads for peer in peers]
+        return [" ".join(job.name for job in group) for group in grouped(jobs, memory_gib=79, **limits)]
+
+    assert groups(["sd", "tiny"], "abc", processes=1, parallel=8) == ["sd/a sd/b tiny/a tiny/b tiny/c", "sd/c"]
+    assert groups(["gpt2"], "ab", processes=3, parallel=8) == ["gpt2/a gpt2/b gpt2/a gpt2/b", "gpt2/a gpt2/b"]
+    assert groups(["tiny", "deepvit"], "ab", processes=1, parallel=1) == ["tiny/a tiny/b", "deepvit/a deepvit/b"]
+
+
+def test_compare_pairs_two_peers_or_two_runs_by_workload(capsys):
+    def titles(before, after):
+        status, out, _ = run(capsys, "compare", RESULTS / before, RESULTS / after)
+        assert status == 0
+        return re.findall(r"^(.*): (faster|slower|within noise),", out, re.MULTILINE)
+
+    assert titles("h100.json:sd/eager", "h100.json:sd/fastpath") == [("sd/eager -> sd/fastpath", "faster")]
+    assert titles("h200_first.json:eager", "h200_first.json:fastpath") == [
+        (f"{name}/eager -> {name}/fastpath", "faster") for name in ("sd", "resnet50", "t5-small")
+    ]
+    assert titles("h100.json:fastpath", "h200_first.json:fastpath") == [("sd/fastpath", "faster")]
+    assert [name for name, _ in titles("h100.json:sd", "h200_cold.json")] == ["sd/compile", "sd/fastpath"]
+
+
+@pytest.mark.parametrize(
+    "name", [path.name for start in ("h100", "h200", "vae", "sd_train") for path in sorted(RESULTS.glob(f"{start}*"))]
+)
+def test_report_gives_each_recorded_workload_its_own_table(capsys, name):
+    status, out, _ = run(capsys, "report", RESULTS / name)
+    workloads = {each.name.partition("/")[0] for each in Run.load(RESULTS / name).variants}
+    assert status == 0 and set(re.findall(r"Step times of (\S+)", out)) == workloads
 
 
 def recorded(name):
-    return json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
+    return json.loads((RESULTS / f"{name}.json").read_text())
 
 
 H200 = ["h200_first", "h200_second"]
@@ -45,15 +115,14 @@ H200 = ["h200_first", "h200_second"]
 def test_the_manual_shows_the_recorded_figures(names, page):
     from benchmarks.__main__ import table
 
-    rows = [row for name in names for row in recorded(name)["results"]]
-    assert table(rows) in (ROOT / f"docs/{page}.md").read_text()
+    assert table(*(Run.load(RESULTS / f"{name}.json") for name in names)) in (ROOT / f"docs/{page}.md").read_text()
 
 
 def test_the_nemo_page_shows_both_precisions():
     from benchmarks.sd_train import table
 
-    rows = recorded("sd_train_16")["results"] + recorded("sd_train_bf16")["results"]
-    assert table({"results": rows}) in (ROOT / "docs/nemo.md").read_text()
+    runs = (Run.load(RESULTS / f"sd_train_{precision}.json") for precision in ("16", "bf16"))
+    assert table(*runs) in (ROOT / "docs/nemo.md").read_text()
 
 
 def test_the_manual_shows_the_overhead_on_a_gpu_too():
@@ -65,7 +134,7 @@ def test_the_manual_shows_the_overhead_on_a_gpu_too():
 def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
     from benchmarks import chart
 
-    times = chart.step_times(ROOT / f"benchmarks/results/{name}.json" for name in H200)
+    times = chart.step_times(RESULTS / f"{name}.json" for name in H200)
     assert chart.table(times) in (ROOT / "README.md").read_text()
     chart.plot(times, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
