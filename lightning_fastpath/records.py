@@ -11,7 +11,7 @@ class RegionRecord:
     path: str
     backend: str
     status: Literal["active", "fallback"]
-    dtype: str | None = None  # of its convolutions and matrix products, such as "bfloat16" or "bfloat16+float32"
+    dtype: str | None = None  # of its convolutions and matmuls, such as "bfloat16" or "bfloat16+float32"
     reason: str | None = None
     compiled_blocks: int = 0
     cuda_graph: bool = False

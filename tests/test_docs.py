@@ -9,6 +9,7 @@ import shlex
 import sys
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import lightning as L
 import pytest
@@ -19,6 +20,7 @@ from torch import nn
 from lightning_fastpath import FastPath, FastPathStrategy, backends, rewrites
 from lightning_fastpath.cli.arguments import parser
 from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.runtime.states import EntryState
 from tests.training import QUIET, ROOT, Block, ConvNet, Task, batches, compare
 
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -26,6 +28,9 @@ PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("doc
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+
+
+USERS_EXAMPLES = [page for page in PAGES if blocks(page, "python") and page not in ("architecture", "extending")]
 
 
 def defined_by(block):
@@ -62,7 +67,9 @@ def train(trainer):
         assert (region.status == "active" and region.fast_calls) or re.search("search|plan", region.reason), report
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "extending"])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page not in ("architecture", "extending")]
+)
 def test_each_trainer_and_plugin_trains(page):
     trainer = partial(L.Trainer, **QUIET, max_epochs=1, devices=1)
     names = {"Trainer": trainer, "FastPath": FastPath, "FastPathStrategy": FastPathStrategy, "model": nn.Linear(2, 2)}
@@ -83,12 +90,13 @@ def test_the_yaml_works_with_lightnings_cli(monkeypatch):
     train(cli.trainer)
 
 
-def test_the_guides_rewrite_applies(monkeypatch):
-    class Swishing(Block):
-        def forward(self, x):
-            y = self.norm(x)
-            return x + self.conv(torch.sigmoid(y) * y)
+class Swishing(Block):
+    def forward(self, x):
+        y = self.norm(x)
+        return x + self.conv(torch.sigmoid(y) * y)
 
+
+def test_the_guides_rewrite_applies(monkeypatch):
     monkeypatch.setattr(rewrites, "REWRITES", (defined_by(blocks("extending", "python")[0])["Swish"],))
     run = compare(lambda: Task(ConvNet(Swishing)), options={"backend": "aot_eager"})
     run.assert_fast()
@@ -123,6 +131,18 @@ def test_the_commands_exist_and_take_their_flags(monkeypatch):
         monkeypatch.setattr(sys, "argv", [module, *words])
         with pytest.raises(SystemExit, match="parsed"):
             importlib.import_module(module if "." in module else f"{module}.__main__").main()
+
+
+def test_the_architecture_page_names_what_exists():
+    page, package = PAGES["architecture"].read_text(), ROOT / "lightning_fastpath"
+    source = "".join(path.read_text() for path in package.rglob("*.py"))
+    states = {state.__name__ for state in get_args(EntryState)}
+    assert set(re.findall(r"(\w+) -->", blocks("architecture", "mermaid")[0])) | {"Disabled"} == states
+    for cls, method in re.findall(r"`([A-Z]\w+)\.(\w+)`", page):
+        assert re.search(rf"\nclass {cls}\b((?!\nclass ).)*def {method}\(", source, re.DOTALL), (cls, method)
+    assert all(any(package.rglob(file)) for file in re.findall(r"`([\w/]+\.py)`", page))
+    for part in package.iterdir():
+        assert part.name.startswith(("__", "py.")) or re.search(rf"\n\| [^|]*`{part.stem}/?`", page), part
 
 
 def test_every_argument_has_its_row():

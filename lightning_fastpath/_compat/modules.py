@@ -27,6 +27,11 @@ def is_precompiled(module: nn.Module) -> bool:
     )
 
 
+def uncompiled(module: object) -> object:
+    """What ``torch.compile`` has wrapped, if it has."""
+    return getattr(module, "_orig_mod", module)
+
+
 class ConvolutionMixin:
     """Override ``fastpath_convolve`` to see the operands of a Conv2d or Conv3d, whatever its ``forward`` does."""
 

@@ -5,7 +5,7 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from operator import is_
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath._compat.autograd import gradient_hooks
-from lightning_fastpath._compat.fsdp import is_fsdp_hook
+from lightning_fastpath._compat.fsdp import Slot, is_fsdp_hook
 from lightning_fastpath._compat.modules import HOOKS, MODULE_CALL
 from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.analysis.effects import DtypeReadProbe, OpEffects, OpProbe, note_hidden_work
@@ -38,9 +38,13 @@ class CallInputs:
     tensors: list[Tensor]
     structure: Structure
     global_state: GlobalState
-    given: tuple[
-        Any, Any, Any
-    ]  # what the tensors and the structure were taken from: (args, kwargs, unsharded parameters)
+    given: tuple[Any, Any, Any]  # before flattening: (args, kwargs, unsharded parameters)
+
+    @classmethod
+    def of(cls, args: Any, kwargs: Any, device_type: str, unsharded: Sequence[Slot] = ()) -> "CallInputs":
+        """Raises OpaqueValue if an argument may hide tensors or state."""
+        given = (args, kwargs, [holder[name] for holder, name in unsharded])
+        return cls(*flatten(given), GlobalState.current(device_type), given)
 
 
 @dataclass

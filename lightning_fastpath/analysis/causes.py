@@ -40,4 +40,4 @@ def causes_in(effects: OpEffects, expects_16_bits: bool) -> Iterator[Cause]:
         usual = "its dtype, mask, dropout or head width suits no fused kernel, or those are switched off"
         yield "slow attention", f"scaled_dot_product_attention fell to its math path: {usual}"
     if expects_16_bits and torch.float32 in effects.matmul_dtypes:
-        yield "fp32", 'products or convolutions run in fp32. Use precision="bf16-mixed", and leave autocast on here'
+        yield "fp32", 'matmuls or convolutions run in fp32. Use precision="bf16-mixed", and leave autocast on here'

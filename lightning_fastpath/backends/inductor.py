@@ -17,7 +17,7 @@ from lightning_fastpath.errors import ConfigError, nearest
 _LIBRARY = re.compile(r"attention|convolution|mm\b|empty|zero|clone|copy")  # and what its autotuner calls
 _BATCHED_MATMULS = (torch.bmm, torch.baddbmm, torch.matmul, torch.einsum, operator.matmul, "bmm", "matmul")
 _ALIGNED, _WORTH_PADDING = 8, 1 << 20
-_DEFAULTS = {
+DEFAULTS = {
     "fallback_random": True,  # dropout draws eager's masks
     "comprehensive_padding": False,  # a mask is drawn in memory order, which padded strides would shift
     "layout_optimization": False,  # the channels-last rewrite decides the layout
@@ -37,7 +37,7 @@ def create(options: Mapping[str, Any]) -> Callable[..., Any]:
         if key not in known:
             raise ConfigError(f"`backend_options` has {key!r}, which Inductor does not know. {nearest(key, known)}")
     # Inductor's own CUDA graphs cannot run inside a region's.
-    return partial(_compile, {**_DEFAULTS, **modes[mode], **settings, "triton.cudagraphs": False})
+    return partial(_compile, {**DEFAULTS, **modes[mode], **settings, "triton.cudagraphs": False})
 
 
 def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
@@ -57,7 +57,7 @@ def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inpu
 def has_unaligned_batched_matmuls(module: torch.fx.GraphModule, device_type: str) -> bool:
     """As attention that is written out has over 65 tokens. cuBLAS runs them on kernels for much older cards.
 
-    Left to itself, Inductor pads only products that are limited by arithmetic.
+    Left to itself, Inductor pads only matmuls that are limited by arithmetic.
     """
     for node in module.graph.nodes:
         value = example(node) if node.target in _BATCHED_MATMULS else None

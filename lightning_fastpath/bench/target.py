@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lightning_fastpath._compat.modules import uncompiled
 from lightning_fastpath.bench.jobs import Job
 from lightning_fastpath.errors import ConfigError, nearest
 from lightning_fastpath.integrations.lightning.namespaces import NAMESPACES
@@ -59,7 +60,7 @@ def trainer_for(module: Any, job: Job, folder: str, callbacks: list[Any], plugin
 
 
 def _namespace(module: Any) -> ModuleType | None:
-    module = getattr(module, "_orig_mod", module)  # the function may have compiled it
+    module = uncompiled(module)  # the function may have compiled it
     return next((namespace for namespace in NAMESPACES if isinstance(module, namespace.LightningModule)), None)
 
 

@@ -25,7 +25,7 @@ from lightning_fastpath.rewrites.protocol import Deferred, count, resolve
 COMPILED_BLOCKS = "compiled_blocks"
 MAX_COMPILES = {False: 64, True: 16}  # for each class of block, by whether shapes are dynamic
 _PLAIN = frozenset({torch.Tensor, type(None), bool, int, float, str})
-_AOT_AUTOGRAD = {
+AOT_AUTOGRAD = {
     "backward_pass_autocast": "off",
     "force_non_lazy_backward_lowering": True,
     "graphsafe_rng_functionalization": False,  # it would seed its generators from the user's
@@ -81,7 +81,7 @@ class BlockCompiler:
         }
         with (
             swapped(self._quiet),
-            dynamo.configured(settings, _AOT_AUTOGRAD),
+            dynamo.configured(settings, AOT_AUTOGRAD),
             # Torch's caches know our ops by name only.
             torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}fastpath{__version__}"),  # type: ignore[attr-defined]
         ):

@@ -63,14 +63,15 @@ class FastPath(Callback, internals.PluginStandIn):
             "backend": backend,
             "backend_options": backend_options,
             "cuda_graphs": cuda_graphs,
-            "channels_last": channels_last,
-            "group_norm": group_norm,
             "optimizer": optimizer,
             "verify": verify,
             "strict": strict,
             "tune": tune,
             "plan": plan,
         }
+        # Rewrites declare their own options. These two are named here as well, as they were released.
+        of_rewrites = {"channels_last": channels_last, "group_norm": group_norm}
+        given |= {name: value for name, value in of_rewrites.items() if value != "auto"}
         self._options = parse_options({**given, **unknown}, ["throughput"])
         check_options(self._options, device_type=None)
         check_files(self._options, device_type=None)

@@ -36,7 +36,7 @@ def _methods_of_class(cls: type) -> tuple[str, ...]:
 
 
 class CallObserver:
-    """Collects the tree of calls into modules that have parameters, over all the steps that it watches."""
+    """Collects the tree of calls into modules that have parameters, over all the steps that it observes."""
 
     def __init__(self, root: nn.Module, root_methods: Iterable[str]) -> None:
         self._root, self._root_methods = root, dict.fromkeys(root_methods)

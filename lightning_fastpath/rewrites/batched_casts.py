@@ -1,7 +1,7 @@
 """Autocast's casts of trained weights become a few launches.
 
 In a CUDA graph they all come at its start. Their gradients stay in 16 bits until they are copied out of the graph,
-which is then the cast back. Without a graph, each piece of compiled code casts its small linear weights together.
+which is then the cast back. Without a graph, each compiled subgraph casts its small linear weights together.
 """
 
 import operator

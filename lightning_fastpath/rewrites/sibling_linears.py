@@ -1,4 +1,4 @@
-"""Small trained linear layers that read the same input, such as query, key and value, become one product."""
+"""Small trained linear layers that read the same input, such as query, key and value, become one matmul."""
 
 import math
 import operator
@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from lightning_fastpath.rewrites.nodes import dtype_of, has_static_shape
 from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
-_MAX_MULTIPLICATIONS = 1 << 30  # a larger product fills the device alone
-_MAX_FOR_ANY_SIZE = 1 << 33  # such code may have no CUDA graph, and a smaller product is quicker than its launch
+_MAX_MULTIPLICATIONS = 1 << 30  # a larger matmul fills the device alone
+_MAX_IF_DYNAMIC = 1 << 33  # such code may have no CUDA graph, and a smaller matmul is quicker than its launch
 _RESHAPES = ("view", "reshape", "unflatten")
 _HARMLESS = (F.linear, "transpose", "permute", "size", operator.getitem, *_RESHAPES)
 
@@ -27,15 +27,15 @@ class SiblingLinears(Rewrite):
 
 
 def join_linears(module: fx.GraphModule) -> Counter[str]:
-    families: dict[tuple[Any, ...], list[fx.Node]] = defaultdict(list)
+    by_input: dict[tuple[Any, ...], list[fx.Node]] = defaultdict(list)
     stretch = 0  # of code in which nothing can be written to, and no mode can change
     for node in module.graph.nodes:
         stretch += node.target not in _HARMLESS
         if node.target is F.linear and _can_join(node):
-            families[stretch, node.args[0], tuple(map(dtype_of, node.args))].append(node)
-    joined = [family for family in families.values() if len(family) > 1]
-    for family in joined:
-        _join(module.graph, family)
+            by_input[stretch, node.args[0], tuple(map(dtype_of, node.args))].append(node)
+    joined = [siblings for siblings in by_input.values() if len(siblings) > 1]
+    for siblings in joined:
+        _join(module.graph, siblings)
     module.recompile()
     return Counter({SiblingLinears.name: sum(map(len, joined))})
 
@@ -47,7 +47,7 @@ def _can_join(node: Any) -> bool:
     if not (has_static_shape(weight) and weight.requires_grad and output.requires_grad and weight.dim() == 2):
         return False
     multiplications = math.prod(map(_size_when_traced, output.shape)) * weight.shape[1]
-    limit = _MAX_MULTIPLICATIONS if has_static_shape(output) else _MAX_FOR_ANY_SIZE
+    limit = _MAX_MULTIPLICATIONS if has_static_shape(output) else _MAX_IF_DYNAMIC
     return multiplications <= limit and all(_divides_last_dimension(user, output) for user in node.users)
 
 
@@ -63,19 +63,19 @@ def _size_when_traced(size: Any) -> Any:
     return size if isinstance(size, int) else size.node.hint or math.inf
 
 
-def _join(graph: fx.Graph, family: list[Any]) -> None:
-    weights, biases = ([node.args[place] for node in family] for place in (1, 2))
-    with graph.inserting_before(family[0]):
+def _join(graph: fx.Graph, siblings: list[Any]) -> None:
+    weights, biases = ([node.args[place] for node in siblings] for place in (1, 2))
+    with graph.inserting_before(siblings[0]):
         weight = graph.call_function(torch.cat, (weights,))
         bias = None if biases[0] is None else graph.call_function(torch.cat, (biases,))
-        product = graph.call_function(F.linear, (family[0].args[0], weight, bias))
-        widths = [node.meta["example_value"].shape[-1] for node in family]
+        product = graph.call_function(F.linear, (siblings[0].args[0], weight, bias))
+        widths = [node.meta["example_value"].shape[-1] for node in siblings]
         parts = graph.call_method("split", (product, widths, -1))
-        results = [graph.call_function(operator.getitem, (parts, index)) for index in range(len(family))]
-    outputs = [node.meta["example_value"] for node in family]
+        results = [graph.call_function(operator.getitem, (parts, index)) for index in range(len(siblings))]
+    outputs = [node.meta["example_value"] for node in siblings]
     with outputs[0].fake_mode:
         product.meta["example_value"] = torch.cat(outputs, -1)
-    for node, result in zip(family, results, strict=True):
+    for node, result in zip(siblings, results, strict=True):
         result.meta.update(node.meta)
         node.replace_all_uses_with(result)
         graph.erase_node(node)

@@ -146,7 +146,8 @@ class CacheEntry:
             outcome.program.verified.inherit(earlier.prepared.program.verified)
         del earlier
         runner = self._runner_for(outcome)
-        self._transition(Active(runner, outcome, failures), f"{type(runner).__name__}, {outcome.config}")
+        how = [type(runner).__name__, "compiled" if outcome.is_compiled else "not compiled", *map(str, outcome.faults)]
+        self._transition(Active(runner, outcome, failures), ", ".join(how))
         return self._run(inputs, eager)
 
     def _adopt(self, analysis: CallAnalysis) -> bool:

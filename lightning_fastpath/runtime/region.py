@@ -8,10 +8,9 @@ from lightning_fastpath._compat.fsdp import is_sharded, weight_slots
 from lightning_fastpath.analysis.call import CallInputs, analyze_call
 from lightning_fastpath.analysis.causes import InputHistory, causes_in
 from lightning_fastpath.compile.spec import CallSpec
-from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.log import StateMachine, logger
 from lightning_fastpath.core.method import Method
-from lightning_fastpath.core.pytree import OpaqueValue, Structure, flatten, listed_text
+from lightning_fastpath.core.pytree import OpaqueValue, Structure, listed_text
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.partition.regions import RegionSpec
 from lightning_fastpath.runtime import policy
@@ -67,9 +66,8 @@ class Region:
             if policy.is_idle(entry.stats, step):
                 entry.release_graphs()
         method = replace(self.method, unsharded=weight_slots(self.method.module)) if self._sharded else self.method
-        given = (args, kwargs, [holder[name] for holder, name in method.unsharded])
         try:
-            inputs = CallInputs(*flatten(given), GlobalState.current(self._context.device.type), given)
+            inputs = CallInputs.of(args, kwargs, self._context.device.type, method.unsharded)
         except OpaqueValue as opaque:
             self._meet_obstacle(Code.OPAQUE_ARGUMENT(str(opaque)), step)
             return eager()

@@ -66,7 +66,7 @@ def schedule(
     for part in droppable:
         off = frozenset(lost) - {part}
         comparison = yield from _compare(off, off | {part}, may_stop=True)
-        # Where the whole has won, it may have done so by many gains that are each too small to see.
+        # Where all parts together have won, they may have done so by many gains that are each too small to see.
         if comparison.second_wins or not (comparison.first_wins or overall.first_wins):
             lost[part] = comparison.ratio
         else:

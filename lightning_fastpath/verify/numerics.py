@@ -3,8 +3,8 @@
 Eager's own rounding error is measured by running it again with its weights moved by one rounding step.
 That works at every precision, keeps the dropout masks, and needs no more memory than eager does.
 
-One such run misses a jump half of the time: a ReLU's input that is zero but for rounding moves either across zero or
-away from it. Two runs with opposite moves land on both sides, so their difference holds the jump.
+One such run misses a discontinuity half of the time: a ReLU's input that is zero but for rounding moves either across
+zero or away from it. Two runs with opposite moves land on both sides, so their difference shows it.
 """
 
 import math
@@ -23,7 +23,7 @@ Weight = TypeVar("Weight", bound=Tensor)
 _SAMPLE = 1 << 14
 _NUDGED_BYTES = 64 << 20
 _NOISE_FACTOR = 4.0
-_DISCONTINUITY_FACTOR = 2.0  # other jumps between the same two runs can cancel a part of the one that is looked for
+_DISCONTINUITY_FACTOR = 2.0  # others between the same two runs can cancel a part of the one that is looked for
 _FEW_ELEMENTS = 32
 # Wide types are limited by the order of long sums, not by their last bit.
 _MIN_STEP = {torch.float32: 1e-5, torch.float64: 1e-12}

@@ -182,7 +182,7 @@ def test_a_gradient_penalty_in_every_step_leaves_the_region_untouched(target):
 
 
 @both_backends
-def test_a_gradient_penalty_that_comes_late_takes_a_detour(target, options):
+def test_a_gradient_penalty_that_comes_late_is_recomputed(target, options):
     class Late(Penalised):
         penalty_steps = (5,)
 
@@ -192,7 +192,7 @@ def test_a_gradient_penalty_that_comes_late_takes_a_detour(target, options):
 
 
 @both_backends
-def test_a_second_backward_pass_that_comes_late_takes_a_detour(target, options):
+def test_a_second_backward_pass_that_comes_late_is_recomputed(target, options):
     class Retaining(Task):
         def loss(self, x, y):
             loss = super().loss(x, y)

@@ -56,7 +56,7 @@ class Late(ConvNet):
 
 
 @pytest.mark.parametrize("fault", ["differs from eager", "no can do"])
-def test_code_that_is_compiled_late_goes_live_only_after_a_trial(device, fault, compiled_either_way):
+def test_code_that_is_compiled_late_goes_live_only_once_it_is_verified(device, fault, compiled_either_way):
     def make():
         return Task(Late(lambda net, output: output.tanh()))
 
@@ -69,7 +69,7 @@ def test_code_that_is_compiled_late_goes_live_only_after_a_trial(device, fault, 
     assert fault in fast.region()["reason"]
 
 
-def test_a_path_that_comes_after_the_last_trial_runs_uncompiled_and_says_so(monkeypatch, compiled_either_way):
+def test_a_path_that_comes_after_the_last_preparation_runs_uncompiled_and_says_so(monkeypatch, compiled_either_way):
     monkeypatch.setattr(policy, "MAX_PREPARATIONS", 3)
     options = {"backend": wrong_where(lambda graph, output: "tanh" in graph.code)}
     fast = compare(lambda: Task(Late(lambda _, y: y.tanh())), options=options, data=batches([*GROWING, 7]))
@@ -77,7 +77,7 @@ def test_a_path_that_comes_after_the_last_trial_runs_uncompiled_and_says_so(monk
     assert "has not been verified" in fast.skipped("some calls")
 
 
-def test_a_run_that_ends_before_the_trial_of_late_code_says_so(by_blocks):
+def test_a_run_that_ends_before_late_code_is_verified_says_so(by_blocks):
     def make():
         return Task(Late(lambda net, output: output.tanh()))
 
@@ -259,7 +259,7 @@ def test_a_float_that_keeps_differing_does_not_use_up_the_compiles(differs, monk
     assert fast.region()["compiled_blocks"] == len(fast.model.net.blocks)
 
 
-def test_a_region_that_meets_ever_new_kinds_of_call_stops_watching_them(monkeypatch):
+def test_a_region_that_meets_ever_new_kinds_of_call_stops_analysing_them(monkeypatch):
     monkeypatch.setattr(policy, "MAX_ANALYZED_CALLS", 3)
 
     class Listed(ConvNet):

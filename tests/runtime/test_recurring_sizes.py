@@ -126,7 +126,7 @@ def test_weights_that_only_an_unused_output_reads_get_no_gradient_on_each_path(t
     assert set(captures[-len(LENGTHS) :]) == set(LENGTHS)
 
 
-def test_two_calls_in_flight_do_not_share_memory(target):
+def test_two_pending_calls_do_not_share_memory(target):
     class Twice(Predict):
         def loss(self, x):
             return super().loss(x) + super().loss(x.flip(1)) + super().loss(x[:, 1:])

@@ -10,7 +10,7 @@ from lightning_fastpath.integrations.lightning.namespaces import Callback
 from lightning_fastpath.metrics.batches import Load, load_of
 from lightning_fastpath.metrics.timing import StepClock, StepTime
 
-_SECONDS_BETWEEN_READINGS = 1.0  # reading and logging many steps at once costs a fraction of doing so for each
+_SECONDS_BETWEEN_READINGS = 0.1  # reading many steps at once is cheaper, but a long burst of logging idles the device
 
 
 class StepMeter(Callback):

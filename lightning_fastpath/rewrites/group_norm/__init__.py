@@ -24,7 +24,7 @@ from lightning_fastpath.rewrites.protocol import Declined, Edit, Option, Rewrite
 _OPTION = Option("group_norm", ("auto", "triton", "apex", False))
 _PASSES = {kernel: partial(fuse_group_norms, kernel) for kernel in (TRITON, APEX)}
 _MIXINS = {
-    (kernel, base): type(base.__name__, (base,), {"_kernel": kernel})
+    (kernel, base): type(base.__name__, (base,), {"fastpath_kernel": kernel})
     for kernel in _PASSES
     for base in (DeferringGroupNorm, ActivatingGroupNorm)
 }

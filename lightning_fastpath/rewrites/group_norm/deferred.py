@@ -21,14 +21,14 @@ _METADATA = {Tensor.dim, Tensor.size, Tensor.is_floating_point} | {
 
 
 class DeferringGroupNorm:
-    _kernel: NormKernel
+    fastpath_kernel: NormKernel
 
     def forward(self: Any, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or input.dtype not in kernels.DTYPES or input.dim() < 2:
             return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
         input = resolve(input)
         norm = _Norm(
-            self._kernel,
+            self.fastpath_kernel,
             input,
             self.num_groups,
             self.weight,

@@ -18,7 +18,7 @@ AUTOCAST_READERS = (*_CONVOLUTIONS, F.linear)
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _SILUS = (F.silu, *NATIVE_SILUS)
 _SIGMOIDS = (torch.sigmoid, F.sigmoid, "sigmoid")
-_MATMULS = (operator.mul, torch.mul, "mul")
+_PRODUCTS = (operator.mul, torch.mul, "mul")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _MOVES = ("permute", "transpose", "reshape", "view", "flatten", "contiguous", "rearrange")
 
@@ -62,7 +62,7 @@ def _norm_arguments(
 
 
 def _take_bias(convolution: Any) -> fx.Node | None:
-    """Take the bias from a convolution that only the norm reads. Adding it would be a pass over the map of its own."""
+    """Take the bias from a convolution that only the norm reads. Adding it would be a pass over memory of its own."""
     if convolution.target not in _CONVOLUTIONS or len(convolution.users) > 1 or len(convolution.args) < 3:
         return None
     weight, bias = convolution.args[1:3]
@@ -88,7 +88,7 @@ def _silu_after(node: fx.Node) -> list[fx.Node]:
         return [user]
     if len(node.users) == 2:
         gate, product = sorted(node.users)
-        is_pair = gate.target in _SIGMOIDS and product.target in _MATMULS and not gate.kwargs and not product.kwargs
+        is_pair = gate.target in _SIGMOIDS and product.target in _PRODUCTS and not gate.kwargs and not product.kwargs
         if is_pair and list(gate.users) == [product] and product.args in ((node, gate), (gate, node)):
             return [gate, product]
     return []

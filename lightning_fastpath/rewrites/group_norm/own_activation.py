@@ -18,12 +18,14 @@ def has_own_activation(module: nn.Module) -> bool:
 
 
 class ActivatingGroupNorm:
-    _kernel: Any
+    fastpath_kernel: Any
 
     def forward(self: Any, input: Tensor) -> Tensor:
         if input.dtype not in kernels.DTYPES:
             return super().forward(input)  # type: ignore[misc]
         if not torch.compiler.is_compiling():
             input = resolve(input)
-            count(self._kernel.counts(bool(self.act)))
-        return self._kernel.op(input, self.num_groups, self.weight, self.bias, self.eps, bool(self.act), input.dtype)
+            count(self.fastpath_kernel.counts(bool(self.act)))
+        return self.fastpath_kernel.op(
+            input, self.num_groups, self.weight, self.bias, self.eps, bool(self.act), input.dtype
+        )

@@ -1,0 +1,444 @@
+"""What each private name of torch is relied on for. A new torch that changes one fails here, and says which."""
+
+import copy
+import logging
+import pickle
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from lightning_fastpath._compat import (
+    apex,
+    autograd,
+    cuda,
+    dispatch,
+    distributed,
+    dynamo,
+    fsdp,
+    inductor,
+    modules,
+    optim,
+    profiler,
+    tensors,
+)
+from lightning_fastpath.errors import ConfigError
+
+aten = torch.ops.aten
+
+
+class Recorder(dispatch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        return op(*args, **(kwargs or {}))
+
+
+def ops_of(function):
+    with Recorder() as recorder:
+        function()
+    return recorder.ops
+
+
+def traced(function, *args):
+    graphs = []
+    torch.compile(function, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)(*args)
+    return graphs
+
+
+def test_backward_passes_are_told_apart():
+    seen, x = [], torch.ones(1, requires_grad=True)
+
+    def loss():
+        y = x * 2
+        y.register_hook(lambda _: seen.append((autograd.in_backward(), autograd.in_accumulating_backward())))
+        return y.sum()
+
+    loss().backward()
+    torch.autograd.grad(loss(), x)
+    loss().backward(inputs=[x])
+    assert seen == [(True, True), (True, False), (True, False)]
+    assert not autograd.in_backward() and not autograd.in_accumulating_backward()
+
+
+def test_a_tensors_hooks_are_listed():
+    x = torch.ones(1, requires_grad=True)
+    assert not autograd.gradient_hooks(x) and not autograd.post_accumulate_hooks(x)
+    x.register_hook(print), x.register_post_accumulate_grad_hook(repr)
+    assert [*autograd.gradient_hooks(x).values(), *autograd.post_accumulate_hooks(x).values()] == [print, repr]
+
+
+def test_saved_tensor_hooks_and_transforms_are_noticed():
+    seen = []
+    assert not autograd.has_saved_tensor_hooks() and not autograd.in_function_transform()
+    with torch.autograd.graph.save_on_cpu():
+        seen.append(autograd.has_saved_tensor_hooks())
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(autograd.in_function_transform())
+    torch.vmap(lambda x: seen.append(autograd.in_function_transform()) or x)(torch.ones(2))
+    assert seen == [True] * 3
+
+
+def test_the_native_apply_makes_a_node():
+    class Triple(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: 3 * gradient)
+
+    x = torch.ones((), requires_grad=True)
+    autograd.native_apply(Triple)(x).backward()
+    assert x.grad == 3
+
+
+def test_a_dispatch_mode_is_noticed_and_sees_operators_with_schemas():
+    with Recorder() as recorder:
+        assert dispatch.has_dispatch_mode()
+        torch.ones(1).add_(1)
+    assert not dispatch.has_dispatch_mode() and all(isinstance(op, dispatch.OpOverload) for op in recorder.ops)
+    first = dispatch.schema_arguments(recorder.ops[-1])[0]
+    assert (first.name, first.alias_info.is_write) == ("self", True)
+    assert isinstance(torch.ops.higher_order.cond, dispatch.HigherOrderOperator)
+
+
+def test_operators_without_a_public_name_are_those_that_eager_issues():
+    x, index = torch.ones(1, 1, 2, 2), torch.zeros(1, 1, dtype=torch.long)
+    assert ops_of(torch.ones(()).item) == [dispatch.READ_SCALAR] and ops_of(x.half) == [dispatch.TO_COPY]
+    assert ops_of(lambda: F.conv2d(x, x))[0].overloadpacket in dispatch.CONVOLUTIONS
+    weight = torch.ones(2, 2, requires_grad=True)
+    for embed in (F.embedding, F.embedding_bag):
+        assert {op.overloadpacket for op in ops_of(partial(embed, index, weight))} & set(dispatch.EMBEDDINGS)
+    attend = partial(F.scaled_dot_product_attention, x, x, x)
+    assert dispatch.MATH_ATTENTION_SOFTMAX not in ops_of(attend)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        assert dispatch.MATH_ATTENTION_SOFTMAX in ops_of(attend)
+    assert all(torch.equal(silu(x.clone()), F.silu(x)) for silu in dispatch.NATIVE_SILUS)
+
+
+def test_torch_function_can_be_switched_off():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            return "overridden"
+
+    x = torch.ones(3).as_subclass(Loud)
+    assert x.dim() == "overridden"
+    for switch in (dispatch.DisableTorchFunction, dispatch.DisableTorchFunctionSubclass):
+        with switch():
+            assert x.dim() == 1
+
+
+def test_pytrees_open_the_built_in_containers():
+    tree = {"a": [1, (2.0,)]}
+    assert dispatch.tree_leaves(tree) == [1, 2.0] and dispatch.tree_map(str, tree) == {"a": ["1", ("2.0",)]}
+    assert dispatch.tree_map_only(int, str, tree) == {"a": ["1", (2.0,)]}
+
+
+def test_a_tensors_memory_and_holders_are_seen():
+    x = torch.ones(2, 4)
+    version, users, storage_users = tensors.version(x), tensors.use_count(x), tensors.storage_use_count(x)
+    view = x.add_(1)[1]
+    assert tensors.version(x) > version and tensors.is_view(view) and not tensors.is_view(x)
+    assert tensors.use_count(x) > users and tensors.storage_use_count(x) > storage_users
+    assert tensors.storage_id(view) == tensors.storage_id(x) != tensors.storage_id(x.clone())
+    assert tensors.is_dense(x.t()) and not tensors.is_dense(x[:, ::2])
+
+
+def test_copy_on_write_lasts_until_any_write_and_survives_reading_the_address():
+    x = torch.ones(4)
+    address = tensors.read_only_address(x)
+    tensors.mark_copy_on_write(x)
+    assert tensors.read_only_address(x) == address != tensors.read_only_address(x[1:])
+    assert x.sum() == 4 and tensors.is_copy_on_write(x)
+    x.data.mul_(2)
+    assert not tensors.is_copy_on_write(x)
+
+
+def test_a_non_owning_storage_shares_memory_and_holds_nothing(device):
+    x = torch.ones(4, device=device)
+    storage = x.untyped_storage()
+    users = tensors.storage_use_count(x)
+    alias = x.new_empty(0).set_(tensors.non_owning_storage(storage))
+    x.add_(1)
+    assert alias.tolist() == [2] * 4 and tensors.storage_use_count(x) == users
+
+
+def test_a_wrapper_subclass_has_metadata_and_no_values():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *args, **kwargs: NotImplemented)
+
+    x = tensors.make_wrapper_subclass(Wrapper, (2, 3), strides=(1, 2), dtype=torch.half, device="cpu")
+    assert (type(x), x.shape, x.stride(), x.dtype) == (Wrapper, (2, 3), (1, 2), torch.half)
+
+
+def test_operators_on_lists_keep_dtypes(device):
+    originals = [torch.full((2,), 3, device=device)]
+    copies = tensors.foreach_mul(originals, True)
+    tensors.foreach_add_(originals, 1)
+    assert (copies[0].tolist(), copies[0].dtype, originals[0].tolist()) == ([3, 3], torch.int64, [4, 4])
+    tensors.foreach_copy_(halves := [torch.empty(2, dtype=torch.half, device=device)], [originals[0].float()])
+    assert halves[0].tolist() == [4, 4]
+
+
+def test_an_asynchronous_assertion_fails_with_its_message():
+    tensors.assert_async(torch.tensor(True), "unused")
+    with pytest.raises(RuntimeError, match="ours"):
+        tensors.assert_async(torch.tensor(False), "ours")
+
+
+def events_of(function):
+    events = []
+    sys.setprofile(lambda frame, event, value: events.append((event, frame.f_code, frame.f_locals.get("self"), value)))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return events
+
+
+def test_dlpack_goes_through_a_known_function():
+    called = {value.__name__ for event, _, _, value in events_of(torch.ones(1).__dlpack__) if event == "c_call"}
+    assert called & set(tensors.DLPACK_EXPORTS)
+
+
+def test_a_modules_tables_are_in_its_dict():
+    norm = nn.BatchNorm1d(2)
+    outer = nn.Sequential(norm)
+    assert modules.parameter_table(norm) is vars(norm)[modules.PARAMETERS] and "weight" in modules.parameter_table(norm)
+    assert modules.module_table(outer) is vars(outer)[modules.MODULES] and modules.module_table(outer) == {"0": norm}
+    assert "running_mean" in vars(norm)[modules.BUFFERS]
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        getattr(norm, f"register_{kind}_hook")(print)
+        with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+            assert modules.has_global_hooks()
+    assert [len(vars(norm)[name]) for name in modules.HOOKS] == [1] * 4 and not modules.has_global_hooks()
+
+
+def test_each_call_of_a_module_runs_one_known_frame():
+    net = nn.Sequential(nn.ReLU())
+    events = events_of(lambda: net(torch.ones(1)))
+    assert [owner for event, code, owner, _ in events if (event, code) == ("call", modules.MODULE_CALL)] == [
+        net,
+        net[0],
+    ]
+
+
+def test_compiled_modules_are_recognised():
+    plain, in_place = nn.ReLU(), nn.ReLU()
+    in_place.compile()
+    assert list(map(modules.is_precompiled, (plain, in_place, torch.compile(nn.ReLU())))) == [False, True, True]
+    assert modules.uncompiled(torch.compile(plain)) is modules.uncompiled(plain) is plain
+
+
+@pytest.mark.parametrize(("cls", "dimensions"), [(nn.Conv2d, 4), (nn.Conv3d, 5)])
+def test_a_mixin_sees_a_convolutions_operands(cls, dimensions):
+    class Doubling(modules.ConvolutionMixin, cls):
+        def fastpath_convolve(self, input, weight, bias):
+            return super().fastpath_convolve(input, 2 * weight, None)
+
+    layer = Doubling(1, 1, 1)
+    assert layer(torch.ones([1] * dimensions)).item() == 2 * layer.weight.item()
+
+
+def stepped(cls, **options):
+    weight = nn.Parameter(torch.ones(4))
+    weight.grad = torch.full((4,), 0.5)
+    return weight, cls([weight], lr=0.1, **options)
+
+
+@pytest.mark.parametrize("cls", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW])
+def test_an_optimizer_updates_only_what_it_has_gathered(cls):
+    (weight, optimizer), gathered = stepped(cls), []
+
+    def gather_elsewhere(group, *lists):
+        gathered.extend([] for _ in lists)
+        optim.gather(optimizer, group, *gathered)
+
+    optim.replace_gather(optimizer, gather_elsewhere)
+    optimizer.step()
+    assert weight.eq(1).all() and gathered[0][0] is weight and gathered[1][0] is weight.grad
+    assert len(gathered) == (3 if cls is torch.optim.SGD else 6)
+    pickle.dumps(optimizer), copy.deepcopy(optimizer)  # a local function would not pickle
+    optim.restore_gather(optimizer)
+    optimizer.step()
+    assert weight.lt(1).all()
+
+
+@pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.AdamW])
+def test_the_fused_adam_is_the_optimizers(cls):
+    (expected, optimizer), (weight, _) = stepped(cls, weight_decay=0.5), stepped(cls)
+    optimizer.step()
+    numbers = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.5, "eps": 1e-8}
+    lists = [weight.detach()], [weight.grad], [torch.zeros(4)], [torch.zeros(4)], [], [torch.ones(())]
+    optim.fused_adam(cls is torch.optim.AdamW)(*lists, **numbers, amsgrad=False, maximize=False)
+    torch.testing.assert_close(weight, expected)
+
+
+def test_every_kind_of_step_hook_is_counted():
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    _, optimizer = stepped(torch.optim.SGD)
+    optimizer.register_step_pre_hook(print), optimizer.register_step_post_hook(print)
+    with register_optimizer_step_pre_hook(print), register_optimizer_step_post_hook(print):
+        assert optim.step_hook_count(optimizer) == 4
+
+
+def test_the_scaler_backs_off_for_an_overflow_that_is_put_in_its_table():
+    (weight, optimizer), scaler = stepped(torch.optim.SGD), torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(weight.sum())
+    assert optim.loss_scale(scaler).item() == 8
+    optim.found_inf_by_device(scaler, optimizer)[weight.device] = torch.ones(())
+    scaler.update()
+    assert scaler.get_scale() == 4
+
+
+def test_a_named_range_is_in_a_profile_and_issues_no_operator():
+    def work():
+        with profiler.named_range("work"):
+            pass
+
+    assert profiler.named_range("one") is profiler.named_range("another")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert not ops_of(work)
+    assert "FastPath: work" in {event.key for event in profile.key_averages()}
+
+
+def test_dynamo_takes_our_settings_and_gives_them_back():
+    from lightning_fastpath.compile.blocks import AOT_AUTOGRAD
+
+    config = torch._dynamo.config
+    before = config.specialize_float, dynamo.ignored_logging_functions()
+    with dynamo.configured({"specialize_float": True, "ignore_logging_functions": {print}}, AOT_AUTOGRAD):
+        assert config.specialize_float and dynamo.ignored_logging_functions() == {print}
+        dynamo.stop_specializing_floats()
+        assert not config.specialize_float
+    assert (config.specialize_float, dynamo.ignored_logging_functions()) == before
+
+
+def test_a_graph_names_its_break_and_keeps_its_generated_code():
+    def breaking(x):
+        with torch.autocast("cpu"):
+            x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    first, second = traced(breaking, torch.zeros(1))
+    assert dynamo.graph_break(first).lineno == breaking.__code__.co_firstlineno + 3 and not dynamo.graph_break(second)
+    assert {dynamo.ENTER_AUTOCAST, dynamo.EXIT_AUTOCAST} <= {node.target for node in first.graph.nodes}
+    dynamo.generate_forward(second)
+    forward = second.forward
+    second.graph.find_nodes(op="call_method", target="cos")[0].target = "sin"
+    second.recompile()
+    assert forward(torch.zeros(1))[0] == 1
+
+
+def test_a_backend_runs_under_a_fake_mode_and_may_signal():
+    modes = []
+
+    def backend(graph, inputs):
+        modes.append(dynamo.detect_fake_mode())
+        if len(modes) == 1:
+            raise signal
+        return dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    signal = torch._dynamo.exc.TensorifyScalarRestartAnalysis()
+    assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1)) == 2 and len(modes) == 2
+    assert dynamo.is_signal(signal) and not dynamo.is_signal(RuntimeError())
+    assert sys.modules[type(modes[0]).__module__].log is logging.getLogger(dynamo.FAKE_TENSOR_LOGGER)
+
+
+def test_inductor_compiles_with_our_options(monkeypatch):
+    from lightning_fastpath.backends.inductor import DEFAULTS
+
+    assert set(DEFAULTS) | {"force_shape_pad"} <= set(inductor.option_names())
+    assert inductor.modes()["reduce-overhead"] == {"triton.cudagraphs": True}
+    backend = partial(inductor.compile_graph, options=DEFAULTS)
+    assert torch.compile(lambda x: x @ x, backend=backend)(torch.ones(2, 2)).eq(2).all()
+    assert inductor.has_no_lowering(aten.histc.default) and not inductor.has_no_lowering(aten.relu.default)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "cache")
+    assert inductor.cache_folder().endswith("cache")
+
+
+@pytest.fixture
+def process_group():
+    assert not distributed.is_distributed() and distributed.collectives_so_far() == 0
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_collectives_are_counted_and_have_known_namespaces(process_group):
+    from torch.distributed import _functional_collectives as functional
+
+    x, before = torch.ones(1), distributed.collectives_so_far()
+    ops = ops_of(lambda: (torch.distributed.all_reduce(x), functional.all_reduce(x, "sum", [0]).sum()))
+    assert distributed.is_distributed() and distributed.collectives_so_far() == before + 2
+    assert {op.namespace for op in ops} >= set(dispatch.COLLECTIVE_NAMESPACES)
+
+
+@pytest.mark.parametrize("keeps_parameters", [True, False])
+def test_fsdps_wrappers_are_seen_through(process_group, keeps_parameters):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    layer = nn.Linear(2, 2, bias=False)
+    assert not fsdp.is_sharded(layer)
+    wrapped = FullyShardedDataParallel(layer, device_id=torch.device("cpu"), use_orig_params=keeps_parameters)
+    root = nn.Sequential(wrapped)
+    assert fsdp.unwrapped(wrapped) is layer and list(fsdp.named_children(root)) == [("0", layer)]
+    assert fsdp.modules_by_path(root) == {"": root, "0": layer} and fsdp.submodule(root, "0") is layer
+    assert fsdp.find_submodule(root, "1") is None and fsdp.holds_units(root) and fsdp.is_sharded(layer)
+    assert fsdp.has_flat_parameters(root) != keeps_parameters
+
+
+def test_fsdp2s_parameters_are_plain_during_a_call_and_its_hook_is_known(process_group):
+    from torch.distributed.fsdp import fully_shard
+
+    class Looking(nn.Linear):
+        def forward(self, x):
+            self.seen = [type(holder[name]) for holder, name in fsdp.weight_slots(self)]
+            return x @ self.weight
+
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    layer = fully_shard(Looking(2, 2, bias=False), mesh=mesh)
+    hooks = autograd.gradient_hooks(layer(torch.ones(1, 2))).values()
+    assert layer.seen == [nn.Parameter] and fsdp.is_sharded(layer) and fsdp.holds_units(nn.Sequential(layer))
+    assert list(map(fsdp.is_fsdp_hook, [*hooks, print])) == [True, False]
+
+
+def test_a_missing_apex_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "amp_C", None)
+    with pytest.raises(ConfigError, match="APEX_CUDA_EXT"):
+        apex.require_apex("optimizer", "cuda")
+
+
+def pool_of(tensor):
+    segments = torch.cuda.memory_snapshot()
+    (found,) = [each for each in segments if 0 <= tensor.data_ptr() - each["address"] < each["total_size"]]
+    return tuple(found["segment_pool_id"])
+
+
+@pytest.mark.gpu
+def test_allocations_go_to_a_pool_and_come_back():
+    pool, index = torch.cuda.graph_pool_handle(), torch.cuda.current_device()
+    with cuda.allocating_from(pool, index):
+        inside = torch.ones(4, device="cuda")
+    assert (pool_of(inside), pool_of(torch.ones(4, device="cuda"))) == (tuple(pool), (0, 0))
+    torch._C._cuda_beginAllocateCurrentThreadToPool(index, other := torch.cuda.graph_pool_handle())
+    cuda.leave_capture_pool(other, index)
+    assert pool_of(torch.ones(4, device="cuda")) == (0, 0)
+
+
+@pytest.mark.gpu
+def test_a_refused_synchronization_is_recognised():
+    x = torch.ones((), device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with pytest.raises(RuntimeError) as refusal:
+            x.item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert cuda.is_refused_synchronization(refusal.value) and not cuda.is_refused_synchronization(RuntimeError())
