@@ -125,10 +125,11 @@ def test_the_nemo_page_shows_both_precisions():
     assert table(*runs) in (ROOT / "docs/nemo.md").read_text()
 
 
-def test_the_manual_shows_the_overhead_on_a_gpu_too():
+@pytest.mark.parametrize("name", ["overhead", "overhead_gpu"])
+def test_the_manual_shows_the_overhead(name):
     from benchmarks.overhead import table
 
-    assert table(recorded("overhead_gpu")) in (ROOT / "docs/tuning.md").read_text()
+    assert table(Run.load(RESULTS / f"{name}.json")) in (ROOT / "docs/tuning.md").read_text()
 
 
 def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
@@ -146,7 +147,6 @@ def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
         ("endurance", "benchmarks"),
         ("group_norm", "group-norm"),
         ("optimizer_step", "optimizer"),
-        ("overhead", "tuning"),
         ("planning", "benchmarks"),
         ("overlap", "many-devices"),
     ],

@@ -81,7 +81,7 @@ class Program:
         self.method, self.global_state, self.device = spec.method, spec.global_state, device
         self.output_orders = spec.analysis.output_orders
         self.trainable = [each for each in parameters if each.requires_grad and spec.global_state.grad_enabled]
-        self.verified = VerifiedGraphs()
+        self._verified = VerifiedGraphs()
         self.is_fullgraph = blocks is not None and blocks.compiler.fullgraph
         self.changes_layout = any(edit.layouts for edit in edits.values())
         self.dry_runs = [edit.dry_run for edit in edits.values() if edit.dry_run]
@@ -102,14 +102,27 @@ class Program:
         self._plain = self._bind() if not any(edit.weights for edit in edits.values()) else None
 
     @property
-    def ran_compiled_code(self) -> bool:
-        """In the last forward pass."""
-        return self.verified.last_subgraph is not None
+    def last_subgraph(self) -> int | None:
+        """The serial number of the last compiled graph that the last forward pass ran."""
+        return self._verified.last_subgraph
+
+    @property
+    def met_unverified_path(self) -> bool:
+        return self._verified.met_unverified
+
+    @property
+    def left_to_eager(self) -> set[str]:
+        return self._verified.left_to_eager
+
+    @property
+    def unreached(self) -> frozenset[int]:
+        """The gradients that eager does not give after the last forward pass."""
+        return self._verified.unreached(self.is_fullgraph)
 
     @property
     def ran_one_verified_graph(self) -> bool:
         """In the last forward pass. Then none of the user's Python ran."""
-        return self.is_fullgraph and self.ran_compiled_code
+        return self.is_fullgraph and self._verified.last_subgraph is not None
 
     def specialize(self, used_outputs: tuple[bool, ...], unreached: frozenset[int]) -> None:
         """Compiled code gives zeros where eager gives no gradient, so it is tied to the outputs of its verification.
@@ -117,7 +130,18 @@ class Program:
         The ``unreached`` gradients are left out of each backward pass.
         """
         self.used_outputs = used_outputs
-        self.verified.begin(unreached)
+        self._verified.begin(unreached)
+
+    def seal(self) -> None:
+        """All that has run since ``specialize`` is verified, and nothing else is."""
+        self._verified.seal()
+
+    def inherit(self, earlier: "Program") -> None:
+        """Compiled graphs that were verified for an earlier program of the same entry stay so."""
+        self._verified.inherit(earlier._verified)
+
+    def note_unverified_path(self) -> None:
+        self._verified.note_unverified()
 
     def before_call(self) -> None:
         """The part of a call that no CUDA graph may hold."""
@@ -133,7 +157,7 @@ class Program:
             # As parameters, whose sizes the compiler takes to be fixed.
             inputs = [nn.Parameter(each, each.requires_grad) if id(each) in unsharded else each for each in inputs]
             binding = replace(binding, swaps=binding.swaps + self.method.unsharded_swaps(inputs, structure))
-        self.verified.note_forward()
+        self._verified.note_forward()
         allocated = allocated_bytes(self.device)
         with self.in_force(self.global_state, binding.swaps), tallied() as counts:
             outputs, output_structure = flatten(self.method(inputs, structure), resolve)
@@ -145,7 +169,7 @@ class Program:
 
     @contextmanager
     def in_force(self, global_state: GlobalState, swaps: list[Swap]) -> Iterator[None]:
-        compiling = self._compiler.settings(self.verified) if self._compiler else nullcontext()
+        compiling = self._compiler.settings(self._verified) if self._compiler else nullcontext()
         with global_state.restored(), swapped(swaps), compiling:
             try:
                 for module, _, mixed in self._classes:
@@ -187,7 +211,7 @@ class DirectResult:
     ) -> None:
         self._program, self._binding, self._inputs = program, binding, inputs
         self._needs_edits = not program.ran_one_verified_graph
-        self._unreached = program.verified.unreached(program.is_fullgraph)
+        self._unreached = program.unreached
         self.outputs, self.structure = outputs, structure
         self.differentiable = tuple(output.requires_grad and program.global_state.grad_enabled for output in outputs)
 

@@ -51,7 +51,7 @@ class VerifiedGraphs:
         self.left_to_eager |= names
 
     def unreached(self, fullgraph: bool) -> frozenset[int]:
-        """The gradients that eager does not give after the last forward pass. Each fullgraph has its own path."""
+        """Each fullgraph has its own path, and so its own unreached gradients."""
         if not fullgraph:
             return self._unreached
         return frozenset() if self.last_subgraph is None else self._admitted[self.last_subgraph]

@@ -50,7 +50,7 @@ class CacheEntry:
         facts = CallFacts(
             step,
             spec.analysis.backward_obstacle,
-            isinstance(state, Active) and state.prepared.program.verified.met_unverified,
+            isinstance(state, Active) and state.program.met_unverified_path,
             spec.dynamic and spec.options.verify and _shapes(inputs) not in stats.verified_shapes,
             dynamic.state if dynamic else None,
         )
@@ -143,7 +143,7 @@ class CacheEntry:
             self._transition(outcome)
             return eager()
         if isinstance(earlier, Active):
-            outcome.program.verified.inherit(earlier.prepared.program.verified)
+            outcome.program.inherit(earlier.program)
         del earlier
         runner = self._runner_for(outcome)
         how = [type(runner).__name__, "compiled" if outcome.is_compiled else "not compiled", *map(str, outcome.faults)]

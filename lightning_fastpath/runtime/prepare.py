@@ -114,8 +114,8 @@ class _Preparation:
                 program.specialize(sample.used_outputs, unreached)
             difference = verifier.check(program, forward)
         if not config.cuda_graph:
-            program.verified.seal()
-        return Prepared(program, config, program.ran_compiled_code, frozenset(probe.dtypes), difference)
+            program.seal()
+        return Prepared(program, config, program.last_subgraph is not None, frozenset(probe.dtypes), difference)
 
     def _with_graph(self, config: CompileConfig, verifier: Verifier) -> Prepared | None:
         """None if the program is right, but cannot be replayed."""
@@ -123,7 +123,7 @@ class _Preparation:
             prepared = self._verified(replace(config, cuda_graph=True), verifier, constants)
             captured = self._captured(prepared, verifier, constants)
             if isinstance(captured, Prepared):
-                prepared.program.verified.seal()
+                prepared.program.seal()
                 return captured
             obstacle = captured
         self._may_capture(obstacle, expected=obstacle.code is Code.WAITS_FOR_DEVICE)
@@ -145,7 +145,7 @@ class _Preparation:
         obstacle = self._known.capture or (None if prepared.config.fullgraph else Code.DYNAMIC_WITHOUT_FULLGRAPH())
         if not self._may_capture(obstacle):
             return prepared
-        subgraph = prepared.program.verified.last_subgraph
+        subgraph = prepared.program.last_subgraph
         with torch.compiler.set_stance("fail_on_recompile"):
             captured = self._captured(prepared, verifier, CaptureConstants())
         if isinstance(captured, Reason):

@@ -26,7 +26,7 @@ def record(region: Region) -> RegionRecord:
     prepared, wanted = state.prepared, backend_name(entry.spec.options.backend)
     blocks = prepared.program.counts[COMPILED_BLOCKS]
     as_wanted = blocks > 0 or wanted == NO_COMPILER
-    met_unverified = prepared.program.verified.met_unverified or Code.UNVERIFIED_PATH() in log.notes
+    met_unverified = prepared.program.met_unverified_path or Code.UNVERIFIED_PATH() in log.notes
     uncompiled = Code.UNVERIFIED_PATH() if met_unverified else Code.OUT_OF_COMPILES()
     has_shape_graphs = prepared.capturable_subgraph is not None and entry.stats.has_replayed
     return RegionRecord(
@@ -46,7 +46,7 @@ def record(region: Region) -> RegionRecord:
 
 def rewrite_counts(region: Region) -> Counter[str]:
     entry = _main_entry(region)
-    counts = entry.state.prepared.program.counts if entry and isinstance(entry.state, Active) else Counter()
+    counts = entry.state.program.counts if entry and isinstance(entry.state, Active) else Counter()
     return Counter({name: count for name, count in counts.items() if name != COMPILED_BLOCKS})
 
 
@@ -61,8 +61,8 @@ def skipped(region: Region) -> list[Decision]:
 
 
 def causes(region: Region) -> list[Decision]:
-    programs = [entry.state.prepared.program for entry in region.cache.entries if isinstance(entry.state, Active)]
-    left = sorted({name for program in programs for name in program.verified.left_to_eager})
+    programs = [entry.state.program for entry in region.cache.entries if isinstance(entry.state, Active)]
+    left = sorted({name for program in programs for name in program.left_to_eager})
     uncompiled = [("left to eager", f"the backend does not compile {', '.join(left)}")] if left else []
     return [Decision(region.path, *row) for row in (*region.log.causes, *uncompiled)]
 
@@ -72,7 +72,7 @@ def _skipped_by(entry: CacheEntry, is_main: bool) -> Iterator[tuple[str, Reason]
         yield from state.declined.items()
         yield from ((_SOME_CALLS, fault) for fault in state.faults if not is_main)
     if isinstance(state, Active):
-        if state.prepared.program.verified.met_unverified:
+        if state.program.met_unverified_path:
             yield _SOME_CALLS, Code.UNVERIFIED_PATH()
         if isinstance(state.runner, ShapeGraphRunner) and not entry.stats.has_replayed:
             yield "cuda_graphs", state.runner.why_no_graph

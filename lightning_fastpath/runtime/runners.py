@@ -105,8 +105,8 @@ class DirectRunner:
                 return Code.CHANGES_STATE(guard.changed())
         # A mask is drawn in memory order, so on a new path another layout may have put it on other elements.
         program = self._program
-        is_new = program.verified.met_unverified or not spec.analysis.effects.draws_random
+        is_new = program.met_unverified_path or not spec.analysis.effects.draws_random
         if is_new and spec.may_branch and program.changes_layout and before.has_drawn():
-            program.verified.note_unverified()
+            program.note_unverified_path()
             return Code.MISPLACED_NOISE()
         return None

@@ -88,7 +88,7 @@ class ShapeGraphRunner:
             self._memory.make_room()
         outcome = self._direct.forward(spec, inputs)
         if shape.runner is None:
-            shape.subgraph = self._program.verified.last_subgraph
+            shape.subgraph = self._program.last_subgraph
         return outcome
 
     def _graph_runner(
@@ -113,7 +113,7 @@ class ShapeGraphRunner:
         before = Snapshot(spec.state, program.device)  # all that any path may update
         try:
             _warm_up(program, inputs)
-            return program.verified.last_subgraph == shape.subgraph and guard.holds()
+            return program.last_subgraph == shape.subgraph and guard.holds()
         except Exception as error:
             self.why_no_graph = Code.SHAPE_WARM_UP_FAILED.caught(error)
             return False

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import CompileConfig
 from lightning_fastpath.core.reasons import Reason
 
@@ -40,6 +41,10 @@ class Active:
     runner: "Runner"
     prepared: "Prepared"
     failures: Failures
+
+    @property
+    def program(self) -> Program:
+        return self.prepared.program
 
     @property
     def faults(self) -> tuple[Reason, ...]:

@@ -30,7 +30,7 @@ def test_compiling_verifying_and_capturing_each_leave_the_model_as_it_was(stages
     (names, code), random_state = stages, torch.get_rng_state()
     model = names["model"]
     exec(code["compile"], names)
-    assert names["program"].ran_compiled_code
+    assert names["program"].last_subgraph is not None
     with torch.compiler.set_stance("fail_on_recompile"):  # verifying compiles nothing
         exec(code["verify"], names)
     assert names["difference"] < 1e-5

@@ -148,9 +148,8 @@ def test_each_change_of_state_is_logged_and_the_log_changes_nothing(log, clock, 
             return (self.net(x)[0] - y).square().mean()
 
     monkeypatch.setitem(backends.BACKENDS, "inductor", lambda options: exact)
-    compare(
-        lambda: First(Pair()), CPU, {"backend": "auto"}, 1e-3, data=batches((4,) * 130)
-    )  # on a clock that stands still, eager wins
+    # On a clock that stands still, eager wins.
+    compare(lambda: First(Pair()), CPU, {"backend": "auto"}, 1e-3, data=batches((4,) * 130))
     changes = [record.getMessage().partition(" (")[0] for record in log.records if record.name == "lightning_fastpath"]
     assert [each for each in changes if not each.startswith("A/B test")] == [
         "SGD: Unfused -> FusedOptimizer",

@@ -4,6 +4,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from lightning_fastpath.core.log import log_swallowed
+
 
 def _import_all() -> list[ModuleType]:
     found, errors = [], []
@@ -11,6 +13,7 @@ def _import_all() -> list[ModuleType]:
         try:
             found.append(import_module(name))
         except ImportError as error:
+            log_swallowed(f"{name} cannot be imported", error)
             errors.append(f"{name}: {error}")
     if not found:
         raise ImportError(f"FastPath needs Lightning. Run `pip install lightning`. ({'; '.join(errors)})")

@@ -26,6 +26,5 @@ class ActivatingGroupNorm:
         if not torch.compiler.is_compiling():
             input = resolve(input)
             count(self.fastpath_kernel.counts(bool(self.act)))
-        return self.fastpath_kernel.op(
-            input, self.num_groups, self.weight, self.bias, self.eps, bool(self.act), input.dtype
-        )
+        op = self.fastpath_kernel.op
+        return op(input, self.num_groups, self.weight, self.bias, self.eps, bool(self.act), input.dtype)
