@@ -85,7 +85,7 @@ class Tape(TorchDispatchMode):
         result = op(*args, **kwargs)
         known = set(map(storage_id, operands))
         for tensor in tensors_in(result):
-            if (key := storage_id(tensor)) not in known and key not in self.pool and tensor.numel():
+            if (key := storage_id(tensor)) not in known and key not in self.pool and tensor.is_cpu and tensor.numel():
                 self.graphs[-1].blocks.add(self.pool.setdefault(key, Block(tensor)))
         if not op.is_view and torch.Tag.inplace_view not in op.tags and op is not torch.ops.aten._unsafe_view.default:
             self.graphs[-1].append((op, *before, tree_map_only(torch.Tensor, self.pinned, result)))

@@ -69,7 +69,7 @@ class Guard:
             and list(map(len, self._containers)) == self._lengths
             and all(map(is_, self._current_values(), self._values))
             and self._current_tensor_facts() == self._tensor_facts
-            and all(map(_same, self._current_readings(), self._readings))
+            and self._readings_hold()
         )
         return unchanged or self.changed() is None  # the slow way accepts an equal number in place of the same one
 
@@ -112,6 +112,12 @@ class Guard:
         for container, length in (*zip(self._containers, self._lengths, strict=True), *zip(self._empty, repeat(0))):
             while len(container) > length and isinstance(container, dict | list | deque):
                 container.popitem() if isinstance(container, dict) else container.pop()
+
+    def _readings_hold(self) -> bool:
+        """Most are the very same objects, and need no call of ``_same``."""
+        now, then = self._current_readings(), self._readings
+        others = list(map(is_not, now, then))
+        return all(map(_same, compress(now, others), compress(then, others)))
 
     def _current_values(self) -> Any:
         return map(dict.get, self._dicts, self._keys, repeat(_GONE))
