@@ -18,7 +18,7 @@ from lightning_fastpath.bench.stopwatch import Stopwatch
 from lightning_fastpath.runs import Measurement, Run
 
 # Width, samples, and the steps of a round, which is long enough to take in the logging that is done in batches.
-SIZES = {"matmuls": (2048, 8192, 50) if DEVICE.type == "cuda" else (384, 1024, 20), "trivial": (8, 8, 500)}
+SIZES = {"matmuls": (2048, 8192, 30) if DEVICE.type == "cuda" else (384, 1024, 4), "trivial": (8, 8, 200)}
 ADDED = {"Callback": L.Callback, "FastPath": FastPath, "ThroughputLogger": ThroughputLogger}
 PEERS = {"matmuls": ("eager", "Callback", "FastPath"), "trivial": ("eager", "Callback", "ThroughputLogger")}
 
@@ -65,8 +65,8 @@ def _cells(without: Measurement, added: Measurement) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--processes", type=int, default=2, help="for each row")
+    parser.add_argument("--rounds", type=int, default=12 if DEVICE.type == "cuda" else 60)
+    parser.add_argument("--processes", type=int, default=1, help="for each row")
     parser.add_argument("--output", type=Path, default=Path("runs/overhead.json"))
     arguments = parser.parse_args()
     jobs = [peer_job(__file__, model, peer) for model, peers in PEERS.items() for peer in peers]
