@@ -83,6 +83,15 @@ def test_every_step_reaches_tensorboard_and_a_second_logger(device):
     assert sum("fastpath/step_time_ms" in each and "fastpath/data_wait_ms" in each for each in tags) == 8  # one a step
 
 
+def test_a_second_fit_reaches_the_tensorboard_logger_that_the_first_has_closed():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board = TensorBoardLogger("logs", default_hp_metric=False)
+    for _ in range(2):
+        assert not fit(Task, FastPath(backend="eager"), logger=board).warnings
+    assert len(EventAccumulator(board.log_dir).Reload().Scalars("fastpath/step_time_ms")) == 16
+
+
 def test_a_loggers_prefix_is_kept():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -7,7 +7,7 @@ import pytest
 from torch import nn
 
 from lightning_fastpath import FastPath
-from tests.training import ConvNet, Task, batches, fit, prepare_target
+from tests.training import Block, ConvNet, Task, batches, fit, prepare_target
 
 STEPS = 4
 
@@ -27,7 +27,7 @@ def calls_in_a_step(blocks, target):
 
     def make():
         net = ConvNet()
-        net.blocks = nn.ModuleList(type(net.blocks[0])() for _ in range(blocks))
+        net.blocks = nn.ModuleList(Block() for _ in range(blocks))
         return Counted(net)
 
     try:
@@ -38,15 +38,11 @@ def calls_in_a_step(blocks, target):
 
 
 @pytest.mark.parametrize(
-    ("name", "most", "most_per_parameter"), [("simulated", 275, 2), pytest.param("cuda", 400, 0, marks=pytest.mark.gpu)]
+    ("name", "most", "most_per_parameter"), [("simulated", 275, 2), pytest.param("cuda", 240, 0, marks=pytest.mark.gpu)]
 )
 def test_a_replayed_step_makes_a_bounded_number_of_calls(name, most, most_per_parameter, monkeypatch):
     target = prepare_target(name, monkeypatch)
     small, large = calls_in_a_step(2, target), calls_in_a_step(12, target)
-    assert 50 < small.total() <= most, (
-        small.total(),
-        large.total(),
-        small.most_common(12),
-        (large - small).most_common(),
-    )
-    assert large.total() - small.total() <= most_per_parameter * 10 * 4, (large - small).most_common()
+    added_parameters = 10 * len(list(Block().parameters()))
+    assert 50 < small.total() <= most, small.most_common()
+    assert large.total() - small.total() <= most_per_parameter * added_parameters, (large - small).most_common()

@@ -33,13 +33,19 @@ def log_text(logger: Any, tag: str, text: str, step: int) -> None:
 
 
 def log_scalars(logger: Any, rows: Rows) -> None:
-    is_stock = any(type(logger) is namespace.loggers.TensorBoardLogger for namespace in NAMESPACES)
-    if is_stock and not renames_metrics(logger) and type(logger.experiment).__module__.startswith("torch."):
+    if writer := _open_event_writer(logger):
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         for step, scalars in rows:  # one event for each step. `log_metrics` writes one for each scalar, at 4x the cost
             values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-            logger.experiment.file_writer.add_summary(Summary(value=values), step)
+            writer.add_summary(Summary(value=values), step)
     else:
         for step, scalars in rows:
             logger.log_metrics(scalars, step=step)
+
+
+def _open_event_writer(logger: Any) -> Any:
+    """Of a stock TensorBoardLogger. The end of a fit closes it, and ``log_metrics`` opens it again."""
+    is_stock = any(type(logger) is namespace.loggers.TensorBoardLogger for namespace in NAMESPACES)
+    is_torchs = is_stock and type(logger.experiment).__module__.startswith("torch.")  # and not tensorboardX's
+    return logger.experiment.file_writer if is_torchs and not renames_metrics(logger) else None
