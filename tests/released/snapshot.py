@@ -5,9 +5,10 @@ import json
 import pkgutil
 from pathlib import Path
 
+import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_fastpath import FastPath, ThroughputLogger, backends, rewrites
+from lightning_fastpath import FastPath, ThroughputLogger, accelerate, backends, rewrites
 from lightning_fastpath.cli.arguments import parser
 from tests.training import Scalars, Task, fit
 
@@ -70,6 +71,9 @@ def store():
     run = fit(Keeping, plugins[0])
     run.trainer.save_checkpoint("with-plugin.ckpt")
     fit(Task, FastPath(backend="eager")).trainer.save_checkpoint("last.ckpt")
+    layer = torch.nn.Linear(2, 2)
+    layer.forward = layer.forward  # as in a model that was accelerated, saved and loaded once before
+    torch.save(accelerate(layer, backend="eager"), "whole-model.pt")
 
 
 if __name__ == "__main__":

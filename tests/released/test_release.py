@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_fastpath import FastPath, rewrites
+from lightning_fastpath import FastPath, accelerate, rewrites
 from lightning_fastpath.cli import main
 from lightning_fastpath.rewrites.protocol import Declined, Rewrite
 from lightning_fastpath.runs import Run
@@ -72,3 +72,10 @@ def test_a_plugin_that_it_pickled_into_a_checkpoint_keeps_its_report_and_options
     run = fit(Task, plugin)
     run.assert_fast()
     assert run.rewrites["channels_last"] == 3 and not run.skipped("group_norm")
+
+
+def test_a_whole_model_that_it_pickled_runs_its_own_weights_and_is_saved_without_our_names():
+    layer, x = torch.load(RELEASE / "whole-model.pt", weights_only=False), torch.ones(2)
+    torch.testing.assert_close(layer(x), layer.weight @ x + layer.bias)
+    torch.save(accelerate(layer, backend="eager"), "again.pt")
+    assert b"lightning_fastpath" not in Path("again.pt").read_bytes()
