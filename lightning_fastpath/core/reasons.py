@@ -49,6 +49,8 @@ class Code(Enum):
     )
     FLAT_PARAMETERS = "FSDP has replaced the parameters, because use_orig_params is False"
     UNSUPPORTED_STRATEGY = "{} is not one of the supported engines: one device, DDP, FSDP and FSDP2"
+    TOO_OLD = "it needs {0} {2} or later, and this is {0} {1}"
+    MISSING_FEATURE = "{} {} lacks {}"
 
     # Partitioning
     EXCLUDED = "excluded"
@@ -163,6 +165,9 @@ class Code(Enum):
     NO_OPTIMIZER_KERNEL = "its weights are sharded or sparse, or of a type for which there is no fused kernel here"
     MIXED_LAYOUTS = "a gradient or moment is laid out differently from its weight"
     LATE_GRADIENT = "a weight got its first gradient later than the others"
+    LISTED_TWICE = "it lists a weight twice, and so updates it twice"
+    OTHER_RANK = "all ranks must round alike, and another rank cannot use this kernel"
+    SAME_ON_ALL_RANKS = "all ranks must round alike, and {}"
     APEX_OPTION = "APEX's kernels do not take {}=True"
     WRONG_UPDATE = "it gave a wrong update"
     PLAN_UNFUSED = "it was found to gain nothing here"
