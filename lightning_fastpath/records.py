@@ -20,6 +20,11 @@ class RegionRecord:
     graph_replays: int = 0
     difference: float | None = None  # from eager's outputs or gradients when it was verified, relative to their size
 
+    @property
+    def verification(self) -> str:
+        """It was inconclusive where it found no fault, but could have missed one."""
+        return "yes" if self.verified else "no" if self.difference is None else "inconclusive"
+
 
 @dataclass(frozen=True)
 class RewriteRecord:

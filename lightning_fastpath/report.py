@@ -56,7 +56,7 @@ def _summary_lines(summary: Summary) -> list[str]:
 
 
 def _row(region: RegionRecord) -> tuple[str, ...]:
-    flags = ("yes" if flag else "no" for flag in (region.cuda_graph, region.verified))
+    flags = ("yes" if region.cuda_graph else "no", region.verification)
     return (region.path, region.status, region.backend, region.dtype or "-", str(region.compiled_blocks), *flags)
 
 

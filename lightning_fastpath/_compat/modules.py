@@ -1,6 +1,9 @@
 """The tables inside an ``nn.Module``."""
 
+from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +20,11 @@ _global_hooks = attrgetter(*(f"_global{name}" for name in HOOKS))
 
 def has_global_hooks() -> bool:
     return any(_global_hooks(torch_module))
+
+
+def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> tuple[dict[str, Any], str, Any]:
+    """A swap that sends calls to ``wrapper(call, *args, **kwargs)``. A hook would not do: some layers look for hooks."""
+    return vars(module), "_call_impl", partial(wrapper, module._call_impl)
 
 
 def is_precompiled(module: nn.Module) -> bool:

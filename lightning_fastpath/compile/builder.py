@@ -98,9 +98,9 @@ class ProgramBuilder:
         return self._compilers[key]
 
 
-def eager_program(spec: CallSpec, device: torch.device, edits: Mapping[str, Edit] | None = None) -> Program:
+def eager_program(spec: CallSpec, device: torch.device) -> Program:
     """The user's own code, on aliases of the parameters."""
-    return Program(spec, device, spec.parameters, edits or {})
+    return Program(spec, device, spec.parameters, {})
 
 
 def _has_one_path(spec: CallSpec, config: CompileConfig) -> bool:

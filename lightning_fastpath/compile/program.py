@@ -61,9 +61,19 @@ class Blocks:
             *((vars(m.module), m.name, torch.compiler.disable(getattr(m.module, m.name))) for m in untraced),
         ]
 
+    def inlined(self) -> set[nn.Module]:
+        """The modules whose calls are part of some block's compiled code."""
+        found: set[nn.Module] = set()
+        waiting, stepped_over = [each.module for each in self.traced], {each.module for each in self.untraced}
+        while waiting:
+            children = set(waiting.pop().children()) - found - stepped_over
+            found |= children
+            waiting += children
+        return found
+
 
 @dataclass(frozen=True)
-class _Binding:
+class Binding:
     aliases: list[nn.Parameter]  # of the trainable parameters
     swaps: list[Swap]
 
@@ -92,6 +102,7 @@ class Program:
         self._accumulators = [get_gradient_edge(parameter) for parameter in self.trainable]
         self._edits, self._compiler = edits, blocks.compiler if blocks else None
         self._before_call = [edit.before_call for edit in edits.values() if edit.before_call]
+        self.inlined = blocks.inlined() if blocks else set()
         self._stand_ins = blocks.swaps(device.type) if blocks else []
         mixins: dict[nn.Module, tuple[type, ...]] = {}
         for module, mixin in (pair for edit in edits.values() for pair in edit.mixins):
@@ -99,7 +110,7 @@ class Program:
         originals: dict[nn.Module, type] = {module: type(module) for module in mixins}
         self._classes = [(module, cls, _mixed(cls, mixins[module])) for module, cls in originals.items()]
         # Where nothing stands in for a weight, one set of aliases serves all calls.
-        self._plain = self._bind() if not any(edit.weights for edit in edits.values()) else None
+        self._plain = self.bind() if not any(edit.weights for edit in edits.values()) else None
 
     @property
     def last_subgraph(self) -> int | None:
@@ -152,7 +163,7 @@ class Program:
         tracked = self.global_state.grad_enabled
         inputs = [tensor.detach().requires_grad_(tensor.requires_grad and tracked) for tensor in tensors]
         # Autograd ties a leaf to the stream on which it was first used, so a capture needs new ones.
-        binding = self._bind() if capturing or self._plain is None else self._plain
+        binding = self.bind() if capturing or self._plain is None else self._plain
         if unsharded := set(map(id, self.method.unsharded_parameters(inputs, structure))):
             # As parameters, whose sizes the compiler takes to be fixed.
             inputs = [nn.Parameter(each, each.requires_grad) if id(each) in unsharded else each for each in inputs]
@@ -179,14 +190,25 @@ class Program:
                 for module, original, _ in self._classes:
                     object.__setattr__(module, "__class__", original)
 
-    def _bind(self) -> _Binding:
+    def bind(self) -> Binding:
         substitutes = self._edited_weights()
         aliases = []
         for parameter in self.trainable:
             alias = substitutes[id(parameter)] = nn.Parameter(substitutes.get(id(parameter), parameter).detach())
-            vars(alias).update(vars(parameter))
+            alias.__dict__ = vars(parameter)  # shared, so that an attribute which is set later is seen
             aliases.append(alias)
-        return _Binding(aliases, self.method.parameter_swaps(substitutes) + self._stand_ins)
+        return Binding(aliases, self.method.parameter_swaps(substitutes) + self._stand_ins)
+
+    def differentiate(
+        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], leaves: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """Not by ``grad``, which a reentrant checkpoint refuses."""
+        try:
+            torch.autograd.backward(outputs, gradients)
+            return [leaf.grad for leaf in leaves]
+        finally:
+            for leaf in leaves:
+                leaf.grad = None
 
     def _edited_weights(self) -> dict[int, Tensor]:
         """By the id of the parameter that each stands in for."""
@@ -207,7 +229,7 @@ class DirectResult:
     stages: Sequence[Sequence[int]] = ()
 
     def __init__(
-        self, program: Program, binding: _Binding, inputs: list[Tensor], outputs: list[Tensor], structure: Structure
+        self, program: Program, binding: Binding, inputs: list[Tensor], outputs: list[Tensor], structure: Structure
     ) -> None:
         self._program, self._binding, self._inputs = program, binding, inputs
         self._needs_edits = not program.ran_one_verified_graph
@@ -239,18 +261,14 @@ class DirectResult:
 
     def raw_backward(self, output_gradients: Gradients) -> list[Tensor | None]:
         """Gradients in the dtype and layout of whatever stood in for each parameter."""
-        pairs = [pair for pair in zip(self.outputs, output_gradients, strict=True) if pair[1] is not None]
+        pairs = [(out, given) for out, given in zip(self.outputs, output_gradients, strict=True) if given is not None]
         leaves, swaps = [*self._inputs, *self._binding.aliases], self._binding.swaps
-        self.outputs, self._inputs, self._binding = [], [], _Binding([], [])
+        self.outputs, self._inputs, self._binding = [], [], Binding([], [])
         program, global_state = self._program, replace(self._program.global_state, autocast=None)
-        try:
-            # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
-            with program.in_force(global_state, swaps) if self._needs_edits else global_state.restored():
-                torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
-            return [None if index in self._unreached else leaf.grad for index, leaf in enumerate(leaves)]
-        finally:
-            for leaf in leaves:
-                leaf.grad = None
+        # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
+        with program.in_force(global_state, swaps) if self._needs_edits else global_state.restored():
+            found = program.differentiate([output for output, _ in pairs], [gradient for _, gradient in pairs], leaves)
+        return [None if index in self._unreached else gradient for index, gradient in enumerate(found)]
 
 
 def copy_in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:

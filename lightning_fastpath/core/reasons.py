@@ -126,13 +126,17 @@ class Code(Enum):
 
     # How a program differs from eager
     VALUES_DIFFER = "{} differs from eager's by {:.1e}, where rounding explains {:.1e}"
+    SCALE_DIFFERS = "{} is scaled by {:.0%} against eager's, where rounding explains {:.0%}"
     FORM_DIFFERS = "{} is {}, but {} in eager"
     MISSING_TENSOR = "{} is missing"
     EXTRA_TENSOR = "{} is present, but not in eager"
-    OTHER_TENSORS = "it returns other tensors than eager"
     OTHER_STRUCTURE = "it returns another structure than eager"
     OTHER_RANDOM_NUMBERS = "it draws other random numbers than eager"
     RUN_CHANGED_STATE = "running it changed {}"
+
+    # Why a verification is inconclusive
+    TOO_NOISY = "{} is {:.0%} from eager's, which rounding explains here, but which could hide a fault"
+    NOTHING_TO_COMPARE = "{} is zero or overflows on the batch that was checked, which could hide a fault"
 
     # Preparing and running
     ERROR = "{}"

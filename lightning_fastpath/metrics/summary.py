@@ -31,7 +31,9 @@ def summarize_run(
         step_ms=statistics.median(step.milliseconds for step in steps) if steps else None,
         eager_step_ms=eager,
         speed_up=eager / ours if eager and ours else None,
-        largest_difference=max((each.difference for each in regions if each.difference is not None), default=None),
+        largest_difference=max(
+            (each.difference for each in regions if each.verified and each.difference is not None), default=None
+        ),
         peak_memory_gib=peak_memory_gib(device),
         warm_up_s=sum(timings.warm_up_ms) / 1e3,
         paid_off_at_step=_paid_off_at(timings.before_steady_ms, eager, ours) if eager and ours else None,

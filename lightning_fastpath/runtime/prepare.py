@@ -25,7 +25,7 @@ from lightning_fastpath.cudagraphs.constants import CaptureConstants, constants_
 from lightning_fastpath.cudagraphs.graphs import CUDAGraphs, capture_program
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.states import Disabled, Failures
-from lightning_fastpath.verify.verifier import Mismatch, Verifier
+from lightning_fastpath.verify.verifier import Mismatch, Verdict, Verifier
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Prepared:
     config: CompileConfig
     is_compiled: bool = False
     dtypes: frozenset[torch.dtype] = frozenset()  # of its matmuls
-    difference: float | None = None  # from eager
+    verdict: Verdict = field(default_factory=Verdict)
     graphs: CUDAGraphs | None = None
     capturable_subgraph: int | None = None  # of a dynamic program, whose CUDA graphs come later
     faults: tuple[Reason, ...] = ()  # what was wanted and did not work
@@ -72,7 +72,7 @@ class _Preparation:
         spec, has_compiler = self._spec, backend_name(self._spec.options.backend) != NO_COMPILER
         wants_graph = not spec.dynamic and self._may_capture(self._known.capture)
         try:
-            verifier = Verifier.from_eager(spec, self._sample, self._context.device)
+            verifier = Verifier(spec, self._sample, self._context.device)
         except Exception as error:  # the eager call that follows raises it again if it is the user's own
             return self._disabled(Code.REFERENCE_FAILED.caught(error, spec.options.strict))
         best = FULLGRAPH if has_compiler and spec.prefers_fullgraph else CompileConfig(has_compiler, wants_graph)
@@ -112,10 +112,10 @@ class _Preparation:
             if config.compiler:
                 unreached = verifier.unreached(program) if self._may_drop_zero_gradients(config) else frozenset()
                 program.specialize(sample.used_outputs, unreached)
-            difference = verifier.check(program, forward)
+            verdict = verifier.check(program, forward)
         if not config.cuda_graph:
             program.seal()
-        return Prepared(program, config, program.last_subgraph is not None, frozenset(probe.dtypes), difference)
+        return Prepared(program, config, program.last_subgraph is not None, frozenset(probe.dtypes), verdict)
 
     def _with_graph(self, config: CompileConfig, verifier: Verifier) -> Prepared | None:
         """None if the program is right, but cannot be replayed."""
@@ -133,12 +133,14 @@ class _Preparation:
         """Capture, and verify the replay."""
         try:
             cuda_graphs = capture_program(prepared.program, self._spec, self._sample, self._context.memory, constants)
-            difference = verifier.check(prepared.program, cuda_graphs.replay)
+            verdict = verifier.check_replay(prepared.program, cuda_graphs.replay)
         except Exception as error:
             cause = self._explain(error)
             waits = replace(Code.WAITS_FOR_DEVICE(), error=cause.error)
             return waits if is_refused_synchronization(error) else Code.CAPTURE_FAILED(cause)
-        return replace(prepared, graphs=cuda_graphs, difference=difference)
+        return replace(
+            prepared, graphs=cuda_graphs, verdict=verdict._replace(doubt=prepared.verdict.doubt or verdict.doubt)
+        )
 
     def _with_later_graphs(self, prepared: Prepared, verifier: Verifier) -> Prepared:
         """Find out whether a dynamic program can be replayed. The graph is not kept: its shape may never come back."""

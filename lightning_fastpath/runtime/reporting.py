@@ -37,10 +37,10 @@ def record(region: Region) -> RegionRecord:
         reason=joined(state.faults) or (None if as_wanted else str(uncompiled)),
         compiled_blocks=blocks,
         cuda_graph=prepared.graphs is not None or has_shape_graphs,
-        verified=entry.spec.options.verify,
+        verified=entry.spec.options.verify and prepared.verdict.doubt is None,
         fast_calls=log.fast_calls,
         graph_replays=log.graph_replays,
-        difference=prepared.difference,
+        difference=prepared.verdict.difference,
     )
 
 
@@ -72,6 +72,8 @@ def _skipped_by(entry: CacheEntry, is_main: bool) -> Iterator[tuple[str, Reason]
         yield from state.declined.items()
         yield from ((_SOME_CALLS, fault) for fault in state.faults if not is_main)
     if isinstance(state, Active):
+        if doubt := state.prepared.verdict.doubt:
+            yield "a conclusive verification", doubt
         if state.program.met_unverified_path:
             yield _SOME_CALLS, Code.UNVERIFIED_PATH()
         if isinstance(state.runner, ShapeGraphRunner) and not entry.stats.has_replayed:

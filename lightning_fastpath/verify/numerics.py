@@ -1,165 +1,165 @@
-"""Is a result as close to eager's as eager is to itself?
+"""Is a result as close to eager's as eager is to itself, and would a wrong one have shown?
 
 Eager's own rounding error is measured by running it again with its weights moved by one rounding step.
 That works at every precision, keeps the dropout masks, and needs no more memory than eager does.
 
 One such run misses a discontinuity half of the time: a ReLU's input that is zero but for rounding moves either across
 zero or away from it. Two runs with opposite moves land on both sides, so their difference shows it.
+
+Rounding error points anywhere, so little of it lies along the tensor itself. A wrong factor lies wholly along it. That
+part of the difference, the *scale error*, therefore shows a fault that is smaller than the noise.
 """
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import cached_property
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.verify.sketches import Sketch, Sketches, comparable
 
-Weight = TypeVar("Weight", bound=Tensor)
-
-_SAMPLE = 1 << 14
-_NUDGED_BYTES = 64 << 20
+_CONCLUSIVE = 0.2  # a check has to show that no tensor is off by a larger share than this
 _NOISE_FACTOR = 4.0
 _DISCONTINUITY_FACTOR = 2.0  # others between the same two runs can cancel a part of the one that is looked for
+_MIN_SCALE_ERROR = 0.1  # that is allowed: one run can be too quiet by luck, and the distance catches what is quiet
 _FEW_ELEMENTS = 32
-# Wide types are limited by the order of long sums, not by their last bit.
-_MIN_STEP = {torch.float32: 1e-5, torch.float64: 1e-12}
-_TF32_STEP = 2.0**-10
-_FP16_UNDERFLOW = 2.0**-20  # what a sum can lose whose terms are each too small for fp16
+_NEGLIGIBLE = 0.1  # beside the other tensors of its layer
+
+
+class Findings(NamedTuple):
+    fault: Reason | None = None  # the worst way in which the result is wrong
+    doubt: Reason | None = None  # the worst way in which it could be wrong without showing
+
+
+class _Gap(NamedTuple):
+    """Between two versions of a tensor."""
+
+    size: float  # the root mean square of the expected one
+    distance: float
+    scale_error: float = 0.0
+    chance: float = 0.0  # the scale error that a difference like this has with random signs
+
+    @classmethod
+    def between(cls, got: Sketch, expected: Sketch) -> "_Gap":
+        if (values := comparable(expected, got)) is None:
+            return cls(cls.between(expected, expected).size, math.inf)
+        wanted, off = values[0], values[1] - values[0]
+        if not (energy := wanted.square().sum().item()):
+            return cls(0.0, _rms(off))
+        along = off * wanted
+        return cls(_rms(wanted), _rms(off), abs(along.sum().item()) / energy, along.norm().item() / energy)
 
 
 @dataclass(frozen=True)
-class Sketch:
-    """Enough of a tensor to compare it, so that no second set of gradients has to be kept."""
+class Noise:
+    """What eager's own runs show of one group of tensors."""
 
-    sample: Tensor
-    norm: float  # of all elements: it shows a fault that the sample misses
-    shape: torch.Size
-    dtype: torch.dtype
+    reference: Sketches
+    rerun: Sketches
+    opposed: Sequence[tuple[Sketches, Sketches]]
+    step: float
+    floor: float = 0.0
 
+    def judge(self, actual: Sketches, expected: Sketches) -> Findings:
+        faults: list[tuple[float, Reason]] = []
+        doubts: list[tuple[float, Reason]] = []
+        for name, got in actual.items():
+            wanted = expected[name]
+            if got is None or wanted is None:
+                if got is not wanted:
+                    return Findings(Code.MISSING_TENSOR(name) if got is None else Code.EXTRA_TENSOR(name))
+            elif (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+                return Findings(Code.FORM_DIFFERS(name, *(f"{one.dtype} {list(one.shape)}" for one in (got, wanted))))
+            else:
+                self._judge_one(name, got, wanted, faults, doubts)
+        return Findings(*(max(found, key=lambda each: each[0])[1] if found else None for found in (faults, doubts)))
 
-Sketches = Mapping[str, Sketch | None]
+    def _judge_one(
+        self,
+        name: str,
+        got: Sketch,
+        wanted: Sketch,
+        faults: list[tuple[float, Reason]],
+        doubts: list[tuple[float, Reason]],
+    ) -> None:
+        gap, is_rounded = _Gap.between(got, wanted), wanted.dtype.is_floating_point or wanted.dtype.is_complex
+        own = self._gaps.get(name, _Gap(gap.size, 0.0))
+        noise = max(own.distance, self._level * own.size, self._typical if got.shape.numel() < _FEW_ELEMENTS else 0.0)
+        # A gradient that is zero in exact arithmetic, such as that of a bias before a norm, is rounding error alone.
+        beside = self._layer_sizes.get(name.rpartition(".")[0], 0.0)
+        is_zero = own.size < min(_NEGLIGIBLE * beside, _NOISE_FACTOR * own.distance + self.step * beside)
+        allowed = _NOISE_FACTOR * noise + (self.step * (beside if is_zero else own.size) + self.floor) * is_rounded
+        pairs = list(self._pairs(name))
+        allowed = max([allowed, *(_DISCONTINUITY_FACTOR * _distance_along(got, wanted, *pair) for pair in pairs)])
+        if gap.distance > allowed:
+            size = gap.size or 1.0
+            excess = gap.distance / allowed if allowed else math.inf
+            faults.append((excess, Code.VALUES_DIFFER(name, gap.distance / size, allowed / size)))
+        if is_zero or not is_rounded or not got.shape.numel():
+            return
+        if not gap.size:
+            doubts.append((0.0, Code.NOTHING_TO_COMPARE(name)))
+            return
+        spread = max(own.scale_error, own.chance, (own.distance / (own.size or gap.size)) ** 2)
+        if got.shape.numel() < _FEW_ELEMENTS:
+            spread = max(spread, own.distance / (own.size or gap.size) / math.sqrt(got.shape.numel()))
+        jumps = (_DISCONTINUITY_FACTOR * _Gap.between(*pair).scale_error for pair in pairs)
+        scale = max([_MIN_SCALE_ERROR, _NOISE_FACTOR * spread + self.floor / gap.size, *jumps])
+        if gap.scale_error > scale:
+            faults.append((gap.scale_error / scale, Code.SCALE_DIFFERS(name, gap.scale_error, scale)))
+            return
+        # The program's own noise may have cancelled a part of its fault, but no more than the whole difference.
+        share = gap.distance / gap.size
+        if (possible := gap.scale_error + min(share, max(3 * gap.chance, 2 * own.scale_error) + share**2)) > _CONCLUSIVE:
+            doubts.append((possible, Code.TOO_NOISY(name, share)))
 
+    def _pairs(self, name: str) -> Iterator[tuple[Sketch, Sketch]]:
+        for first, second in self.opposed:
+            if (one := first.get(name)) and (other := second.get(name)):
+                yield one, other
 
-def sketch(tensor: Tensor | None) -> Sketch | None:
-    if tensor is None:
-        return None
-    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-    flat = real.reshape(-1)
-    stride = max(flat.numel() // _SAMPLE, 1)
-    while math.gcd(stride, flat.numel()) > 1 and stride > 1:  # so that the sample visits every column
-        stride += 1
-    wide = torch.float64 if real.dtype == torch.float64 else torch.float32
-    norm = torch.linalg.vector_norm(flat, dtype=wide).item() if real.is_floating_point() else 0.0
-    return Sketch(flat[::stride].to("cpu", torch.float64, copy=True), norm, tensor.shape, tensor.dtype)
+    @cached_property
+    def _gaps(self) -> dict[str, _Gap]:
+        return {name: _Gap.between(self.rerun.get(name) or one, one) for name, one in self.reference.items() if one}
 
+    @cached_property
+    def _level(self) -> float:
+        """One tensor's noise can be small by luck, so none is held to less than the typical level."""
+        gaps = self._gaps.values()
+        levels = [gap.distance / gap.size for gap in gaps if gap.size and math.isfinite(gap.distance)]
+        return statistics.median_low(levels or [0.0])
 
-def rounding_step(dtypes: set[torch.dtype], tf32: bool) -> float:
-    """The relative spacing of the coarsest of the types that a region computes in."""
-    steps = [_MIN_STEP.get(dtype, torch.finfo(dtype).eps) for dtype in dtypes if dtype.is_floating_point]
-    if tf32 and torch.float32 in dtypes:
-        steps.append(_TF32_STEP)
-    return max(steps, default=_MIN_STEP[torch.float32])
+    @cached_property
+    def _typical(self) -> float:
+        return self._level * statistics.median([gap.size for gap in self._gaps.values()] or [0.0])
 
-
-def underflow(dtypes: set[torch.dtype]) -> float:
-    """Eager flushes tiny fp16 values to zero where a compiler keeps them in fp32."""
-    return _FP16_UNDERFLOW if torch.float16 in dtypes else 0.0
-
-
-def nudged(parameters: Sequence[Weight], step: float, draw: int) -> list[tuple[Weight, Tensor]]:
-    """Copies of the smallest weights, each element moved by up to half a step. Later roundings all fall anew.
-
-    The same draw with a negative step makes the opposite moves.
-    """
-    copies, budget = [], _NUDGED_BYTES
-    for index, parameter in enumerate(sorted(parameters, key=Tensor.numel)):
-        budget -= parameter.nbytes
-        if budget < 0:
-            break
-        if parameter.is_floating_point():
-            generator = torch.Generator(parameter.device).manual_seed(draw * len(parameters) + index)
-            factor = torch.rand(parameter.shape, generator=generator, device=parameter.device, dtype=torch.float64)
-            moved = torch.empty_like(parameter).copy_(parameter.detach() * (1 + (factor - 0.5) * step))
-            copies.append((parameter, moved))
-    return copies
-
-
-def disagreement(
-    actual: Sketches,
-    reference: Sketches,
-    rerun: Sketches,
-    opposed: Sequence[tuple[Sketches, Sketches]],
-    step: float,
-    floor: float = 0.0,
-) -> Reason | None:
-    """The worst way in which ``actual`` is further from ``reference`` than the other runs of eager explain, or None."""
-    if actual.keys() != reference.keys():
-        return Code.OTHER_TENSORS()
-    pairs = {name: (expected, rerun[name]) for name, expected in reference.items() if expected is not None}
-    noises = {name: _distance(again or expected, expected) for name, (expected, again) in pairs.items()}
-    sizes = {name: _rms(expected.sample) for name, (expected, _) in pairs.items()}
-    # One tensor's noise can be small by luck, so none is held to less than the typical level.
-    levels = [noises[name] / size for name, size in sizes.items() if size and math.isfinite(noises[name])]
-    level = statistics.median_low(levels or [0.0])
-    typical_noise = level * statistics.median(sizes.values() or [0.0])
-
-    worst, worst_excess = None, 1.0
-    for name, got in actual.items():
-        expected = reference[name]
-        if got is None or expected is None:
-            if got is not expected:
-                return Code.MISSING_TENSOR(name) if got is None else Code.EXTRA_TENSOR(name)
-            continue
-        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
-            return Code.FORM_DIFFERS(name, *(f"{each.dtype} {list(each.shape)}" for each in (got, expected)))
-        noise = max(noises[name], level * sizes[name], typical_noise if got.shape.numel() < _FEW_ELEMENTS else 0.0)
-        allowed = _NOISE_FACTOR * noise + (step * sizes[name] + floor if expected.dtype.is_floating_point else 0.0)
-        for first, second in opposed:
-            allowed = max(
-                allowed, _DISCONTINUITY_FACTOR * _distance_along(got, expected, first.get(name), second.get(name))
-            )
-        distance = _distance(got, expected)
-        if distance > allowed * worst_excess:
-            worst_excess = distance / allowed if allowed else math.inf
-            scale = sizes[name] or 1.0
-            worst = Code.VALUES_DIFFER(name, distance / scale, allowed / scale)
-    return worst
+    @cached_property
+    def _layer_sizes(self) -> dict[str, float]:
+        sizes: dict[str, float] = {}
+        for name, gap in self._gaps.items():
+            if name.endswith(".weight"):
+                sizes[name.rpartition(".")[0]] = gap.size
+        return sizes
 
 
 def relative_difference(actual: Sketches, reference: Sketches) -> float:
     """Over all the tensors together, so that one that is only rounding error does not speak for the rest."""
-    pairs = [(got, expected) for name, got in actual.items() if got and (expected := reference[name])]
-    size = math.hypot(*(_rms(expected.sample) for _, expected in pairs))
-    return math.hypot(*(_distance(*pair) for pair in pairs)) / size if size else 0.0
+    gaps = [_Gap.between(got, expected) for name, got in actual.items() if got and (expected := reference[name])]
+    size = math.hypot(*(gap.size for gap in gaps))
+    return math.hypot(*(gap.distance for gap in gaps)) / size if size else 0.0
 
 
 def _rms(values: Tensor) -> float:
-    finite = values[values.isfinite()]
-    return finite.square().mean().sqrt().item() if finite.numel() else 0.0
+    return values.square().mean().sqrt().item() if values.numel() else 0.0
 
 
-def _distance(got: Sketch, expected: Sketch) -> float:
-    """The root-mean-square difference. Where eager itself overflows, anything goes."""
-    if got.shape != expected.shape:
-        return math.inf
-    difference = (got.sample - expected.sample)[expected.sample.isfinite()]
-    norms = abs(got.norm - expected.norm) if math.isfinite(expected.norm) else 0.0
-    if not difference.isfinite().all() or not math.isfinite(norms):
-        return math.inf
-    return max(_rms(difference), norms / math.sqrt(max(expected.shape.numel(), 1)))
-
-
-def _distance_along(got: Sketch, expected: Sketch, first: Sketch | None, second: Sketch | None) -> float:
+def _distance_along(got: Sketch, expected: Sketch, first: Sketch, second: Sketch) -> float:
     """How far apart two runs are in the direction in which ``got`` is off. So they excuse no other fault."""
-    if first is None or second is None or not first.shape == second.shape == expected.shape:
+    if (values := comparable(expected, got, first, second)) is None:
         return 0.0
-    finite = expected.sample.isfinite()
-    off, apart = (got.sample - expected.sample)[finite], (first.sample - second.sample)[finite]
-    size = _rms(off)
-    along = abs((off * apart).mean().item()) / size if size else 0.0
-    norms = abs(first.norm - second.norm) / math.sqrt(max(expected.shape.numel(), 1))
-    return max((each for each in (along, norms) if math.isfinite(each)), default=0.0)
+    off, apart = values[1] - values[0], values[2] - values[3]
+    return abs((off * apart).mean().item()) / size if (size := _rms(off)) else 0.0

@@ -1,24 +1,27 @@
-"""Runs a program on the user's batch and compares it with eager."""
+"""Runs a program on the user's batch and compares it with eager: end to end, and block by block where that is blunt."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import nn
 
-from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import CallSpec, Sample
 from lightning_fastpath.compile.warm_up import Forward
-from lightning_fastpath.core import members
 from lightning_fastpath.core.log import swallowing
-from lightning_fastpath.core.pytree import Structure, outline
 from lightning_fastpath.core.reasons import Code, Reason
-from lightning_fastpath.core.snapshot import Snapshot, random_state
-from lightning_fastpath.rewrites.protocol import Edit
-from lightning_fastpath.verify import numerics
+from lightning_fastpath.partition.blocks import find_blocks
+from lightning_fastpath.verify import rounding
+from lightning_fastpath.verify.boundaries import Forcing, Recording, Watching
+from lightning_fastpath.verify.numerics import Findings, Noise, relative_difference
+from lightning_fastpath.verify.rounding import Nudge
+from lightning_fastpath.verify.runs import Results, SampleRuns
+from lightning_fastpath.verify.sketches import Sketches
 
 _OPPOSED_PAIRS = 3  # of eager runs, at most, before a program is refused
+_ENDS, _BOUNDARIES = ("forward", "backward"), ("block_outputs", "block_gradients")  # fields of Results
 
 
 class Mismatch(Exception):
@@ -29,124 +32,142 @@ class Mismatch(Exception):
         self.reason = reason
 
 
-@dataclass(frozen=True)
-class _Results:
-    structure: Structure
-    forward: numerics.Sketches
-    backward: numerics.Sketches
-    differentiated: set[str]
-    random_state: list[Tensor]
+class Verdict(NamedTuple):
+    """On a program that was not refused."""
+
+    difference: float | None = None  # from eager, relative. None with `verify=False`
+    doubt: Reason | None = None  # why the check could not have told a wrong program from a right one
 
 
-class Verifier:
-    """Each run starts from the state that the step had reached, and puts it back."""
+class _Baseline:
+    """Eager's results in one kind of run, and its own rounding error there."""
 
-    _reference: _Results
-    _rerun: _Results  # with nudged weights, which shows eager's own rounding error
+    def __init__(self, reference: Results, run: Callable[[Nudge], Results], step: float, floor: float) -> None:
+        self.reference, self._run, self._step, self._floor = reference, run, step, floor
+        self._rerun = run(Nudge(step))
+        self._opposed: list[tuple[Results, Results]] = []
 
-    def __init__(self, spec: CallSpec, sample: Sample, device: torch.device) -> None:
-        self._spec, self._inputs, self._used, self._device = spec, sample.inputs, sample.used_outputs, device
-        self._before = Snapshot(spec.state, device)
-        self._names = {id(parameter): name for name, parameter in members.named_parameters(spec.method.module)}
-        unsharded = spec.method.unsharded_parameters(sample.inputs.tensors, sample.inputs.structure)
-        self._weights = [*spec.analysis.parameters, *{id(weight): weight for weight in unsharded}.values()]
-        dtypes = spec.analysis.effects.matmul_dtypes | {weight.dtype for weight in self._weights}
-        self._step = numerics.rounding_step(dtypes, device.type == "cuda" and any(spec.global_state.tf32))
-        self._floor = numerics.underflow(dtypes)
-        self._opposed: list[tuple[_Results, _Results]] = []
+    def judge(self, results: Results, expected: Results, groups: tuple[str, ...]) -> Findings:
+        doubts = []
+        for group in groups:
+            actual, wanted = getattr(results, group), getattr(expected, group)
+            opposed = [(getattr(first, group), getattr(second, group)) for first, second in self._opposed]
+            floor = self._floor if group in ("backward", "block_gradients") else 0.0
+            noise = Noise(getattr(self.reference, group), getattr(self._rerun, group), opposed, self._step, floor)
+            findings = noise.judge(_in_common(actual, wanted) if group in _BOUNDARIES else actual, wanted)
+            if findings.fault:
+                return findings
+            # An output or buffer of zeros is what it is. A gradient of zeros hides all that lies before it.
+            if findings.doubt and (group == "backward" or findings.doubt.code is Code.TOO_NOISY):
+                doubts.append(findings.doubt)
+        return Findings(None, min(doubts, key=lambda doubt: doubt.code is not Code.TOO_NOISY, default=None))
 
-    @classmethod
-    def from_eager(cls, spec: CallSpec, sample: Sample, device: torch.device) -> "Verifier":
-        """Run the references, before any program can have changed something."""
-        self = cls(spec, sample, device)
-        self._reference = self._run_eager(eager_program(spec, device), sample.inputs.tensors)
-        if spec.options.verify:
-            self._rerun = self._run_nudged(self._step, draw=0)
-        return self
-
-    def unreached(self, program: Program) -> frozenset[int]:
-        """Which of the program's gradients eager does not give."""
-        names = self._gradient_names(program)
-        return frozenset(index for index, name in enumerate(names) if name not in self._reference.differentiated)
-
-    def check(self, program: Program, forward: Forward) -> float | None:
-        """The relative difference from eager. Raises Mismatch, or what ``forward`` raises.
-
-        ``forward`` is the program's own, or its graphs' replay. With ``verify=False`` the values are not compared.
-        """
-        results, reference = self._run(program, forward, self._inputs.tensors), self._reference
-        if changed := self._spec.analysis.guard.changed():
-            raise Mismatch(Code.RUN_CHANGED_STATE(changed))
-        if extra := results.differentiated - reference.differentiated:  # the optimizer would step on zeros
-            raise Mismatch(Code.EXTRA_TENSOR(min(extra)))
-        if not self._spec.options.verify:
-            return None
-        if results.structure != reference.structure:
-            raise Mismatch(Code.OTHER_STRUCTURE())
-        while fault := self._disagreement(results):
+    def verdict(self, results: Results, groups: tuple[str, ...]) -> Verdict:
+        """Raises Mismatch."""
+        while (findings := self.judge(results, self.reference, groups)).fault:
             if not self._add_opposed_pair():
-                raise Mismatch(fault)
-        if not all(map(torch.equal, results.random_state, reference.random_state)):
-            raise Mismatch(Code.OTHER_RANDOM_NUMBERS())
-        passes = ((results.forward, reference.forward), (results.backward, reference.backward))
-        return max(numerics.relative_difference(*each) for each in passes)
-
-    def _disagreement(self, results: _Results) -> Reason | None:
-        reference, rerun, step, floor = self._reference, self._rerun, self._step, self._floor
-        forward = [(first.forward, second.forward) for first, second in self._opposed]
-        backward = [(first.backward, second.backward) for first, second in self._opposed]
-        fault = numerics.disagreement(results.forward, reference.forward, rerun.forward, forward, step)
-        return fault or numerics.disagreement(
-            results.backward, reference.backward, rerun.backward, backward, step, floor
-        )
+                raise Mismatch(findings.fault)
+        differences = (relative_difference(getattr(results, each), getattr(self.reference, each)) for each in _ENDS)
+        return Verdict(max(differences), findings.doubt)
 
     def _add_opposed_pair(self) -> bool:
         """Its runs are compared only with each other, so that nothing a program has changed by now can excuse it."""
         if (draw := len(self._opposed) + 1) <= _OPPOSED_PAIRS:
             with swallowing(Exception, "eager cannot run again, so the mismatch stands"):  # a graph may have the memory
-                self._opposed.append((self._run_nudged(self._step, draw), self._run_nudged(-self._step, draw)))
+                self._opposed.append((self._run(Nudge(self._step, draw)), self._run(Nudge(-self._step, draw))))
         return len(self._opposed) == draw
 
-    def _run_nudged(self, step: float, draw: int) -> _Results:
-        nudged, are_inputs = numerics.nudged(self._weights, step, draw), bool(self._spec.method.unsharded)
-        moved = {id(weight): copy.requires_grad_(weight.requires_grad) for weight, copy in nudged if are_inputs}
-        program = eager_program(self._spec, self._device, {"nudge": Edit(weights=None if are_inputs else nudged.copy)})
-        return self._run_eager(program, [moved.get(id(tensor), tensor) for tensor in self._inputs.tensors])
 
-    def _gradient_names(self, program: Program | None) -> list[str]:
-        """Those of one program, or all that any could give."""
-        inputs = [self._names.get(id(each), f"input {index}") for index, each in enumerate(self._inputs.tensors)]
-        weights = [self._names[id(each)] for each in program.trainable] if program else self._names.values()
-        return [f"the gradient of {name}" for name in (*inputs, *weights)]
+class Verifier:
+    def __init__(self, spec: CallSpec, sample: Sample, device: torch.device) -> None:
+        """Runs the references, before any program can have changed something."""
+        self._spec, self._runs = spec, SampleRuns(spec, sample, device)
+        dtypes = spec.analysis.effects.matmul_dtypes | {weight.dtype for weight in self._runs.weights}
+        self._step = rounding.rounding_step(dtypes, device.type == "cuda" and any(spec.global_state.tf32))
+        self._floor = rounding.underflow(dtypes)
+        blocks = set(find_blocks(spec.method.module, spec.analysis.called) if spec.options.verify else ())
+        self._blocks = {each: path for path, each in spec.method.module.named_modules() if path and each in blocks}
+        run = partial(self._runs.eager, watch=partial(Watching, self._blocks))
+        self._reference = run(Nudge())
+        self._whole = _Baseline(self._reference, run, self._step, self._floor) if spec.options.verify else None
+        self._by_blocks: tuple[Results, _Baseline, Verdict] | None = None  # of the last such check
 
-    def _run_eager(self, program: Program, tensors: Sequence[Tensor]) -> _Results:
-        return self._run(program, program.forward, tensors)
+    def unreached(self, program: Program) -> frozenset[int]:
+        """Which of the program's gradients eager does not give."""
+        names = self._runs.gradient_names(program)
+        return frozenset(index for index, name in enumerate(names) if name not in self._reference.differentiated)
 
-    def _run(self, program: Program, forward: Forward, tensors: Sequence[Tensor]) -> _Results:
-        sketch = numerics.sketch if self._spec.options.verify else lambda _: None
+    def check(self, program: Program, forward: Forward) -> Verdict:
+        """``forward`` runs the program directly. Raises Mismatch, or what it raises."""
+        self._by_blocks = None
+        blocks = {block: path for block, path in self._blocks.items() if block not in program.inlined}
+        results = self._checked_run(program, forward, blocks)
+        if self._whole is None:
+            return Verdict()
+        verdict = self._whole.verdict(results, _ENDS)
+        self._check_random_state(results)
+        # A block's output is not refused yet: rounding before it may have sent it other rows, as a router's does.
+        inner = self._whole.judge(results, self._reference, _BOUNDARIES)
+        is_noisy = verdict.doubt is not None and verdict.doubt.code is Code.TOO_NOISY
+        blocks = {each: path for each, path in blocks.items() if results.block_calls[each] == self._calls(each) > 0}
+        if blocks and (is_noisy or any(inner)):
+            with swallowing(torch.OutOfMemoryError, "there is no room to check the blocks one by one"):
+                return self._check_blocks(program, forward, blocks, results)
+        return verdict._replace(doubt=verdict.doubt or inner.fault or inner.doubt)
+
+    def check_replay(self, program: Program, replay: Forward) -> Verdict:
+        """Of the program that has just passed ``check``. Raises Mismatch, or what ``replay`` raises."""
+        results = self._checked_run(program, replay, {})
+        if self._whole is None:
+            return Verdict()
+        self._check_random_state(results)
+        if self._by_blocks:  # nothing reaches into a graph, but it runs the same kernels as the checked run did
+            direct, baseline, verdict = self._by_blocks
+            if not baseline.judge(results, direct, _ENDS).fault:
+                return verdict
+        return self._whole.verdict(results, _ENDS)
+
+    def _calls(self, block: nn.Module) -> int:
+        return self._reference.block_calls[block]
+
+    def _check_blocks(
+        self, program: Program, forward: Forward, blocks: Mapping[nn.Module, str], direct: Results
+    ) -> Verdict:
+        recording = Recording()
+
+        def run(nudge: Nudge) -> Results:
+            return self._runs.eager(nudge, partial(Forcing, blocks, recording, nudge))
+
+        reference = run(Nudge())
+        recording.is_complete = True
         try:
-            program.before_call()
-            result = forward(list(tensors), self._inputs.structure)
-            outputs = result.take_outputs()
-            values = {f"output {index}": sketch(output) for index, output in enumerate(outputs)}
-            values |= {f"buffer {index}": sketch(state) for index, state in enumerate(self._spec.state)}
-            used = [wanted and possible for wanted, possible in zip(self._used, result.differentiable, strict=True)]
-            gradients = {}
-            if any(used):
-                directions = [_direction(output, seed) if used[seed] else None for seed, output in enumerate(outputs)]
-                del outputs
-                # On this thread, as in a capture: cuDNN keeps its choice of algorithms for each thread.
-                with torch.autograd.set_multithreading_enabled(False):
-                    pairs = zip(self._gradient_names(program), result.backward(directions), strict=True)
-                gradients = {name: sketch(gradient) for name, gradient in pairs if gradient is not None}
-            backward = {name: gradients.get(name) for name in self._gradient_names(None)}
-            return _Results(outline(result.structure), values, backward, set(gradients), random_state(self._device))
+            baseline = _Baseline(reference, run, self._step, self._floor)
+            results = self._runs.of(program, forward, Forcing(blocks, recording, Nudge()))
+            verdict = baseline.verdict(results, ("block_outputs", *_ENDS, "block_gradients"))
         finally:
-            self._before.restore()
+            recording.values.clear()
+        self._by_blocks = direct, baseline, verdict
+        return verdict
+
+    def _checked_run(self, program: Program, forward: Forward, blocks: Mapping[nn.Module, str]) -> Results:
+        results, reference = self._runs.of(program, forward, Watching(blocks)), self._reference
+        if changed := self._spec.analysis.guard.changed():
+            raise Mismatch(Code.RUN_CHANGED_STATE(changed))
+        if extra := results.differentiated - reference.differentiated:  # the optimizer would step on zeros
+            raise Mismatch(Code.EXTRA_TENSOR(min(extra)))
+        if self._whole and results.structure != reference.structure:
+            raise Mismatch(Code.OTHER_STRUCTURE())
+        return results
+
+    def _check_random_state(self, results: Results) -> None:
+        if not all(map(torch.equal, results.random_state, self._reference.random_state)):
+            raise Mismatch(Code.OTHER_RANDOM_NUMBERS())
 
 
-def _direction(output: Tensor, seed: int) -> Tensor:
-    """A random gradient, small enough that its sums do not overflow fp16."""
-    generator = torch.Generator(output.device).manual_seed(seed)
-    direction = torch.randn(output.shape, generator=generator, device=output.device, dtype=output.dtype)
-    return direction.mul_(max(output.numel(), 1) ** -0.25)
+def _in_common(actual: Sketches, expected: Sketches) -> Sketches:
+    """Between blocks a rewrite may defer or narrow a value, and data may decide a size."""
+    return {
+        name: got
+        for name, got in actual.items()
+        if got and (wanted := expected.get(name)) and (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    }

@@ -33,7 +33,7 @@ def test_compiling_verifying_and_capturing_each_leave_the_model_as_it_was(stages
     assert names["program"].last_subgraph is not None
     with torch.compiler.set_stance("fail_on_recompile"):  # verifying compiles nothing
         exec(code["verify"], names)
-    assert names["difference"] < 1e-5
+    assert names["verdict"].difference < 1e-5 and names["verdict"].doubt is None
     if target.graphs:
         exec(code["capture"], names)
         torch.testing.assert_close(names["outputs"], [model(names["x"])])

@@ -7,7 +7,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
 
 from lightning_fastpath import FastPath
-from lightning_fastpath.verify import numerics, verifier
+from lightning_fastpath.verify import numerics, runs, sketches, verifier
 from tests.runtime.test_faults import BACKENDS, exact
 from tests.training import Task, batches, compare, fit
 
@@ -75,7 +75,7 @@ def test_a_jump_excuses_no_tensor_that_it_does_not_move(target, side):
 def moved(index=0, by=0.0, size=64):
     values = torch.ones(size)
     values[index] += by
-    return {"it": numerics.sketch(values)}
+    return {"it": sketches.sketch(values)}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def moved(index=0, by=0.0, size=64):
 )
 def test_a_jump_excuses_only_a_difference_like_itself(candidate, across, excused):
     for pair in ((moved(), across), (across, moved())):
-        assert (numerics.disagreement(candidate, moved(), moved(), [pair], 1e-5) is None) == excused
+        assert (numerics.Noise(moved(), moved(), [pair], 1e-5).judge(candidate, moved()).fault is None) == excused
 
 
 def test_a_backend_that_spoils_a_weight_is_not_excused_by_eager_runs_on_that_weight():
@@ -105,20 +105,20 @@ def test_a_backend_that_spoils_a_weight_is_not_excused_by_eager_runs_on_that_wei
 
 
 def test_a_mismatch_stands_if_eager_cannot_be_run_again(monkeypatch):
-    run_nudged = verifier.Verifier._run_nudged
+    run_nudged = runs.SampleRuns.eager
 
-    def only_once(self, step, draw):
-        if draw:
+    def only_once(self, nudge, watch):
+        if nudge.draw:
             raise torch.OutOfMemoryError("out of memory")
-        return run_nudged(self, step, draw)
+        return run_nudged(self, nudge, watch)
 
-    monkeypatch.setattr(verifier.Verifier, "_run_nudged", only_once)
+    monkeypatch.setattr(runs.SampleRuns, "eager", only_once)
     backend, cause = BACKENDS["wrong backward"]
     assert cause in compare(Task, options={"backend": backend}, warns=1).warnings[0]
 
 
 def test_a_candidate_that_agrees_costs_no_further_runs(monkeypatch):
     measured = []
-    monkeypatch.setattr(verifier.Verifier, "_add_opposed_pair", lambda self: measured.append(self))
+    monkeypatch.setattr(verifier._Baseline, "_add_opposed_pair", lambda self: measured.append(self))
     compare(Task, options={"backend": "aot_eager"}).assert_fast()
     assert not measured

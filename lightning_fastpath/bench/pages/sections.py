@@ -180,7 +180,11 @@ def _summary_table(summaries: dict[str, Any]) -> Table | None:
 
 def _report_parts(report: dict[str, Any]) -> Iterator[Part]:
     yield from _listing(report, "causes", ("path", "what", "reason"), ("where", "cause of slowness", "why"))
-    yield from _listing(report, "regions", _REGION_COLUMNS, ("region", *_REGION_COLUMNS[1:]))
+    regions = [
+        {**row, "verified": "inconclusive"} if not row.get("verified") and row.get("difference") is not None else row
+        for row in _rows(report, "regions")
+    ]
+    yield from _listing({"regions": regions}, "regions", _REGION_COLUMNS, ("region", *_REGION_COLUMNS[1:]))
     if rewrites := _rows(report, "rewrites"):
         yield "Applied: " + ", ".join(f"{row.get('name')} x{row.get('count')}" for row in rewrites)
     yield from _listing(report, "skipped", ("path", "what", "reason"), ("where", "skipped", "why"))
