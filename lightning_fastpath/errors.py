@@ -13,7 +13,7 @@ class FallbackError(RuntimeError):
 
 
 class FastPathWarning(UserWarning):
-    """Something runs slower than was asked for. Results are not affected."""
+    """Something runs slower than was asked for. Results are not affected, unless it names a last good step."""
 
 
 def nearest(word: object, valid: Iterable[str]) -> str:

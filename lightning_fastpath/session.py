@@ -91,6 +91,10 @@ class Session:
         if phase not in self._engines:
             self._context.memory.make_room()
 
+    def epoch_begins(self) -> None:
+        """Schedules tend to change state here, so the graphs are audited."""
+        self._context.audits.epoch_begins()
+
     def backward(self) -> AbstractContextManager[None]:
         """Around a backward pass. With one device for each process, autograd's device thread only costs time."""
         return torch.autograd.set_multithreading_enabled(False)

@@ -77,7 +77,7 @@ class Tape(TorchDispatchMode):
         kwargs = kwargs or {}
         # Dynamo passes a changing Python float as a float64 on the host. A capture reads it and keeps the value.
         if op is torch.ops.aten._local_scalar_dense.default and args[0].dtype != torch.float64:
-            raise RuntimeError("called a synchronizing CUDA operation")
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         operands = tensors_in((args, kwargs))
         if op._schema.is_mutable or "batch_norm" in str(op):
             self.overwritten += [(each.data, each.clone()) for each in operands if storage_id(each) not in self.pool]

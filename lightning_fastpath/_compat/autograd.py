@@ -8,6 +8,7 @@ import torch
 
 gradient_hooks = attrgetter("_backward_hooks")  # of a tensor: a dict, or None
 post_accumulate_hooks = attrgetter("_post_accumulate_grad_hooks")
+NODE_ENTRIES = ("apply", "apply_boxed")  # the methods of a custom function's node, one of which the engine calls
 
 
 def in_backward() -> bool:
@@ -30,3 +31,17 @@ def in_function_transform() -> bool:
 def native_apply(function: type) -> Callable[..., Any]:
     """``Function.apply`` without its Python part, which looks each argument over for function transforms."""
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
+def backward_pass_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running has ``retain_graph``."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def function_of(node: Any) -> Any:
+    """The ``autograd.Function`` that made this node."""
+    return node._forward_cls

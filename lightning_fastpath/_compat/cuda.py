@@ -1,5 +1,6 @@
 """The caching allocator's pools."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,5 +25,21 @@ def leave_capture_pool(pool: Any, device_index: int) -> None:
 
 
 def is_refused_synchronization(error: BaseException) -> bool:
-    """Under ``set_sync_debug_mode("error")``. Torch has no class for it."""
-    return "synchronizing CUDA operation" in str(error)
+    """During a capture, by CUDA or by torch, which has no class for it."""
+    refusals = ("not permitted when stream is capturing", "Cannot copy between CPU and CUDA")
+    return any(words in str(error) for words in refusals)
+
+
+def device_wide_calls() -> list[tuple[dict[str, Any], str]]:
+    """Where torch keeps the functions behind ``synchronize`` and ``empty_cache``."""
+    names = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice", "_accelerator_emptyCache")
+    return [(vars(torch._C), name) for name in names if name in vars(torch._C)]
+
+
+def other_allocator() -> str | None:
+    """The name of what is in use instead of torch's own caching allocator. It does not start CUDA."""
+    is_enabled = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)  # not in torch 2.11
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0") or not is_enabled():
+        return "no caching"
+    backend = torch.cuda.get_allocator_backend()
+    return None if backend == "native" else backend

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -15,6 +16,7 @@ DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 TO_COPY = torch.ops.aten._to_copy.default
+LINALG_CHECK = torch.ops.aten._linalg_check_errors.default
 MATH_ATTENTION_SOFTMAX = torch.ops.aten._safe_softmax.default
 CONVOLUTIONS = (torch.ops.aten.convolution, torch.ops.aten._convolution)
 EMBEDDINGS = (torch.ops.aten.embedding, torch.ops.aten._embedding_bag)
@@ -24,6 +26,20 @@ COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
 
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def function_modes() -> list[Any]:
+    """The torch function modes in force, less the one that only sets a default device."""
+    return [mode for mode in _function_modes() if type(mode) is not DeviceContext]
+
+
+def default_device() -> torch.device | None:
+    devices = [mode.device for mode in _function_modes() if type(mode) is DeviceContext]
+    return devices[-1] if devices else None
+
+
+def _function_modes() -> list[Any]:
+    return list(map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
 
 
 def schema_arguments(op: Any) -> list[torch.Argument]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from traceback import FrameSummary
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
@@ -21,8 +22,26 @@ detect_fake_mode = torch._guards.detect_fake_mode
 def configured(dynamo: dict[str, Any], aot_autograd: dict[str, Any]) -> Iterator[None]:
     import torch._functorch.config
 
-    with torch._dynamo.config.patch(**dynamo), torch._functorch.config.patch(**aot_autograd):
+    # Torch 2.11 cannot put `ignore_logging_functions` into its compile metrics, and logs a traceback for each try.
+    with (
+        torch._dynamo.config.patch(**dynamo),
+        torch._functorch.config.patch(**aot_autograd),
+        patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None, create=True),
+    ):
         yield
+
+
+def compile_function(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """``torch.compile``, whose first use would stop all distributions in the process from checking their arguments."""
+    validates = distributions_validate()
+    try:
+        return torch.compile(function, **options)
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(validates)
+
+
+def distributions_validate() -> bool:
+    return torch.distributions.Distribution._validate_args
 
 
 def ignored_logging_functions() -> set[Callable[..., Any]]:

@@ -23,7 +23,7 @@ def has_global_hooks() -> bool:
 
 
 def around_call(module: nn.Module, wrapper: Callable[..., Any]) -> tuple[dict[str, Any], str, Any]:
-    """A swap that sends calls to ``wrapper(call, *args, **kwargs)``. A hook would not do: some layers look for hooks."""
+    """A swap that sends calls to ``wrapper(call, *args, **kwargs)``. Not a hook: some layers look for hooks."""
     return vars(module), "_call_impl", partial(wrapper, module._call_impl)
 
 

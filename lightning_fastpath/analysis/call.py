@@ -1,36 +1,28 @@
 """Runs one real call in eager, and finds out whether it could be repeated, replaced and replayed."""
 
-import cProfile
-import os
-import pickle
-import random
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from operator import is_
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_fastpath._compat.autograd import gradient_hooks
-from lightning_fastpath._compat.fsdp import Slot, is_fsdp_hook
-from lightning_fastpath._compat.modules import HOOKS, MODULE_CALL
+from lightning_fastpath._compat.fsdp import Slot
+from lightning_fastpath._compat.modules import HOOKS
 from lightning_fastpath._compat.tensors import storage_id
-from lightning_fastpath.analysis.effects import DtypeReadProbe, OpEffects, OpProbe, note_hidden_work
+from lightning_fastpath.analysis.backward import BackwardAnalysis
+from lightning_fastpath.analysis.effects import DtypeReadProbe, OpEffects, OpProbe, autograd_nodes, note_hidden_work
+from lightning_fastpath.analysis.listener import CodeListener
+from lightning_fastpath.analysis.outputs import Alias, find_aliases, find_ancestors
 from lightning_fastpath.core import members
 from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.pytree import OpaqueValue, Structure, constants, flatten, is_ordinary, plain_buffers
 from lightning_fastpath.core.reasons import Code, Reason
-from lightning_fastpath.guards.builder import GuardBuilder, is_library
+from lightning_fastpath.guards.builder import GuardBuilder
 from lightning_fastpath.guards.guard import Guard
-
-_TENSOR_HOOK = Tensor.register_hook.__code__
-_ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
-_OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "datetime", "_socket"})
 
 
 @dataclass(frozen=True)
@@ -38,13 +30,14 @@ class CallInputs:
     tensors: list[Tensor]
     structure: Structure
     global_state: GlobalState
+    device: torch.device  # the model's
     given: tuple[Any, Any, Any]  # before flattening: (args, kwargs, unsharded parameters)
 
     @classmethod
-    def of(cls, args: Any, kwargs: Any, device_type: str, unsharded: Sequence[Slot] = ()) -> "CallInputs":
+    def of(cls, args: Any, kwargs: Any, device: torch.device, unsharded: Sequence[Slot] = ()) -> "CallInputs":
         """Raises OpaqueValue if an argument may hide tensors or state."""
         given = (args, kwargs, [holder[name] for holder, name in unsharded])
-        return cls(*flatten(given), GlobalState.current(device_type), given)
+        return cls(*flatten(given), GlobalState.current(device.type), device, given)
 
 
 @dataclass
@@ -62,8 +55,19 @@ class CallAnalysis:
     differentiable_outputs: tuple[bool, ...] = ()
     obstacle: Reason | None = None
     graph_obstacle: Reason | None = None
-    backward_obstacle: Reason | None = None  # it shows only once the step has differentiated the call
-    handles_generator: bool = False
+    aliases: dict[int, Alias] = field(default_factory=dict)  # the outputs that are views, by their index
+    ancestors: dict[int, list[int]] = field(default_factory=dict)  # the outputs that each output derives from
+    storages: frozenset[int] = frozenset()  # of the tensors that `guard` covers
+    unfollowed: str | None = None  # something that it used, and that no guard can look into
+    backward: BackwardAnalysis = field(default_factory=BackwardAnalysis)
+
+    @property
+    def has_blind_spot(self) -> bool:
+        return bool(self.unfollowed or self.backward.unfollowed)
+
+    def holds(self) -> bool:
+        """Whether all that the call and its backward pass read is as it was."""
+        return self.guard.holds() and (self.backward.guard is None or self.backward.guard.holds())
 
 
 def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = False) -> tuple[Any, CallAnalysis]:
@@ -76,90 +80,48 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
         buffers = [(each, each.clone()) for each in plain_buffers(module)]
         for root in (module, function, *constants(inputs.structure)):
             guards.add_root(root, label)
-        guards.generators.add_reader(_global_random_state, "Python's or NumPy's random state")
+    listener, outputs, nodes = CodeListener(guards, analysis.effects), [], set()
     with ExitStack() as probes:
         probes.enter_context(inputs.global_state.restored())  # without autocast's cache, which would hide weights
         if inputs.global_state.autocast:
             probes.enter_context(DtypeReadProbe(analysis.effects))
         probes.enter_context(OpProbe(analysis.effects, inputs.global_state.device_type))
-        probes.enter_context(_profiled(_CodeListener(guards, analysis)))
+        probes.enter_context(listener.listening())
         result = function(*call[0], **call[1])
 
+    analysis.called = listener.called
     with analysis.effects.inspecting():
         with suppress(OpaqueValue):  # it becomes the obstacle below
-            note_hidden_work(analysis.effects, flatten(result)[0], inputs.tensors, buffers)
+            outputs = flatten(result)[0]
+            nodes = autograd_nodes(outputs, inputs.tensors)
+            note_hidden_work(analysis.effects, nodes, buffers)
         analysis.obstacle = (
             _hooks(analysis, module, label)
             or analysis.effects.obstacle
             or guards.obstacle
             or _sort_tensors(analysis, module, inputs, guards, bool(method.unsharded))
             or _inspect_result(analysis, result, call, inputs)
-            or analysis.obstacle
+            or _other_device(analysis.effects, inputs.device)
+            or listener.obstacle
         )
         if analysis.obstacle is None and (changed := guards.guard.changed() or guards.generators.changed()):
             analysis.obstacle = Code.CHANGES_STATE(changed)
+        if analysis.obstacle is None:
+            analysis.storages, analysis.unfollowed = frozenset(guards.storages), guards.unfollowed
+            _relate_outputs(analysis, outputs, inputs.tensors, guards.guard.tensors)
+            analysis.backward.observe_functions(nodes, module, guards, set(analysis.effects.written))
     analysis.obstacle = analysis.obstacle or analysis.effects.obstacle
-    if analysis.handles_generator and analysis.effects.draws_random:
+    if listener.handles_generator and analysis.effects.draws_random:
         analysis.graph_obstacle = Code.RESEEDS()
     analysis.graph_obstacle = analysis.graph_obstacle or analysis.effects.graph_obstacle or guards.graph_obstacle
     analysis.effects.release_tensors()
     return result, analysis
 
 
-class _CodeListener:
-    """A ``sys.setprofile`` function that tells the guard builder about each function before it runs."""
-
-    def __init__(self, guards: GuardBuilder, analysis: CallAnalysis) -> None:
-        self._guards, self._analysis = guards, analysis
-
-    def __call__(self, frame: FrameType, event: str, value: Any) -> None:
-        if event == "call":
-            code = frame.f_code
-            if code is MODULE_CALL:
-                with self._analysis.effects.inspecting():
-                    self._guards.add_member(frame.f_locals["self"])
-            elif code is _ENVIRONMENT_READ and isinstance(name := frame.f_locals["key"], str):
-                self._guards.add_environment_variable(name)
-            elif frame.f_globals.get("__name__") in ("torch.random", "torch.cuda.random"):
-                self._analysis.handles_generator = True
-            elif code is _TENSOR_HOOK:
-                self._analysis.obstacle = Code.TENSOR_HOOK()
-            elif not is_library(frame.f_globals.get("__name__")):
-                with self._analysis.effects.inspecting():
-                    self._guards.add_code(code, frame.f_globals)
-        elif event == "return" and frame.f_code is MODULE_CALL:
-            self._analysis.called[id(frame.f_locals["self"])] = value.numel() if type(value) is Tensor else 0
-        elif event == "c_call" and self._analysis.obstacle is None:
-            caller, home, effects = frame.f_globals.get("__name__"), _home_of(value), self._analysis.effects
-            effects.constants.note_native_call(value.__name__, home)
-            if value.__name__ in ("tolist", "numpy") and not is_library(caller):
-                effects.note_data_read()
-            if (caller == "logging" or not is_library(caller)) and (value is print or home in _OUTSIDE_WORLD):
-                self._analysis.obstacle = Code.CALLS_OUTSIDE(value.__qualname__)
-
-
-def _home_of(function: Any) -> str | None:
-    owner = getattr(function, "__self__", None)
-    owner_type = owner if isinstance(owner, type) else type(owner)
-    return getattr(function, "__module__", None) or getattr(owner_type, "__module__", None)
-
-
-@contextmanager
-def _profiled(listener: _CodeListener) -> Iterator[None]:
-    previous = sys.getprofile()
-    sys.setprofile(listener)
-    try:
-        yield
-    finally:
-        if isinstance(previous, cProfile.Profile):
-            previous.enable()
-        else:
-            sys.setprofile(previous if callable(previous) else None)
-
-
-def _global_random_state() -> bytes:
-    numpy = sys.modules.get("numpy")
-    return pickle.dumps((random.getstate(), numpy and numpy.random.get_state(legacy=False)))
+def _other_device(effects: OpEffects, device: torch.device) -> Reason | None:
+    """Its kernels would run outside a capture, and its random state is not put back."""
+    others = sorted(str(each) for each in effects.devices if each.type != "cpu" and each != device)
+    return Code.OTHER_DEVICE(others[0], device) if others else None
 
 
 def _hooks(analysis: CallAnalysis, module: nn.Module, label: str) -> Reason | None:
@@ -223,25 +185,11 @@ def _inspect_result(analysis: CallAnalysis, result: Any, call: Any, inputs: Call
         analysis.graph_obstacle = Code.PASSES_OTHER_DEVICE()
     analysis.output_orders = [output.dim_order() for output in outputs]
     analysis.differentiable_outputs = tuple(output.requires_grad for output in outputs)
-    made = [output for output in outputs if output.grad_fn is not None and not any(output is t for t in tensors)]
-    for output in made:
-        _observe_backward(analysis, output, alone=len(made) == 1)
     return None
 
 
-def _observe_backward(analysis: CallAnalysis, output: Tensor, alone: bool) -> None:
-    """Raise an obstacle after the fact if the step does more with ``output`` than one plain backward pass."""
-    passes = 0
-
-    def on_gradient(_: Tensor) -> None:
-        nonlocal passes
-        passes += 1
-        if torch.is_grad_enabled():
-            analysis.backward_obstacle = Code.DOUBLE_BACKWARD()
-        elif passes > 1:
-            analysis.backward_obstacle = Code.REPEATED_BACKWARD()
-        elif not alone and sum(not is_fsdp_hook(hook) for hook in hooks.values()) > 1:
-            analysis.backward_obstacle = Code.OUTPUT_HOOK()
-
-    output.register_hook(on_gradient)
-    hooks = gradient_hooks(output)
+def _relate_outputs(analysis: CallAnalysis, outputs: list[Tensor], inputs: list[Tensor], kept: list[Tensor]) -> None:
+    analysis.aliases = find_aliases(outputs, inputs, kept)
+    analysis.ancestors = find_ancestors(outputs, inputs)
+    with_descendants = {id(outputs[index]) for indices in analysis.ancestors.values() for index in indices}
+    analysis.backward.observe_outputs([outputs[index] for index in analysis.ancestors], with_descendants)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_fastpath._compat.tensors import DLPACK_EXPORTS, storage_id
-from lightning_fastpath.guards.builder import is_library
+from lightning_fastpath.guards.libraries import is_library
 
 Place = tuple[CodeType, int] | None
 

@@ -38,6 +38,7 @@ class OpEffects:
     written: dict[int, list[Tensor]] = field(default_factory=dict)
     uses: dict[int, list[Any]] = field(default_factory=dict)  # the dtype of each cast, and None for any other use
     matmul_dtypes: set[torch.dtype] = field(default_factory=set)
+    devices: set[torch.device] = field(default_factory=set)
     draws_random: bool = False
     draws_random_maps: bool = False  # in the shape of an image, where the layout decides which element gets what
     slow_attention: bool = False
@@ -81,18 +82,38 @@ class MatmulProbe(ObserverMode):
             self.dtypes.add(args[1].dtype)
 
 
-def note_hidden_work(effects: OpEffects, outputs: list[Tensor], inputs: list[Tensor], buffers: Copies) -> None:
-    """Triton kernels and C extensions go past the probe. Autograd shows their weights, and copies their writes."""
-    edges = (get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad)
-    waiting, seen = [output.grad_fn for output in outputs], {None, *edges}
+class WriteProbe(ObserverMode):
+    """Notes the storages that operators write to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: set[int] = set()
+
+    def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if isinstance(op, dispatch.OpOverload):
+            arguments = dict(zip(_argument_names(op), args, strict=False), **kwargs)
+            self.storages.update(map(storage_id, filter(is_ordinary, _written(op, arguments))))
+
+
+def autograd_nodes(outputs: list[Tensor], inputs: list[Tensor]) -> set[Any]:
+    """Those between the two."""
+    ends = {None, *(get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad)}
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    nodes = set()
     while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
-            if (leaf := getattr(node, "variable", None)) is not None:
-                effects.trainable[id(leaf)] = leaf
-                effects.outside.setdefault(storage_id(leaf), leaf)
-                effects.uses.setdefault(storage_id(leaf), [None])
+        if (node := waiting.pop()) not in nodes and node not in ends:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return nodes
+
+
+def note_hidden_work(effects: OpEffects, nodes: set[Any], buffers: Copies) -> None:
+    """Triton kernels and C extensions go past the probe. Autograd shows their weights, and copies their writes."""
+    for node in nodes:
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            effects.trainable[id(leaf)] = leaf
+            effects.outside.setdefault(storage_id(leaf), leaf)
+            effects.uses.setdefault(storage_id(leaf), [None])
     for buffer, before in buffers:
         if storage_id(buffer) not in effects.written and not _same_bits(buffer, before):
             effects.written[storage_id(buffer)] = [buffer]
@@ -147,6 +168,7 @@ class OpProbe(ObserverMode):
         effects = self._effects
         if op.overloadpacket in _MATMULS:
             effects.matmul_dtypes.add(inputs[1].dtype)
+        effects.devices.update(tensor.device for tensor in (*inputs, *outputs))
         effects.slow_attention |= op is dispatch.MATH_ATTENTION_SOFTMAX
         if op.overloadpacket in dispatch.EMBEDDINGS and arguments.get("sparse"):
             effects.obstacle = Code.SPARSE_GRADIENTS()
@@ -167,6 +189,8 @@ class OpProbe(ObserverMode):
     ) -> None:
         effects = self._effects
         effects.constants.note_operator(op, inputs, (*outputs, *_written(op, arguments)))
+        if op is dispatch.LINALG_CHECK:
+            effects.note_data_read()
         if any(tag in op.tags for tag in _READS_BACK) and op is not aten.index.Tensor:
             effects.reads_values = True
             effects.reads_data |= op is not dispatch.READ_SCALAR or not effects.constants.settles(inputs[0], result)

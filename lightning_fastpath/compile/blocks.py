@@ -44,7 +44,6 @@ def _in_precision(
 
 
 def _warn_unless_traced(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
-    """Dynamo's own setting for this makes torch 2.11 log a traceback for each compile."""
     if not torch.compiler.is_dynamo_compiling():
         _warn(message, category, stacklevel + 1, *args, **kwargs)
 
@@ -77,6 +76,7 @@ class BlockCompiler:
             "specialize_float": self._fixes_floats,
             "ignore_logging_functions": self._unlogged,
             "optimize_ddp": False,
+            "rewrite_assert_with_torch_assert": False,  # on a GPU that one cannot be caught, and ends the process
             "skip_fsdp_guards": False,  # blocks share code, so it has to be told apart by their weights
         }
         with (
@@ -109,7 +109,7 @@ class BlockCompiler:
             # Dynamo keeps its cache, and counts its limit, on the code object. Each class gets its own.
             code = _in_precision.__code__.replace(co_name=f"{cls.__name__}_{name}")
             entry = types.FunctionType(code, globals())
-            self._compiled[cls, name] = torch.compile(
+            self._compiled[cls, name] = dynamo.compile_function(
                 entry, backend=self._backend, dynamic=self._dynamic, fullgraph=self.fullgraph
             )
         return self._compiled[cls, name]

@@ -13,7 +13,6 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from lightning_fastpath.compile.blocks import BlockCompiler
 from lightning_fastpath.compile.spec import CallSpec
@@ -98,8 +97,6 @@ class Program:
         self.counts: Counter[str] = Counter()  # for the report: what really ran in the last forward pass
         self.kept_bytes = 0  # the most that a forward pass has kept on the device for its backward pass
         self.used_outputs: tuple[bool, ...] | None = None  # the only ones that it can differentiate. None: any
-        # Held so that autograd does not build them anew in every step.
-        self._accumulators = [get_gradient_edge(parameter) for parameter in self.trainable]
         self._edits, self._compiler = edits, blocks.compiler if blocks else None
         self._before_call = [edit.before_call for edit in edits.values() if edit.before_call]
         self.inlined = blocks.inlined() if blocks else set()

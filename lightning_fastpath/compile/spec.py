@@ -1,5 +1,6 @@
 """What a program is built from: one kind of call, a sample of it, and a choice of compiler and rewrites."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.analysis.call import CallAnalysis, CallInputs
+from lightning_fastpath.analysis.outputs import Alias
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import Call
@@ -35,6 +37,18 @@ class CallSpec:
     def may_branch(self) -> bool:
         """Whether a call can take another path than the analysed one took."""
         return self.dynamic or self.analysis.effects.reads_values
+
+    @property
+    def aliases(self) -> Mapping[int, Alias]:
+        """The outputs that are handed over as views. On another path they might not be views."""
+        return {} if self.may_branch else self.analysis.aliases
+
+    @property
+    def differentiable_outputs(self) -> tuple[bool, ...]:
+        """Those whose gradient a program may be given. That of a view goes to its source."""
+        return tuple(
+            flag and index not in self.aliases for index, flag in enumerate(self.analysis.differentiable_outputs)
+        )
 
     @property
     def parameters(self) -> list[nn.Parameter]:

@@ -11,6 +11,7 @@ from torch import fx
 
 from lightning_fastpath._compat import dynamo
 from lightning_fastpath.backends import GraphCompiler
+from lightning_fastpath.backends.checks import checking_operators
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.backends.traced import has_checkpoint, runnable
 from lightning_fastpath.rewrites.protocol import GraphPass
@@ -47,5 +48,7 @@ class CompiledSubgraph:
 
 
 def compile_subgraph(subgraph: Subgraph, compiler: GraphCompiler, passes: Sequence[GraphPass] = ()) -> CompiledSubgraph:
+    if checking := checking_operators(subgraph.module):
+        return CompiledSubgraph(Compiled(subgraph.as_traced, checking))
     counts = sum((graph_pass(subgraph.module) for graph_pass in passes), Counter[str]())
     return CompiledSubgraph(compiler(subgraph.module, subgraph.example_inputs), counts)

@@ -30,16 +30,15 @@ def lasting(device: torch.device) -> Iterator[None]:
 
 def allocated_bytes(device: torch.device) -> int:
     """Several times quicker than ``memory_allocated``, which sorts all statistics first."""
-    statistics = torch.cuda.memory_stats_as_nested_dict(device) if device.type == "cuda" else {}
+    keeps_count = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+    statistics = torch.cuda.memory_stats_as_nested_dict(device) if keeps_count else {}
     return int(statistics["allocated_bytes"]["all"]["current"]) if statistics else 0
 
 
 def reserve_in_one_piece(device: torch.device, size: int) -> None:
     """Gaps join only within a segment, and the allocator would make one segment for each large tensor."""
-    if size > 0 and torch.cuda.get_allocator_backend() == "native":
-        may_be_split = torch.cuda.memory_stats(device).get("max_split_size") == -1
-        if may_be_split:
-            torch.empty(size, dtype=torch.uint8, device=device)
+    if size > 0 and torch.cuda.memory_stats(device).get("max_split_size") == -1:  # otherwise it could not be split
+        torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def make_workspaces(device: torch.device) -> None:

@@ -1,11 +1,12 @@
 """The process-wide settings of torch that a call runs under."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
+from lightning_fastpath._compat.dispatch import default_device
 from lightning_fastpath.core.precision import autocast, autocast_dtype
 
 
@@ -23,6 +24,7 @@ class GlobalState:
     grad_enabled: bool
     tf32: tuple[bool, bool]
     kernel_choices: tuple[bool, ...]
+    default_device: torch.device | None = None
 
     @classmethod
     def current(cls, device_type: str) -> "GlobalState":
@@ -41,15 +43,21 @@ class GlobalState:
                 cuda.mem_efficient_sdp_enabled(),
                 cuda.cudnn_sdp_enabled(),
             ),
+            default_device(),
         )
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """The call's autocast, default dtype and grad mode, wherever its forward has to run."""
+        """The call's autocast, defaults and grad mode, wherever its forward has to run."""
         previous = torch.get_default_dtype()
         torch.set_default_dtype(self.default_dtype)
         try:
-            with autocast(self.device_type, self.autocast), torch.set_grad_enabled(self.grad_enabled):
+            is_lost = self.default_device is not None and self.default_device != default_device()
+            with (
+                torch.device(self.default_device) if is_lost and self.default_device else nullcontext(),
+                autocast(self.device_type, self.autocast),
+                torch.set_grad_enabled(self.grad_enabled),
+            ):
                 yield
         finally:
             torch.set_default_dtype(previous)

@@ -1,6 +1,6 @@
 """Temporary changes to a model, and the stand-in that takes a method's place."""
 
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from operator import getitem
 from typing import Any
@@ -63,8 +63,26 @@ class Interceptor:
     def lifted(self) -> Swap:
         return vars(self._module), self._name, self.covered
 
+    @property
+    def is_retired(self) -> bool:
+        return self._handler is self.__wrapped__
+
+    def retire(self) -> None:
+        """Whoever has kept it, as a wrapper keeps the method that it wraps, now calls that method."""
+        self._handler = self.__wrapped__
+
+
+@contextmanager
+def intercepting(interceptors: Collection[Interceptor]) -> Iterator[None]:
+    try:
+        with swapped([interceptor.placed() for interceptor in interceptors]):
+            yield
+    finally:
+        for interceptor in interceptors:
+            interceptor.retire()
+
 
 def all_lifted(module: nn.Module) -> list[Swap]:
     """Swaps that take every interceptor out of ``module`` and its members."""
     attributes = (value for member in module.modules() for value in vars(member).values())
-    return [value.lifted() for value in attributes if isinstance(value, Interceptor)]
+    return [value.lifted() for value in attributes if isinstance(value, Interceptor) and not value.is_retired]

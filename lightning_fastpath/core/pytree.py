@@ -1,6 +1,6 @@
 """Takes the tensors out of a call's arguments or result, and puts others in their place.
 
-Unlike torch's pytree it opens plain objects too, such as a dataclass or a distribution.
+Unlike torch's pytree it opens plain objects too, such as a dataclass or a distribution, and a tensor's attributes.
 """
 
 import enum
@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lightning_fastpath._compat.tensors import OWN_MARKS
 
 Structure = tuple[Any, ...]  # hashable: (kind, ...)
 
@@ -40,7 +42,19 @@ def _describe(
         item = resolve(item)
         if not is_ordinary(item):
             raise OpaqueValue(f"a sparse, nested or subclassed tensor ({type(item).__name__})")
-        return "tensor", found.setdefault(id(item), (len(found), item))[0]
+        if id(item) in found:
+            return "tensor", found[id(item)][0], ()
+        index, _ = found[id(item)] = len(found), item
+        attributes = (
+            [(key, value) for key, value in vars(item).items() if not key.startswith(OWN_MARKS)] if vars(item) else ()
+        )
+        return (
+            "tensor",
+            index,
+            tuple([(key, _describe(value, found, resolve, depth + 1)) for key, value in attributes])
+            if attributes
+            else (),
+        )
     cls: type = type(item)
     if isinstance(item, _CONSTANTS + _FUNCTIONS):
         return "constant", cls, item
@@ -66,7 +80,10 @@ def is_ordinary(tensor: Tensor) -> bool:
 def unflatten(tensors: Sequence[Tensor], structure: Structure) -> Any:
     kind = structure[0]
     if kind == "tensor":
-        return tensors[structure[1]]
+        tensor = tensors[structure[1]]
+        for key, entry in structure[2]:
+            vars(tensor).setdefault(key, unflatten(tensors, entry))
+        return tensor
     if kind == "constant":
         return structure[2]
     cls = structure[1]
@@ -86,6 +103,8 @@ def outline(structure: Structure) -> Structure:
     kind = structure[0]
     if kind == "constant" and structure[1] in _VARYING:
         return structure[:2]
+    if kind == "tensor" and structure[2]:
+        return (*structure[:2], tuple((key, outline(entry)) for key, entry in structure[2]))
     if kind == "sequence":
         return (*structure[:2], tuple(map(outline, structure[2])))
     if kind == "object":
@@ -104,6 +123,9 @@ def listed_text(structure: Structure) -> list[str]:
 def constants(structure: Structure) -> Iterator[Any]:
     if structure[0] == "constant":
         yield structure[2]
+    elif structure[0] == "tensor":
+        for _, entry in structure[2]:
+            yield from constants(entry)
     elif structure[0] == "sequence":
         for entry in structure[2]:
             yield from constants(entry)
@@ -122,10 +144,11 @@ def _is_plain_class(cls: type) -> bool:
         return False
     return all(
         base in (object, dict, OrderedDict)
-        or (base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") and not _has_native_new(base))
+        or (base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") and not is_native(base))
         for base in cls.__mro__
     )
 
 
-def _has_native_new(cls: type) -> bool:
+def is_native(cls: type) -> bool:
+    """Whether it is written in C, and may keep state there."""
     return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)

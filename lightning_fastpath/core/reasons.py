@@ -65,7 +65,7 @@ class Code(Enum):
     UNSUPPORTED_DEVICE = "only CUDA devices and CPUs are supported, not {}"
     IN_SAVED_TENSOR_HOOKS = "it is called inside an activation checkpoint or other saved-tensor hooks"
     IN_FUNCTION_TRANSFORM = "it is called inside a function transform"
-    IN_TRACER = "it is called under a tracer, a dispatch mode or anomaly detection"
+    IN_TRACER = "it is called under a tracer, a torch function or dispatch mode, or anomaly detection"
     IN_INFERENCE_MODE = "it is called in inference mode"
     GLOBAL_HOOKS = "global module hooks are registered"
     ON_SIDE_STREAM = "it is called on a side stream or inside the user's own CUDA graph"
@@ -94,16 +94,29 @@ class Code(Enum):
     SPECIAL_TENSORS = "it computes with sparse, nested or subclassed tensors"
     SPARSE_GRADIENTS = "it has sparse gradients"
     COLLECTIVES = "it communicates with other ranks"
+    OTHER_DEVICE = "it computes on {}, and the model's device is {}"
+    BACKWARD_SIDE_EFFECT = "its custom backward pass has a side effect: {}"
+    WRITES_TENSOR = "it writes to a tensor that outlives the step"
     INNER_BACKWARD = "it runs a backward pass of its own"
 
     # Why a backward pass is recomputed in eager
     DOUBLE_BACKWARD = "the step differentiates it twice, as a gradient penalty does"
     REPEATED_BACKWARD = "the step runs several backward passes through it"
     OTHER_OUTPUTS_USED = "the step runs several backward passes through it, or through other outputs than at first"
+    OUTPUT_WATCHED = "the step hooks an output that others depend on, keeps its gradient, or may differentiate by it"
+    BACKWARD_STATE_CHANGED = "{} changed between its forward and its backward pass"
     BACKWARD_FAILED = "its backward pass failed ({})"
 
     # Why a call has no CUDA graph
     NEEDS_CUDA = "they need a CUDA device"
+    OTHER_ALLOCATOR = "they need torch's own caching allocator, and this process has {}"
+    STALE_GRAPH = (
+        "state that no guard can see has changed what it does: {}. It is known to have been right up to step {}, and "
+        "replays since then may have used the old state. It runs without a CUDA graph from here on. "
+        "Set `cuda_graphs=False` for it to avoid this"
+    )
+    OTHER_OPERATOR = "it calls {} where it called {}"
+    OTHER_ARGUMENTS = "it gives other arguments to {}"
     WAITS_FOR_DEVICE = "it waits for the device, as .item() does"
     CAPTURE_FAILED = "capture failed: {}"
     LATER_CAPTURE_FAILED = "a later capture failed ({})"

@@ -1,17 +1,19 @@
 """Recording a CUDA graph so that a failure leaves the process usable."""
 
 import gc
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from lightning_fastpath._compat.cuda import allocating_from, leave_capture_pool
+from lightning_fastpath._compat.cuda import allocating_from, device_wide_calls, leave_capture_pool
 from lightning_fastpath.core.allocation import allocated_bytes, make_workspaces
 from lightning_fastpath.core.log import swallowing
+from lightning_fastpath.core.patching import swapped
 
 
 class Recording:
@@ -39,12 +41,11 @@ class Recording:
 @contextmanager
 def recording(device: torch.device, pool: Any) -> Iterator[Recording]:
     recorder = Recording(device, pool)
-    _renew_workspaces(device)
-    with torch.cuda.device(device), torch.cuda.stream(_stream(device)), _no_collection():
+    with _others_wait(), _on_capture_stream(device), _no_collection():
         try:
             recorder.cut()
             # A capture must end on the thread that began it, also when it is cut inside a backward pass.
-            with _no_waiting(), torch.autograd.set_multithreading_enabled(False):
+            with torch.autograd.set_multithreading_enabled(False):
                 yield recorder
         except BaseException:
             with swallowing(RuntimeError, "a failed capture could not be ended"):
@@ -59,6 +60,15 @@ def make_space(device: torch.device) -> int:
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved(device)
+
+
+@contextmanager
+def returning_memory(device: torch.device) -> Iterator[None]:
+    """For eager work that steady steps do not repeat: what it has made the allocator reserve is given back."""
+    reserved = torch.cuda.memory_reserved(device) if device.type == "cuda" else None
+    yield
+    if reserved is not None and torch.cuda.memory_reserved(device) > reserved:
+        torch.cuda.empty_cache()
 
 
 def spare_bytes(device: torch.device) -> int:
@@ -77,6 +87,13 @@ def new_pool() -> Any:
 @cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _on_capture_stream(device: torch.device) -> Iterator[None]:
+    _renew_workspaces(device)
+    with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
+        yield
 
 
 def _renew_workspaces(device: torch.device) -> None:
@@ -113,16 +130,20 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
 
 
 @contextmanager
-def _no_waiting() -> Iterator[None]:
-    """Make torch refuse to wait for the device. CUDA would refuse too, but by invalidating the capture."""
-    previous = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
+def _others_wait() -> Iterator[None]:
+    """CUDA refuses any thread a wait for the whole device during a capture. So such a call waits for its end."""
+    ended, thread = threading.Event(), threading.get_ident()
+
+    def later(call: Callable[..., Any], /, *args: Any) -> Any:
+        if threading.get_ident() != thread:
+            ended.wait()
+        return call(*args)
+
     try:
-        yield
+        with swapped([(holder, name, partial(later, holder[name])) for holder, name in device_wide_calls()]):
+            yield
     finally:
-        torch.cuda.set_sync_debug_mode(previous)
+        ended.set()
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from lightning_fastpath import kernels
 from lightning_fastpath._compat.autograd import gradient_hooks, in_accumulating_backward, post_accumulate_hooks
@@ -15,7 +16,7 @@ from lightning_fastpath._compat.distributed import is_distributed
 from lightning_fastpath._compat.tensors import storage_use_count, use_count
 from lightning_fastpath.kernels.convert import Converter
 
-_gradient = attrgetter("grad")
+_gradient, _needs_gradient = attrgetter("grad"), attrgetter("requires_grad")
 _hooks = (gradient_hooks, post_accumulate_hooks)
 
 
@@ -24,6 +25,21 @@ def converter(pairs: Sequence[tuple[Tensor, Tensor]]) -> Converter:
     targets = [torch.empty_like(owner, device="meta") for _, owner in pairs]
     use_kernel = all(kernels.on_gpu(owner.device.type) for _, owner in pairs[:1])
     return Converter([gradient for gradient, _ in pairs], targets, use_kernel)
+
+
+class _Accumulators:
+    """The nodes that add to ``.grad``. Torch lists no node's hooks, but puts later ones in the first one's table."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._nodes = [get_gradient_edge(parameter).node for parameter in parameters]
+        self._tables = []
+        for node in self._nodes:
+            for register in (node.register_hook, node.register_prehook):
+                with register(print) as handle:
+                    self._tables.append(handle.hooks_dict_ref())
+
+    def are_hooked(self) -> bool:
+        return any(self._tables)
 
 
 class GradientWriter:
@@ -36,6 +52,7 @@ class GradientWriter:
         """Without ``reuses``, it keeps no tensor for the next step."""
         self._reuses = reuses
         self._parameters, self._convert = [parameter for _, parameter in pairs], converter(pairs)
+        self._accumulators = None if is_distributed() else _Accumulators(self._parameters)
         self._buffers: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._idle: list[Any] = []  # their holders when only we held them
@@ -62,9 +79,13 @@ class GradientWriter:
         self._buffers, self._copies, self._idle = [], [], []
 
     def _may_set_directly(self) -> bool:
+        if self._accumulators and self._accumulators.are_hooked():
+            self._accumulators = None  # for good: held, they would keep a hook that in eager ends with its step
         return (
-            in_accumulating_backward()
+            self._accumulators is not None
+            and in_accumulating_backward()
             and not is_distributed()
+            and all(map(_needs_gradient, self._parameters))  # one may have been frozen since the forward pass
             and all(map(is_, map(_gradient, self._parameters), repeat(None)))
             and not any(any(map(hooks, self._parameters)) for hooks in _hooks)
         )

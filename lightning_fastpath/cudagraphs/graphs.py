@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_fastpath._compat.cuda import other_allocator
 from lightning_fastpath._compat.distributed import is_distributed
 from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath.compile.program import DirectResult, Gradients, Program
@@ -24,7 +25,10 @@ from lightning_fastpath.cudagraphs.stages import cutting
 
 
 def why_no_graphs(device_type: str) -> Reason | None:
-    return None if device_type == "cuda" else Code.NEEDS_CUDA()
+    if device_type != "cuda":
+        return Code.NEEDS_CUDA()
+    allocator = other_allocator() if torch.backends.cuda.is_built() else None  # type: ignore[no-untyped-call]
+    return Code.OTHER_ALLOCATOR(allocator) if allocator else None
 
 
 class CUDAGraphs:
@@ -33,10 +37,10 @@ class CUDAGraphs:
     def __init__(
         self, program: Program, memory: GraphMemory, used_outputs: tuple[bool, ...], constants: CaptureConstants
     ) -> None:
-        self.program = program
+        self.program, self.constants = program, constants
         self.entries: list[CUDAGraphEntry] = []
         self.captures = self.calls = 0
-        self._memory, self._used_outputs, self._constants = memory, used_outputs, constants
+        self._memory, self.used_outputs = memory, used_outputs
         memory.add_owner(self)
 
     def idle_entry(self) -> CUDAGraphEntry | None:
@@ -52,7 +56,7 @@ class CUDAGraphs:
         self.captures += 1
         pool, device = self._memory.pool_for_capture(), self._memory.device
         reserved = capture.make_space(device)
-        with named_range("capture"), self._constants.on_capturing():
+        with named_range("capture"), self.constants.on_capturing():
             entry = self._record(pool, tensors, structure)
         pool.grow(capture.make_space(device) - reserved)
         self._memory.add_graphs(entry)
@@ -75,15 +79,15 @@ class CUDAGraphs:
         self.release()
 
     def _record(self, pool: Pool, tensors: Sequence[Tensor], structure: Structure) -> CUDAGraphEntry:
-        program, has_backward = self.program, any(self._used_outputs)
+        program, has_backward = self.program, any(self.used_outputs)
         with capture.recording(program.device, pool.handle) as recorder:
             reserve_in_one_piece(program.device, program.kept_bytes - pool.reserved_bytes)
             inputs = static_copies(tensors)
             recorder.cut()
-            with self._constants.on_values():
+            with self.constants.on_values():
                 result = program.forward(inputs, structure, capturing=True)
             recorder.cut()
-            used = zip(result.outputs, self._used_outputs, strict=has_backward)
+            used = zip(result.outputs, self.used_outputs, strict=has_backward)
             gradients = [torch.empty_like(output) if flag else None for output, flag in used]
         input_buffers, output_buffers = list(map(weak_ref_tensor, inputs)), list(map(weak_ref_tensor, result.outputs))
         return CUDAGraphEntry(

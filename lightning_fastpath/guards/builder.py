@@ -10,6 +10,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import os
 import pickle
 import random
@@ -17,34 +18,33 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_fastpath._compat.dynamo import distributions_validate
 from lightning_fastpath._compat.fsdp import Slot
 from lightning_fastpath._compat.modules import BUFFERS, HOOKS, MODULES, PARAMETERS
-from lightning_fastpath._compat.tensors import storage_id
+from lightning_fastpath._compat.tensors import OWN_MARKS, VERSION, storage_id, version
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import join_path
-from lightning_fastpath.core.pytree import is_ordinary
+from lightning_fastpath.core.patching import Interceptor
+from lightning_fastpath.core.pytree import is_native, is_ordinary
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.guards.guard import Guard
+from lightning_fastpath.guards.imports import imported_by
+from lightning_fastpath.guards.libraries import is_library
 
 _MEMBERS = (PARAMETERS, BUFFERS, MODULES)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_MEMBERS}
 _ATOMS = (type(None), int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.Size)
-_LIBRARIES = frozenset({"torch", "numpy", "triton", "lightning_fastpath", *sys.stdlib_module_names})
 _NOT_STATE = frozenset({"logging", "lightning_fastpath", "builtins", "typing", "os"})
 _LISTINGS = frozenset({"children", "named_children", "modules", "named_modules", "get_submodule", MODULES})
 _ANY_MEMBER = object()
 _MAX_ENTRIES = 10_000
 _MAX_ARRAY_BYTES = 1 << 16
-
-
-def is_library(module_name: Any) -> bool:
-    """Whether code from this Python module is trusted to keep no state that bears on a result."""
-    return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
 
 
 def structure_guard(module: nn.Module, sharded: bool) -> Guard:
@@ -53,6 +53,7 @@ def structure_guard(module: nn.Module, sharded: bool) -> Guard:
     for path, member in module.named_modules():
         attributes = vars(member)
         guard.add_entry(attributes, "training", path)
+        guard.add_type(member, path)
         tables = (BUFFERS, MODULES) if sharded else _MEMBERS
         for name in (*HOOKS, *tables):
             guard.add_length(attributes[name], f"{path}.{name}")
@@ -74,12 +75,22 @@ class GuardBuilder:
         self.loose_parameters: dict[int, str] = {}  # those that are also held outside `_parameters`
         self.derived_tensors: dict[int, str] = {}  # by storage: those with an autograd history
         self.storages: set[int] = set()  # of all guarded tensors
+        self.unfollowed: str | None = None  # the first thing that may keep state out of any guard's reach
         self._unsharded = {(id(holder), name) for holder, name in unsharded}  # inputs, not state
         self._unsharded_holders = {id(holder) for holder, _ in unsharded}
-        self._names: set[Any] = {"forward"}
+        self._names = self.guard.names
+        self._names.add("forward")
         self._waiting: dict[Any, list[Callable[[], None]]] = collections.defaultdict(list)
         self._seen: dict[int, Any] = {}
         self._queue: list[tuple[Any, str]] = []
+        self.generators.add_reader(_global_random_state, "Python's or NumPy's random state")
+        self.guard.add_reader(distributions_validate, "whether distributions check their arguments")
+
+    def has_visited(self, value: Any) -> bool:
+        return id(value) in self._seen
+
+    def note_unfollowed(self, label: str) -> None:
+        self.unfollowed = self.unfollowed or label
 
     def add_root(self, value: Any, label: str) -> None:
         self._queue.append((value, label))
@@ -117,6 +128,9 @@ class GuardBuilder:
         for name in code.co_names:
             if name in namespace:
                 self._follow(namespace, name, namespace.get("__name__", ""))
+        if "globals" in code.co_names:
+            self._visit_namespace(namespace, namespace.get("__name__", ""))
+        self._queue.extend((module, "") for module in imported_by(code, namespace))
 
     def _drain(self) -> None:
         while self._queue:
@@ -145,34 +159,52 @@ class GuardBuilder:
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             if is_ordinary(value):
-                self.guard.add_tensor(value, label)
-                self.storages.add(storage_id(value))
-                if value.grad_fn is not None:
-                    self.derived_tensors[storage_id(value)] = label
+                self._visit_tensor(value, label)
         elif isinstance(value, types.ModuleType):
             if not is_library(value.__name__):
-                for name in list(vars(value)):
-                    self._when_named(name, functools.partial(self._follow, vars(value), name, value.__name__))
+                self._visit_namespace(vars(value), value.__name__)
+            elif value is nn.functional:  # libraries patch these, for quantization or their own kernels
+                for name in [name for name, each in vars(value).items() if callable(each)]:
+                    self.guard.add_entry(vars(value), name, value.__name__)
         elif isinstance(value, type):
             self._visit_class(value)
         elif not self._visit_callable(value, label) and not self._visit_native(value, label):
             self._visit_container(value, label)
             self._visit_instance(value, label)
 
+    def _visit_tensor(self, tensor: Tensor, label: str) -> None:
+        self.guard.add_tensor(tensor, label)
+        self.storages.add(storage_id(tensor))
+        if tensor.grad_fn is not None:
+            self.derived_tensors[storage_id(tensor)] = label
+        self._visit_namespace(vars(tensor), label)
+        if not tensor.is_inference():
+            self._when_named(VERSION, functools.partial(self._read, functools.partial(version, tensor), label))
+        if tensor.requires_grad and tensor.is_leaf:
+            has_gradient = functools.partial(_has_gradient, tensor)
+            self._when_named("grad", functools.partial(self._read, has_gradient, f"{label}.grad"))
+
+    def _visit_namespace(self, namespace: dict[str, Any], label: str) -> None:
+        self.guard.add_namespace(namespace, label)
+        for name in list(namespace):
+            if not name.startswith(OWN_MARKS):
+                self._when_named(name, functools.partial(self._follow, namespace, name, label))
+
     def _visit_class(self, cls: type) -> None:
         for base in cls.__mro__[1:]:
             self._queue.append((base, ""))
         if is_library(cls.__module__):
+            if issubclass(cls, nn.Module):
+                self._queue.append((nn.functional, ""))
+                self.guard.add_reader(functools.partial(vars(cls).get, "forward"), f"{cls.__name__}.forward")
             return
+        self.guard.add_namespace(vars(cls), cls.__name__)
         for name in list(vars(cls)):
             label = f"{cls.__name__}.{name}"
             if name.startswith("__") and name.endswith("__"):  # nobody sets these while training
                 self._when_named(name, functools.partial(self._queue.append, (vars(cls)[name], label)))
             else:
                 self._when_named(name, functools.partial(self._read, functools.partial(vars(cls).get, name), label))
-        backward = getattr(vars(cls).get("backward"), "__func__", None)
-        if issubclass(cls, torch.autograd.Function) and isinstance(backward, types.FunctionType):
-            self._note_code(backward.__code__, backward.__globals__)  # it runs after the call, but is replayed too
 
     def _visit_callable(self, value: Any, label: str) -> bool:
         if type(value) is types.FunctionType:
@@ -182,13 +214,15 @@ class GuardBuilder:
                     parts.append(_contents(cell) if isinstance(_contents(cell), types.FunctionType) else None)
                 elif name != "__class__":
                     self._read(functools.partial(_contents, cell), f"{label}.{name}")
-            parts.append(vars(value) or None)
+            self._visit_namespace(vars(value), label)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType | staticmethod | classmethod):
             parts = [getattr(value, "__self__", None), getattr(value, "__func__", None)]
         elif isinstance(value, functools.partial):
             parts = [value.func, value.args, value.keywords]
         elif isinstance(value, property):
             parts = [value.fget]
+        elif isinstance(value, Interceptor):  # of an earlier step, kept by a wrapper
+            parts = [value.__wrapped__]
         else:
             return False
         self._queue.extend((part, label) for part in parts)
@@ -215,7 +249,18 @@ class GuardBuilder:
                 self.graph_obstacle = Code.LARGE_ARRAY(label)
         elif hasattr(type(value), "__next__") and is_library(type(value).__module__):
             self.obstacle = Code.USES_ITERATOR(label)
+        elif isinstance(value, types.MappingProxyType):
+            self._queue.extend((mapping, label) for mapping in gc.get_referents(value))
+        elif (size := _buffer_size(value)) is not None:
+            if size <= _MAX_ARRAY_BYTES:
+                self.guard.add_reader(functools.partial(_buffer_bytes, value), label)
+            else:
+                self.graph_obstacle = Code.LARGE_ARRAY(label)
+            if type(value).__module__.startswith("ctypes"):  # a pointer's bytes say nothing of what it points at
+                self.note_unfollowed(label)
         else:
+            if any(is_native(base) and not is_library(base.__module__) for base in type(value).__mro__):
+                self.note_unfollowed(label)
             return False
         return True
 
@@ -229,10 +274,17 @@ class GuardBuilder:
         elif isinstance(value, dict):
             for key in list(dict.keys(value)):
                 self._follow(value, key, label)
+                self._note_key(key, label)
         else:
             if value and not isinstance(value, tuple | frozenset):
                 self.guard.add_reader(functools.partial(tuple, value), label)
-            self._queue.extend((entry, label) for entry in value)
+            for entry in value:
+                self._note_key(entry, label)
+
+    def _note_key(self, key: Any, label: str) -> None:
+        self._queue.append((key, label))
+        if type(key) is int:  # it may be the id of a parameter, which an alias does not share
+            self.loose_parameters.setdefault(key, label)
 
     def _visit_instance(self, value: Any, label: str) -> None:
         cls = type(value)
@@ -251,6 +303,10 @@ class GuardBuilder:
         if not isinstance(attributes, dict) or attributes is value:
             return
         is_module = isinstance(value, nn.Module)
+        if is_module:
+            self.guard.add_type(value, label)
+        # A library's own code is not scanned for names.
+        follows_all = is_library(cls.__module__) if is_module else _is_library_container(cls)
         if id(attributes) not in self._unsharded_holders:
             self.guard.add_length(attributes, label)
         for name, attribute in list(attributes.items()):
@@ -262,7 +318,7 @@ class GuardBuilder:
                 # Every attribute is guarded, since getattr can compute a name. Only named ones are followed.
                 self.guard.add_entry(attributes, name, label)
                 follow = functools.partial(self._queue.append, (attribute, join_path(label, str(name))))
-                if is_module and is_library(cls.__module__):  # torch's own code is not scanned for names
+                if follows_all:
                     follow()
                 elif not isinstance(attribute, _ATOMS):
                     self._when_named(name, follow)
@@ -283,6 +339,32 @@ class GuardBuilder:
                     self._when_named(cue, follow)
             else:
                 self._visit(member, join_path(label, name))
+
+
+def _is_library_container(cls: type) -> bool:
+    """Such as a UserDict, a ChainMap, a Queue or a value shared between processes."""
+    bases = [base for base in cls.__mro__ if base.__module__ != "builtins" and is_library(base.__module__)]
+    return any(name in vars(base) for base in bases for name in ("__getitem__", "get", "get_obj"))
+
+
+def _has_gradient(tensor: Tensor) -> bool:
+    return tensor.grad is not None
+
+
+def _buffer_size(value: Any) -> int | None:
+    with suppress(TypeError, ValueError), memoryview(value) as view:
+        return view.nbytes
+    return None
+
+
+def _buffer_bytes(value: Any) -> bytes:
+    with memoryview(value) as view:  # one that is kept would stop the buffer from growing
+        return view.tobytes()
+
+
+def _global_random_state() -> bytes:
+    numpy = sys.modules.get("numpy")
+    return pickle.dumps((random.getstate(), numpy and numpy.random.get_state(legacy=False)))
 
 
 def _contents(cell: Any) -> Any:

@@ -1,16 +1,17 @@
 """A record of Python state that can be checked on every call."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from itertools import compress, count, repeat
-from operator import attrgetter, is_, is_not
+from operator import attrgetter, is_, is_not, ne
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_fastpath._compat.tensors import read_only_address
+from lightning_fastpath.core.patching import ABSENT, swapped
 
-_GONE = object()
 _NUMBERS = (int, float, str, bytes)
 _needs_gradient = attrgetter("requires_grad")
 
@@ -31,12 +32,22 @@ class Guard:
         self._address: Callable[[Tensor], Any] = Tensor.data_ptr
         self._readers: list[Callable[[], Any]] = []
         self._readings: list[Any] = []
+        self._objects: list[Any] = []
+        self._types: list[type] = []
+        self._namespaces: list[Collection[Any]] = []
+        self._sizes: list[int] = []
+        self._keys_seen: list[frozenset[Any]] = []
+        self.names: set[Any] = set()  # that the guarded code uses. The builder keeps adding to them
         self._labels: dict[int, str] = {}
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self._tensors
 
     def add_entry(self, holder: dict[Any, Any], key: Any, label: str) -> None:
         self._dicts.append(holder)
         self._keys.append(key)
-        self._values.append(dict.get(holder, key, _GONE))
+        self._values.append(dict.get(holder, key, ABSENT))
         self._labels[id(holder)] = label
 
     def add_length(self, container: Any, label: str) -> None:
@@ -46,6 +57,18 @@ class Guard:
         else:
             self._empty.append(container)
         self._labels[id(container)] = label
+
+    def add_namespace(self, namespace: Collection[Any], label: str) -> None:
+        """It may gain any key but one of ``names``."""
+        self._namespaces.append(namespace)
+        self._sizes.append(len(namespace))
+        self._keys_seen.append(frozenset(namespace))
+        self._labels[id(namespace)] = label
+
+    def add_type(self, value: Any, label: str) -> None:
+        self._objects.append(value)
+        self._types.append(type(value))
+        self._labels[id(value)] = label
 
     def add_tensor(self, tensor: Tensor, label: str) -> None:
         if tensor.is_cpu and self._address is not read_only_address:  # `data_ptr` counts as a write to a frozen weight
@@ -69,26 +92,58 @@ class Guard:
             and list(map(len, self._containers)) == self._lengths
             and all(map(is_, self._current_values(), self._values))
             and self._current_tensor_facts() == self._tensor_facts
+            and list(map(len, self._namespaces)) == self._sizes
+            and list(map(type, self._objects)) == self._types
             and self._readings_hold()
         )
         return unchanged or self.changed() is None  # the slow way accepts an equal number in place of the same one
 
     def changed(self) -> str | None:
         """The name of something that differs from the record."""
+        return self._changed_values() or self._changed_size() or self._changed_tensor(len(self._tensor_facts))
+
+    def has_outdated_tensors(self) -> bool:
+        """Whether it keeps memory alive that the model has let go of."""
+        replaced = compress(self._values, map(is_not, self._current_values(), self._values))
+        return any(map(_holds_tensors, replaced)) or self._changed_tensor(facts=1) is not None
+
+    @contextmanager
+    def rewound(self) -> Iterator[str | None]:
+        """Puts the recorded values back meanwhile. Gives the name of something that it could not put back."""
+        indices = list(compress(count(), map(is_not, self._current_values(), self._values)))
+        with swapped([(self._dicts[index], self._keys[index], self._values[index]) for index in indices]):
+            yield self._changed_values() or self._changed_tensor(facts=1)
+
+    def _changed_values(self) -> str | None:
         for index in compress(count(), map(is_not, self._current_values(), self._values)):
             holder, key = self._dicts[index], self._keys[index]
-            if not _same(dict.get(holder, key, _GONE), self._values[index]):
+            if not _same(dict.get(holder, key, ABSENT), self._values[index]):
                 return f"{self._labels[id(holder)]}.{key}".lstrip(".")
-        for container, length in (*zip(self._containers, self._lengths, strict=True), *zip(self._empty, repeat(0))):
-            if len(container) != length:
-                return self._labels[id(container)] or "an attribute"
-        for facts_now, facts_then in zip(self._current_tensor_facts(), self._tensor_facts, strict=True):
-            for tensor, now, then in zip(self._tensors, facts_now, facts_then, strict=True):
-                if now != then:
-                    return self._labels[id(tensor)]
         for read, now, then in zip(self._readers, self._current_readings(), self._readings, strict=True):
             if not _same(now, then):
                 return self._labels[id(read)]
+        for value in compress(self._objects, map(is_not, map(type, self._objects), self._types)):
+            return f"the class of {self._labels[id(value)]}"
+        return None
+
+    def _changed_size(self) -> str | None:
+        sizes = list(map(len, self._namespaces))
+        for index in compress(count(), map(ne, sizes, self._sizes)):
+            namespace = self._namespaces[index]
+            if added := self.names.intersection(namespace) - self._keys_seen[index]:
+                return f"{self._labels[id(namespace)]}.{min(added)}".lstrip(".")
+        self._sizes = sizes  # so that the next check is quick again
+        for container, length in (*zip(self._containers, self._lengths, strict=True), *zip(self._empty, repeat(0))):
+            if len(container) != length:
+                return self._labels[id(container)] or "an attribute"
+        return None
+
+    def _changed_tensor(self, facts: int) -> str | None:
+        """The first fact is the address."""
+        for facts_now, facts_then in zip(self._current_tensor_facts()[:facts], self._tensor_facts, strict=False):
+            for tensor, now, then in zip(self._tensors, facts_now, facts_then, strict=True):
+                if now != then:
+                    return self._labels[id(tensor)]
         return None
 
     def refresh(self) -> None:
@@ -100,18 +155,25 @@ class Guard:
         self._lengths = list(map(len, self._containers))
         self._tensor_facts = self._current_tensor_facts()
         self._readings = self._current_readings()
+        self._types = list(map(type, self._objects))
+        if (sizes := list(map(len, self._namespaces))) != self._sizes:
+            self._sizes, self._keys_seen = sizes, list(map(frozenset, self._namespaces))
 
     def roll_back(self) -> None:
         """Undo what a call has assigned or appended, so that it can be run again."""
         for index in list(compress(count(), map(is_not, self._current_values(), self._values))):
             holder, key, value = self._dicts[index], self._keys[index], self._values[index]
-            if value is _GONE:
+            if value is ABSENT:
                 del holder[key]
             else:
                 holder[key] = value
         for container, length in (*zip(self._containers, self._lengths, strict=True), *zip(self._empty, repeat(0))):
             while len(container) > length and isinstance(container, dict | list | deque):
                 container.popitem() if isinstance(container, dict) else container.pop()
+        for namespace, seen in zip(self._namespaces, self._keys_seen, strict=True):
+            if isinstance(namespace, dict):
+                for name in self.names.intersection(namespace) - seen:
+                    del namespace[name]
 
     def _readings_hold(self) -> bool:
         """Most are the very same objects, and need no call of ``_same``."""
@@ -120,13 +182,18 @@ class Guard:
         return all(map(_same, compress(now, others), compress(then, others)))
 
     def _current_values(self) -> Any:
-        return map(dict.get, self._dicts, self._keys, repeat(_GONE))
+        return map(dict.get, self._dicts, self._keys, repeat(ABSENT))
 
     def _current_tensor_facts(self) -> list[list[Any]]:
         return [list(map(self._address, self._tensors)), list(map(_needs_gradient, self._tensors))]
 
     def _current_readings(self) -> list[Any]:
         return [read() for read in self._readers]
+
+
+def _holds_tensors(value: Any) -> bool:
+    entries = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(entry, Tensor | nn.Module) for entry in entries)
 
 
 def _same(now: Any, then: Any) -> bool:

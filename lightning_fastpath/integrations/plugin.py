@@ -109,6 +109,10 @@ class FastPath(Callback, internals.PluginStandIn):
         meter = StepMeter() if has_own_logger or self._throughput is None else self._throughput
         self._fit, self._announced = attach(trainer, self._options, meter), False
 
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.session.epoch_begins()
+
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
             self._fit.meter.on_train_batch_start(trainer, pl_module, batch, batch_idx)

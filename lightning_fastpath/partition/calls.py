@@ -1,6 +1,7 @@
 """Which sub-modules and methods a step calls."""
 
 import inspect
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -14,7 +15,7 @@ from lightning_fastpath._compat.fsdp import named_children
 from lightning_fastpath._compat.modules import is_precompiled
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import Call, join_path
-from lightning_fastpath.core.patching import Interceptor, swapped
+from lightning_fastpath.core.patching import Interceptor, intercepting
 
 
 def methods_of(module: nn.Module) -> tuple[str, ...]:
@@ -40,6 +41,7 @@ class CallObserver:
 
     def __init__(self, root: nn.Module, root_methods: Iterable[str]) -> None:
         self._root, self._root_methods = root, dict.fromkeys(root_methods)
+        self._thread = threading.get_ident()
         self._stack: list[dict[Call, Any]] = [{}]
 
     @property
@@ -53,11 +55,11 @@ class CallObserver:
             for path, module in _candidates(self._root, "", set())
             for name in (methods_of(module) if path else self._root_methods)
         ]
-        with swapped([interceptor.placed() for interceptor in interceptors]):
+        with intercepting(interceptors):
             yield
 
     def _record(self, call: Call, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or in_backward():
+        if torch.compiler.is_compiling() or in_backward() or threading.get_ident() != self._thread:
             return method(*args, **kwargs)
         siblings = self._stack[-1]
         self._stack.append(siblings.get(call, {}))

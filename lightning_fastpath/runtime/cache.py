@@ -7,6 +7,7 @@ from typing import Any
 from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath.analysis.call import CallInputs
 from lightning_fastpath.core.pytree import outline
+from lightning_fastpath.runtime import policy
 from lightning_fastpath.runtime.entry import CacheEntry
 
 Key = tuple[Any, ...]
@@ -33,7 +34,7 @@ class EntryCache:
         candidates = self._by_key.get(key, [])
         with named_range("guards"):
             for index, entry in enumerate(candidates):
-                if entry.guard.holds():
+                if entry.matches():
                     if index:
                         candidates.insert(0, candidates.pop(index))
                     return entry
@@ -44,6 +45,15 @@ class EntryCache:
         self._by_key.setdefault(dynamic_key(static) if entry.spec.dynamic else static, []).append(entry)
         self._made_in[dynamic_key(static)].append(entry.stats.first_step)
 
+    def forget_outdated(self) -> None:
+        """A loop that swaps in new weights in each step would leave a copy of them in each entry."""
+        outdated = [entry for entry in self.entries if entry.guard.has_outdated_tensors()]
+        for entry in sorted(outdated, key=lambda entry: -entry.stats.last_step)[policy.OUTDATED_ENTRIES :]:
+            entry.release_graphs()
+            self.entries.remove(entry)
+            for entries in self._by_key.values():
+                entries[:] = [each for each in entries if each is not entry]
+
     def steps_of_similar_entries(self, static: Key) -> list[int]:
         return self._made_in[dynamic_key(static)]
 
@@ -51,5 +61,5 @@ class EntryCache:
         """The entries that are not prepared, and have no dynamic one to serve their calls."""
         for key, entries in self._by_key.items():
             for entry in entries:
-                if not entry.is_decided and (entry.spec.dynamic or dynamic_key(key) not in self._by_key):
+                if not entry.is_decided and (entry.spec.dynamic or not self._by_key.get(dynamic_key(key))):
                     yield entry

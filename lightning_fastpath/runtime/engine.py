@@ -1,5 +1,6 @@
 """Observes the first step, partitions it into regions, and routes the calls of later steps to them."""
 
+import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from lightning_fastpath.config import Options
 from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.log import logger
 from lightning_fastpath.core.method import Method
-from lightning_fastpath.core.patching import Interceptor, swapped
+from lightning_fastpath.core.patching import Interceptor, intercepting, swapped
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.partition.calls import CallObserver
 from lightning_fastpath.partition.regions import RegionSpec, partition_calls, worthwhile_parts
@@ -43,6 +44,7 @@ class Engine:
         self._replacements: Counter[Call] = Counter()
         self._steps = self._last_added_in = 0
         self._in_region = False
+        self._thread = threading.get_ident()  # that runs the step. Calls from any other run in eager
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -58,13 +60,17 @@ class Engine:
             finally:
                 self._partition(observer.calls)
             return
+        self._thread, is_training = threading.get_ident(), torch.is_grad_enabled()
         self._context.memory.step_begins()
+        self._context.audits.step_begins(self._steps, is_training)
+        for region in () if is_training else self._running:
+            region.note_evaluation_step()
         self._follow_replaced_modules()
         self._interceptors = {
             region: Interceptor(region.method.module, region.method.name, partial(self._call, region))
             for region in self._running
         }
-        with swapped([interceptor.placed() for interceptor in self._interceptors.values()]):
+        with intercepting(self._interceptors.values()):
             yield
         self._add_parts_of_split_regions()
         if declined := self._context.tuning.step_ends(sum(region.was_called for region in self._running)):
@@ -112,7 +118,7 @@ class Engine:
 
     def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:
         is_nested = torch.compiler.is_compiling() or self._in_region or in_backward()
-        if is_nested or region.path in self._off or not region.accepts_call():
+        if is_nested or threading.get_ident() != self._thread or region.path in self._off or not region.accepts_call():
             return self._interceptors[region].__wrapped__(*args, **kwargs)
         self._in_region = True
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_fastpath.analysis.call import CallAnalysis, CallInputs, analyze_call
@@ -12,10 +13,12 @@ from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.guards.builder import structure_guard
 from lightning_fastpath.runtime import policy
+from lightning_fastpath.runtime.audit import Auditor
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.function import attach
 from lightning_fastpath.runtime.policy import Action, CallFacts, Stats
 from lightning_fastpath.runtime.prepare import Prepared, prepare
+from lightning_fastpath.runtime.recompute import SavedCall
 from lightning_fastpath.runtime.region_log import RegionLog, joined
 from lightning_fastpath.runtime.runners import CUDAGraphRunner, DirectRunner, Ran, Runner
 from lightning_fastpath.runtime.shapes import ShapeGraphRunner
@@ -29,11 +32,12 @@ class CacheEntry:
         self.spec, method = spec, spec.method
         self.guard = structure_guard(method.module, bool(method.unsharded)) if spec.dynamic else spec.analysis.guard
         # With several outputs that could get a gradient, only a real backward pass can tell which do.
-        differentiable = spec.analysis.differentiable_outputs
+        differentiable = spec.differentiable_outputs
         self.stats = Stats(step, step, used_outputs=differentiable if sum(differentiable) <= 1 else None)
         self._context, self._log = context, log
         self._machine: StateMachine[EntryState] = StateMachine(name, Cold())
-        self._shape_graphs = ShapeGraphRunner(context.memory)
+        self._auditor = Auditor(context.audits, context.memory)
+        self._shape_graphs = ShapeGraphRunner(context.memory, self._auditor)
 
     @property
     def state(self) -> EntryState:
@@ -43,13 +47,23 @@ class CacheEntry:
     def is_decided(self) -> bool:
         return isinstance(self._machine.state, (Active, Disabled))
 
+    def matches(self) -> bool:
+        """Whether the Python state is the one that it is for."""
+        return self.guard.holds() if self.spec.dynamic else self.spec.analysis.holds()
+
+    def note_evaluation_step(self) -> None:
+        """A kind of call that trains becomes neither rare nor idle while the model is evaluated."""
+        if self.spec.global_state.grad_enabled:
+            self.stats.first_step += 1
+            self.stats.last_step += 1
+
     def call(self, inputs: CallInputs, step: int, eager: Eager, dynamic: "CacheEntry | None" = None) -> Any:
         """The ``dynamic`` entry serves the call until this kind has proved common."""
         state, stats, spec = self._machine.state, self.stats, self.spec
         stats.steps, stats.last_step = stats.steps + (step != stats.last_step), step
         facts = CallFacts(
             step,
-            spec.analysis.backward_obstacle,
+            spec.analysis.backward.obstacle,
             isinstance(state, Active) and state.program.met_unverified_path,
             spec.dynamic and spec.options.verify and _shapes(inputs) not in stats.verified_shapes,
             dynamic.state if dynamic else None,
@@ -88,7 +102,8 @@ class CacheEntry:
                 self._count(outcome)
             if outcome.reason:
                 self._learn(outcome.reason)
-            return attach(outcome, inputs, self.guard, self.spec.options.strict, self._on_backward)
+            save = partial(SavedCall, outcome, self.spec, inputs, self.guard, self._on_backward)
+            return attach(outcome, self.spec, inputs, outcome.program.trainable, save)
         if policy.action_instead(outcome.reason, self.stats) is Action.PREPARE:
             return self._prepare(inputs, eager)
         result = eager()  # first: if the exception was the user's own, this raises it, and the entry stays as it is
@@ -105,6 +120,8 @@ class CacheEntry:
             self._log.note(reason)
         else:
             self._transition(state, reason)
+        if reason.code is Code.STALE_GRAPH:
+            self._log.warn(reason)
 
     def _on_backward(self, used_outputs: tuple[bool, ...], recomputed: Reason | None) -> None:
         if recomputed:
@@ -132,7 +149,7 @@ class CacheEntry:
                 return result
             del result
             before.restore()
-        sample = Sample(inputs, stats.used_outputs or self.spec.analysis.differentiable_outputs)
+        sample = Sample(inputs, stats.used_outputs or self.spec.differentiable_outputs)
         if (options := context.tuning.options_for(context, self.spec, sample)) is None:
             return eager()
         self.spec, earlier = replace(self.spec, options=options), self.state
@@ -165,7 +182,7 @@ class CacheEntry:
 
     def _runner_for(self, prepared: Prepared) -> Runner:
         if prepared.graphs:
-            return CUDAGraphRunner(prepared.graphs)
+            return CUDAGraphRunner(prepared.graphs, self._auditor)
         if prepared.capturable_subgraph is None:
             return DirectRunner(prepared.program)
         self._shape_graphs.use(prepared.program, prepared.capturable_subgraph, self.spec)

@@ -35,6 +35,16 @@ MAX_SHAPES = 256
 SHAPE_WINDOW, MIN_REPEATS = 16, 12  # graphs start when so many of the last calls had a shape that was seen before
 HEADROOM = 3  # the graphs' pool, the calls of new shapes beside it, and as much again
 
+# Audits. A call is *blind* if it uses something that no guard can look into
+EARLY_CALLS = 64  # up to here, a call is audited if its number is a power of two
+EARLY_BLIND_CALLS = 32  # and these all are
+AUDIT_SHARE, BLIND_AUDIT_SHARE = 0.01, 0.05  # of the run's time
+MIN_AUDIT_INTERVAL, MIN_BLIND_AUDIT_INTERVAL = 256, 64  # in steps. They cover the device's time, which is not measured
+AUDITED_EPOCHS = 32  # the starts of later ones are audited unless the epochs are very short
+
+# Memory
+OUTDATED_ENTRIES = 2  # that keep tensors which the model has let go of, in case it swaps them back
+
 
 class Action(Enum):
     EAGER = auto()
@@ -108,7 +118,7 @@ def state_after(state: EntryState, reason: Reason) -> EntryState:
     if reason.code in (Code.NO_FREE_GRAPH, Code.UNVERIFIED_PATH, Code.MISPLACED_NOISE):
         return state
     if isinstance(state, Active):
-        if reason.code is Code.LATER_CAPTURE_FAILED:
+        if reason.code in (Code.LATER_CAPTURE_FAILED, Code.STALE_GRAPH):
             return Invalidated(replace(state.failures, capture=reason))
         if reason.code is Code.CALL_FAILED and state.prepared.config.fullgraph:  # a new path may need graph breaks
             return Invalidated(replace(state.failures, configs={**state.failures.configs, FULLGRAPH: reason}))
@@ -143,6 +153,24 @@ def may_capture(pending_calls: int, captures: int, calls: int) -> bool:
 def may_capture_shape(repeats: int, captured: int, calls: int) -> bool:
     """``repeats`` of the last SHAPE_WINDOW calls had a shape that was seen before."""
     return repeats >= MIN_REPEATS and captured < MAX_SHAPES + calls // CALLS_PER_EXTRA_CAPTURE
+
+
+def audits_early_call(calls: int, has_blind_spot: bool) -> bool:
+    return calls > 1 and (
+        (calls <= EARLY_CALLS and calls.bit_count() == 1) or (has_blind_spot and calls <= EARLY_BLIND_CALLS)
+    )
+
+
+def audit_interval(cost_in_steps: float, has_blind_spot: bool) -> int:
+    """In steps, and a power of two."""
+    share, least = (
+        (BLIND_AUDIT_SHARE, MIN_BLIND_AUDIT_INTERVAL) if has_blind_spot else (AUDIT_SHARE, MIN_AUDIT_INTERVAL)
+    )
+    return max(least, 1 << int(cost_in_steps / share).bit_length())
+
+
+def audits_at_epoch_start(epoch: int, steps_since_audit: int, interval: int) -> bool:
+    return epoch <= AUDITED_EPOCHS or steps_since_audit * 4 >= interval
 
 
 def has_room_for_shapes(usable_bytes: int, activation_bytes: int) -> bool:

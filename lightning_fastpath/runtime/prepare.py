@@ -19,9 +19,10 @@ from lightning_fastpath.compile.warm_up import compile_program
 from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.pytree import Structure
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs import capture, graphs
 from lightning_fastpath.cudagraphs.buffers import static_copies
-from lightning_fastpath.cudagraphs.constants import CaptureConstants, constants_to_try
+from lightning_fastpath.cudagraphs.constants import CaptureConstants, WaitProbe, constants_to_try
 from lightning_fastpath.cudagraphs.graphs import CUDAGraphs, capture_program
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.states import Disabled, Failures
@@ -132,6 +133,8 @@ class _Preparation:
     def _captured(self, prepared: Prepared, verifier: Verifier, constants: CaptureConstants) -> Prepared | Reason:
         """Capture, and verify the replay."""
         try:
+            if self._spec.analysis.effects.reads_values and self._waits(prepared.program, constants):
+                return Code.WAITS_FOR_DEVICE()
             cuda_graphs = capture_program(prepared.program, self._spec, self._sample, self._context.memory, constants)
             verdict = verifier.check_replay(prepared.program, cuda_graphs.replay)
         except Exception as error:
@@ -141,6 +144,16 @@ class _Preparation:
         return replace(
             prepared, graphs=cuda_graphs, verdict=verdict._replace(doubt=prepared.verdict.doubt or verdict.doubt)
         )
+
+    def _waits(self, program: Program, constants: CaptureConstants) -> bool:
+        before, probe = Snapshot(self._spec.state, program.device), WaitProbe(constants)
+        try:
+            program.before_call()
+            with constants.on_capturing(), probe:
+                program.forward(static_copies(self._sample.inputs.tensors), self._sample.inputs.structure)
+        finally:
+            before.restore()
+        return probe.waits
 
     def _with_later_graphs(self, prepared: Prepared, verifier: Verifier) -> Prepared:
         """Find out whether a dynamic program can be replayed. The graph is not kept: its shape may never come back."""

@@ -67,7 +67,7 @@ class Region:
                 entry.release_graphs()
         method = replace(self.method, unsharded=weight_slots(self.method.module)) if self._sharded else self.method
         try:
-            inputs = CallInputs.of(args, kwargs, self._context.device.type, method.unsharded)
+            inputs = CallInputs.of(args, kwargs, self._context.device, method.unsharded)
         except OpaqueValue as opaque:
             self._meet_obstacle(Code.OPAQUE_ARGUMENT(str(opaque)), step)
             return eager()
@@ -80,6 +80,10 @@ class Region:
         if dynamic:
             return dynamic.call(inputs, step, eager)
         return self._miss(method, inputs, key, step, eager)
+
+    def note_evaluation_step(self) -> None:
+        for entry in self.cache.entries:
+            entry.note_evaluation_step()
 
     def drop(self, reason: Reason) -> None:
         self._retire(Dropped(reason))
@@ -94,6 +98,7 @@ class Region:
             self._meet_obstacle(Code.TAKES_TEXT(), step)
             return eager()
         self._analyses += 1
+        self.cache.forget_outdated()
         context.note_one_off_work()
         context.memory.make_room()
         result, analysis = analyze_call(method, module_path, inputs, options.strict)
@@ -109,7 +114,7 @@ class Region:
         self.log.note_analysis(analysis.effects.matmul_dtypes, causes)
         dynamic = policy.needs_dynamic_entry(self.cache.steps_of_similar_entries(key), step)
         spec = CallSpec(method, module_path, options, inputs.global_state, analysis, dynamic)
-        name = f"{self.path}, entry {len(self.cache.entries)}"
+        name = f"{self.path}, entry {self._analyses - 1}"
         shapes = "any shape" if dynamic else [list(tensor.shape) for tensor in inputs.tensors]
         logger.debug("%s: Cold (analysed in step %d, for %s)", name, step, shapes)
         self.cache.add(key, CacheEntry(name, context, self.log, spec, step))

@@ -33,13 +33,17 @@ class RegionLog:
 
     def fall_back(self, *faults: Reason) -> None:
         """Warn, once for each region, or with ``strict=True`` raise."""
+        if self._strict or not self._has_warned:
+            self._has_warned = True
+            self.warn(*faults)
+
+    def warn(self, *faults: Reason) -> None:
+        """Whatever has been said before, or with ``strict=True`` raise."""
         message = f"FastPath, region {self._path}: {joined(faults)}"
         if self._strict:
             cause = next((fault.error for fault in faults if fault.error is not None), None)
             raise FallbackError(f"{message}. Add it to `exclude`, or set `strict=False`.") from cause
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(message, FastPathWarning, stacklevel=1)
+        warnings.warn(message, FastPathWarning, stacklevel=1)
 
 
 def joined(faults: tuple[Reason, ...]) -> str:

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from lightning_fastpath._compat.distributed import collectives_so_far
 from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath.analysis.trace import Trace
 from lightning_fastpath.compile.program import ForwardResult, Program
 from lightning_fastpath.compile.spec import CallSpec
 from lightning_fastpath.compile.verified_graphs import UnverifiedGraph
@@ -12,6 +13,7 @@ from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs.graphs import CUDAGraphs
 from lightning_fastpath.guards.guard import Guard
 from lightning_fastpath.runtime import policy
+from lightning_fastpath.runtime.audit import Auditor
 
 
 class Ran(NamedTuple):
@@ -38,13 +40,22 @@ class Runner(Protocol):
 class CUDAGraphRunner:
     """Replays a program's graphs."""
 
-    def __init__(self, graphs: CUDAGraphs) -> None:
-        self._graphs, self._program = graphs, graphs.program
+    def __init__(self, graphs: CUDAGraphs, auditor: Auditor) -> None:
+        """Its first call must find the state in which the program was verified."""
+        self._graphs, self._program, self._auditor = graphs, graphs.program, auditor
+        self._captured: Trace | None = None
 
     def forward(self, spec: CallSpec, inputs: CallInputs) -> Ran | NotRun:
         graphs, program, analysis = self._graphs, self._program, spec.analysis
+        if (
+            self._auditor.is_due(spec)
+            and self._captured
+            and (stale := self._auditor.audit(spec, inputs, graphs, self._captured))
+        ):
+            return NotRun(stale)
         before = Snapshot(analysis.state, program.device, analysis.effects.draws_random)
         try:
+            self._captured = self._captured or self._auditor.baseline(spec, inputs, graphs)
             program.before_call()
             if (entry := graphs.idle_entry()) is None:
                 if not policy.may_capture(len(graphs.entries), graphs.captures, graphs.calls):
@@ -58,7 +69,7 @@ class CUDAGraphRunner:
         return NotRun(reason)
 
     def release(self) -> None:
-        self._graphs.release()
+        self._graphs.evict()
 
 
 class DirectRunner:

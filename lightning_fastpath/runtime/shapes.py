@@ -22,6 +22,7 @@ from lightning_fastpath.cudagraphs.constants import CaptureConstants
 from lightning_fastpath.cudagraphs.graphs import CUDAGraphs
 from lightning_fastpath.cudagraphs.pools import GraphMemory
 from lightning_fastpath.runtime import policy
+from lightning_fastpath.runtime.audit import Auditor
 from lightning_fastpath.runtime.runners import CUDAGraphRunner, DirectRunner, NotRun, Ran
 
 
@@ -38,9 +39,9 @@ class ShapeGraphRunner:
     _program: Program
     _direct: DirectRunner
 
-    def __init__(self, memory: GraphMemory) -> None:
+    def __init__(self, memory: GraphMemory, auditor: Auditor) -> None:
         self.why_no_graph = Code.SHAPES_SELDOM_RECUR()
-        self._memory = memory
+        self._memory, self._auditor = memory, auditor
         self._shapes: OrderedDict[Hashable, _Shape] = OrderedDict()
         self._repeats: deque[bool] = deque(maxlen=policy.SHAPE_WINDOW)
         self._capturable: dict[int | None, CallSpec] = {}  # by subgraph
@@ -95,14 +96,14 @@ class ShapeGraphRunner:
         self, shape: _Shape, spec: CallSpec, verified: CallSpec, inputs: CallInputs
     ) -> CUDAGraphRunner | None:
         if shape.runner is not None:
-            return shape.runner if verified.analysis.guard.holds() else None
+            return shape.runner if verified.analysis.holds() else None
         is_due = not shape.refused and policy.may_capture_shape(sum(self._repeats), self._captured, self._calls)
-        if is_due and verified.analysis.guard.holds():
+        if is_due and verified.analysis.holds():
             self._captured += 1
             shape.refused = not self._can_be_captured(shape, spec, verified, inputs)
             if not shape.refused:
                 graphs = CUDAGraphs(self._program, self._memory, self._program.used_outputs or (), CaptureConstants())
-                shape.runner = CUDAGraphRunner(graphs)
+                shape.runner = CUDAGraphRunner(graphs, self._auditor)
         return shape.runner
 
     def _can_be_captured(self, shape: _Shape, spec: CallSpec, verified: CallSpec, inputs: CallInputs) -> bool:

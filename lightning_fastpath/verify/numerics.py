@@ -114,7 +114,9 @@ class Noise:
             return
         # The program's own noise may have cancelled a part of its fault, but no more than the whole difference.
         share = gap.distance / gap.size
-        if (possible := gap.scale_error + min(share, max(3 * gap.chance, 2 * own.scale_error) + share**2)) > _CONCLUSIVE:
+        if (
+            possible := gap.scale_error + min(share, max(3 * gap.chance, 2 * own.scale_error) + share**2)
+        ) > _CONCLUSIVE:
             doubts.append((possible, Code.TOO_NOISY(name, share)))
 
     def _pairs(self, name: str) -> Iterator[tuple[Sketch, Sketch]]:

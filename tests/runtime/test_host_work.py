@@ -23,7 +23,7 @@ def calls_in_a_step(blocks, target):
 
     class Counted(Task):
         def on_train_batch_start(self, batch, batch_idx):
-            sys.setprofile(count if 8 <= batch_idx < 8 + STEPS else None)
+            sys.setprofile(count if 10 <= batch_idx < 10 + STEPS else None)
 
     def make():
         net = ConvNet()
@@ -31,7 +31,7 @@ def calls_in_a_step(blocks, target):
         return Counted(net)
 
     try:
-        fit(make, FastPath(backend="eager", throughput=False), target, batches((4,) * 14)).assert_fast(target)
+        fit(make, FastPath(backend="eager", throughput=False), target, batches((4,) * 16)).assert_fast(target)
     finally:
         sys.setprofile(None)
     return counts

@@ -69,7 +69,7 @@ def prepared(make, device, backend):
         optimizer.step()
         optimizer.zero_grad()
     with torch.autocast(device, torch.bfloat16):
-        method, inputs = Method(model, "forward"), CallInputs.of(tuple(arguments), {}, device)
+        method, inputs = Method(model, "forward"), CallInputs.of(tuple(arguments), {}, arguments[0].device)
         analyze_call(method, "model", inputs)  # libraries fill caches
         _, analysis = analyze_call(method, "model", inputs)
     assert analysis.obstacle is None

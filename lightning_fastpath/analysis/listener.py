@@ -1,0 +1,84 @@
+"""Watches the Python that a call runs, through ``sys.setprofile``."""
+
+import cProfile
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from lightning_fastpath._compat.modules import MODULE_CALL
+from lightning_fastpath.analysis.effects import OpEffects
+from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.guards.builder import GuardBuilder
+from lightning_fastpath.guards.libraries import is_library
+
+_TENSOR_HOOK = Tensor.register_hook.__code__
+_ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
+_OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "datetime", "_socket"})
+
+
+class CodeListener:
+    """Tells the guard builder about each function before it runs."""
+
+    def __init__(self, guards: GuardBuilder, effects: OpEffects, follows_modules: bool = True) -> None:
+        self.called: dict[int, int] = {}  # the ids of the modules that ran, with their outputs' sizes
+        self.handles_generator = False
+        self.obstacle: Reason | None = None
+        self._guards, self._effects, self._follows_modules = guards, effects, follows_modules
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        previous = sys.getprofile()
+        sys.setprofile(self._hear)
+        try:
+            yield
+        finally:
+            if isinstance(previous, cProfile.Profile):
+                previous.enable()
+            else:
+                sys.setprofile(previous if callable(previous) else None)
+
+    def _hear(self, frame: FrameType, event: str, value: Any) -> None:
+        if event == "call":
+            self._function_starts(frame)
+        elif event == "return" and frame.f_code is MODULE_CALL:
+            self.called[id(frame.f_locals["self"])] = value.numel() if type(value) is Tensor else 0
+        elif event == "c_call" and self.obstacle is None:
+            self._native_call(frame.f_globals.get("__name__"), value)
+
+    def _function_starts(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if code is MODULE_CALL and self._follows_modules:
+            with self._effects.inspecting():
+                self._guards.add_member(frame.f_locals["self"])
+        elif code is _ENVIRONMENT_READ and isinstance(name := frame.f_locals["key"], str):
+            self._guards.add_environment_variable(name)
+        elif frame.f_globals.get("__name__") in ("torch.random", "torch.cuda.random"):
+            self.handles_generator = True
+        elif code is _TENSOR_HOOK:
+            self.obstacle = Code.TENSOR_HOOK()
+        elif not is_library(frame.f_globals.get("__name__")):
+            with self._effects.inspecting():
+                self._guards.add_code(code, frame.f_globals)
+
+    def _native_call(self, caller: str | None, function: Any) -> None:
+        home, is_users = _home_of(function), not is_library(caller)
+        self._effects.constants.note_native_call(function.__name__, home)
+        if is_users and function.__name__ in ("tolist", "numpy"):
+            self._effects.note_data_read()
+        if is_users and not is_library(home):
+            self._guards.note_unfollowed(function.__qualname__)
+        if (is_users or caller == "logging") and (function is print or home in _OUTSIDE_WORLD):
+            self.obstacle = Code.CALLS_OUTSIDE(function.__qualname__)
+
+
+def _home_of(function: Any) -> str | None:
+    """The module that defines it. For a method that is its class's, not that of a subclass."""
+    owner = getattr(function, "__self__", None)
+    bases = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
+    definers = (base.__module__ for base in reversed(bases) if function.__name__ in vars(base))
+    return getattr(function, "__module__", None) or next(definers, type(owner).__module__)

@@ -1,0 +1,128 @@
+"""A net under the guards: now and then a graph's call runs as real Python, and must issue what was captured."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from lightning_fastpath._compat.profiler import named_range
+from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath.analysis.trace import Trace
+from lightning_fastpath.compile.builder import eager_program
+from lightning_fastpath.compile.spec import CallSpec
+from lightning_fastpath.core.log import log_swallowed
+from lightning_fastpath.core.pytree import flatten
+from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.core.snapshot import Snapshot
+from lightning_fastpath.cudagraphs import capture
+from lightning_fastpath.cudagraphs.buffers import static_copies
+from lightning_fastpath.cudagraphs.graphs import CUDAGraphs
+from lightning_fastpath.cudagraphs.pools import GraphMemory
+from lightning_fastpath.runtime import policy
+
+
+class AuditSchedule:
+    """Opens *rounds* for a whole run. In a round, each cache entry with graphs is audited on its next call."""
+
+    def __init__(self) -> None:
+        self.step = self.round = self.audits = 0
+        self._epochs = self._steps_in_round = 0
+        self._interval = policy.audit_interval(0.0, has_blind_spot=False)
+        self._has_blind_spot = self._was_evaluating = False
+        self._round_began, self._seconds = time.perf_counter(), 0.0
+
+    def step_begins(self, step: int, is_training: bool) -> None:
+        self.step, self._steps_in_round = step, self._steps_in_round + 1
+        if is_training and self._was_evaluating:  # all that a plain loop shows of its epochs
+            self.epoch_begins()
+        self._was_evaluating = not is_training
+        if step % self._interval == 0:  # intervals are powers of two, so ranks tend to pause in the same steps
+            self.open_round()
+
+    def epoch_begins(self) -> None:
+        self._epochs += 1
+        if policy.audits_at_epoch_start(self._epochs, self._steps_in_round, self._interval):
+            self.open_round()
+
+    def open_round(self) -> None:
+        now = time.perf_counter()
+        if self._seconds and (step_seconds := (now - self._round_began - self._seconds) / max(self._steps_in_round, 1)):
+            self._interval = policy.audit_interval(self._seconds / step_seconds, self._has_blind_spot)
+        self.round, self._steps_in_round, self._round_began, self._seconds = self.round + 1, 0, now, 0.0
+
+    def note_audit(self, seconds: float, has_blind_spot: bool) -> None:
+        self.audits, self._seconds = self.audits + 1, self._seconds + seconds
+        if has_blind_spot and not self._has_blind_spot:
+            self._has_blind_spot, self._interval = True, policy.audit_interval(0.0, has_blind_spot)
+
+
+class Auditor:
+    """For one cache entry. An audit leaves buffers and the random state as they were."""
+
+    def __init__(self, schedule: AuditSchedule, memory: GraphMemory) -> None:
+        self._schedule, self._memory = schedule, memory
+        self._round, self._calls, self._last_good_step = schedule.round, 0, schedule.step
+
+    def baseline(self, spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs) -> Trace:
+        """What the Python issues now, which is what ``graphs`` hold."""
+        return self._with_room(partial(_trace, spec, inputs, graphs))
+
+    def is_due(self, spec: CallSpec) -> bool:
+        """Ask once for each call."""
+        self._calls += 1
+        return self._round != self._schedule.round or policy.audits_early_call(
+            self._calls, spec.analysis.has_blind_spot
+        )
+
+    def audit(self, spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs, baseline: Trace) -> Reason | None:
+        schedule, began, guard = self._schedule, time.perf_counter(), spec.analysis.guard
+        try:
+            with named_range("audit"):
+                difference = self.baseline(spec, inputs, graphs).difference(baseline)
+        except Exception as error:  # the eager call that follows raises it again if it is the user's own
+            difference = Code.CALL_FAILED.caught(error, spec.options.strict)
+        if changed := guard.changed():
+            difference = Code.CHANGES_STATE(changed)
+            guard.roll_back()
+        schedule.note_audit(time.perf_counter() - began, spec.analysis.has_blind_spot)
+        if difference:
+            schedule.open_round()  # other regions may read the same state
+            return Code.STALE_GRAPH(difference, self._last_good_step)
+        self._round, self._last_good_step = schedule.round, schedule.step
+        return None
+
+    def _with_room(self, trace: Callable[[], Trace]) -> Trace:
+        with capture.returning_memory(self._memory.device):
+            try:
+                return trace()
+            except torch.OutOfMemoryError as error:
+                log_swallowed("an audit needs the graphs' memory", error)
+            self._memory.evict()
+            return trace()
+
+
+def _trace(spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs) -> Trace:
+    analysis, device, tensors = spec.analysis, inputs.device, static_copies(inputs.tensors)
+    before, trace = Snapshot(spec.state, device, analysis.effects.draws_random), Trace(tensors, analysis.storages)
+    # Autograd's own backward pass follows from the forward's operators. One that the user wrote does not.
+    with_backward = analysis.backward.guard is not None and any(graphs.used_outputs)
+    keeping = nullcontext() if with_backward else saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+    try:
+        with graphs.constants.on_capturing(), graphs.constants.on_values(), keeping:
+            if with_backward:
+                program = eager_program(spec, device)
+                with trace, torch.autograd.set_multithreading_enabled(False):
+                    result = program.forward(tensors, inputs.structure)
+                    trace.note_result(result.outputs, result.structure)
+                    used = zip(result.outputs, graphs.used_outputs, strict=True)
+                    result.raw_backward([torch.zeros_like(output) if flag else None for output, flag in used])
+            else:
+                with spec.global_state.restored(), trace:
+                    trace.note_result(*flatten(spec.method(tensors, inputs.structure)))
+    finally:
+        before.restore()
+        trace.end()
+    return trace
