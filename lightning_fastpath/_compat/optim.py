@@ -16,7 +16,14 @@ def gather(optimizer: Optimizer, group: dict[str, Any], *lists: Any) -> Any:
 
 def replace_gather(optimizer: Optimizer, function: Callable[..., Any]) -> None:
     """On the instance, where an optimizer neither pickles nor saves it."""
-    vars(optimizer)["_init_group"] = function
+
+    def unless_traced(group: dict[str, Any], *lists: Any) -> Any:
+        # Dynamo calls it once while it traces a step that the user compiles, and keeps the lists.
+        if torch.compiler.is_dynamo_compiling() or torch._guards.TracingContext.try_get():
+            return gather(optimizer, group, *lists)
+        return function(group, *lists)
+
+    vars(optimizer)["_init_group"] = unless_traced
 
 
 def restore_gather(optimizer: Optimizer) -> None:

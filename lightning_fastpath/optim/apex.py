@@ -11,7 +11,9 @@ from lightning_fastpath._compat.optim import gather, replace_gather, restore_gat
 from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath._compat.tensors import foreach_add_
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.optim import replicas
 from lightning_fastpath.optim.eligibility import obstacle
+from lightning_fastpath.optim.side_effects import finish_update
 
 _CHUNK = 1 << 16
 _DTYPES = {"cuda": (torch.float32,)}  # for 16-bit weights APEX keeps wider moments than torch's checkpoints have
@@ -23,8 +25,8 @@ def why_not_on_apex(group: dict[str, Any]) -> Reason | None:
 
 
 class ApexOptimizer:
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, has_replicas: bool) -> None:
+        self.optimizer, self._has_replicas = optimizer, has_replicas
         self.has_fused = False
         self.last_obstacle: Reason | None = None
         replace_gather(optimizer, self._gather_or_update)
@@ -34,16 +36,24 @@ class ApexOptimizer:
 
     def _gather_or_update(self, group: dict[str, Any], *lists: list[Any]) -> Any:
         """In place of torch's gathering, after which it finds nothing left to update."""
-        if reason := why_not_on_apex(group) or obstacle(self.optimizer, group, _DTYPES):
-            self.last_obstacle = reason
-            return gather(self.optimizer, group, *lists)
-        own: list[list[Any]] = [[] for _ in lists]
-        gather(self.optimizer, group, *own)  # it also makes Adam's state
-        if own[0]:
+        unsupported = why_not_on_apex(group)
+        if (reason := unsupported or obstacle(self.optimizer, group, _DTYPES)) is None:
+            self._update(group)
+            return False
+        self.last_obstacle = reason
+        if self._has_replicas and not unsupported:
+            group = replicas.update_those_that_suit(self.optimizer, group, _DTYPES, self._update)
+        return gather(self.optimizer, group, *lists)
+
+    def _update(self, group: dict[str, Any]) -> None:
+        is_sgd = isinstance(self.optimizer, SGD)
+        lists: list[list[Any]] = [[] for _ in range(3 if is_sgd else 6)]
+        gather(self.optimizer, group, *lists)  # it also makes Adam's state
+        if lists[0]:
             with named_range("optimizer"):
-                (self._sgd if isinstance(self.optimizer, SGD) else self._adam)(group, *own)
+                (self._sgd if is_sgd else self._adam)(group, *lists)
+                finish_update(group, *lists[:4])
             self.has_fused = True
-        return False
 
     def _adam(
         self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor], *state: list[Tensor]

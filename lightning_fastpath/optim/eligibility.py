@@ -1,6 +1,6 @@
 """Whether an optimizer, and a group as it is now, suit kernels that walk all tensors as flat memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,10 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from lightning_fastpath.core.reasons import Code, Reason
+
+Dtypes = Mapping[str, Sequence[torch.dtype]]  # those that have kernels, by kind of device
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 
 
 def why_not_fusable(optimizer: Any) -> Reason | None:
@@ -23,24 +27,42 @@ def why_not_fusable(optimizer: Any) -> Reason | None:
     return None
 
 
-def obstacle(optimizer: Optimizer, group: dict[str, Any], dtypes: Mapping[str, Sequence[torch.dtype]]) -> Reason | None:
-    """``dtypes`` are those that have kernels, by kind of device."""
+def obstacle(optimizer: Optimizer, group: dict[str, Any], dtypes: Dtypes) -> Reason | None:
     if any(isinstance(each, Tensor) for each in (group["lr"], *group.get("betas", ()))) or group["differentiable"]:
         return Code.TENSOR_SETTINGS()
-    for parameter in group["params"]:
-        if (grad := parameter.grad) is None:
-            continue
-        has_kernel = parameter.dtype in dtypes.get(parameter.device.type, ())
-        if type(parameter) is not nn.Parameter or grad.is_sparse or not has_kernel:
+    weights = [weight for weight in group["params"] if weight.grad is not None]
+    for weight in weights:
+        if not has_kernel(weight, dtypes):
             return Code.NO_OPTIMIZER_KERNEL()
-        state = optimizer.state.get(parameter, {})
-        for tensor in (grad, *(value for key, value in state.items() if key != "step" and value is not None)):
-            if not _same_memory_order(tensor, parameter):
-                return Code.MIXED_LAYOUTS()
-    return None
+        if not all(same_memory_order(tensor, weight) for tensor in companions(optimizer, weight)):
+            return Code.MIXED_LAYOUTS()
+    return Code.LISTED_TWICE() if overlapping(weights) else None
 
 
-def _same_memory_order(tensor: Any, parameter: Tensor) -> bool:
+def has_kernel(weight: Tensor, dtypes: Dtypes) -> bool:
+    is_plain = type(weight) is nn.Parameter and weight.grad is not None and not weight.grad.is_sparse
+    return is_plain and weight.dtype in dtypes.get(weight.device.type, ())
+
+
+def companions(optimizer: Optimizer, weight: Tensor) -> list[Any]:
+    """Its gradient and its moments."""
+    state = optimizer.state.get(weight, {})
+    return [weight.grad, *(state[name] for name in _MOMENTS if state.get(name) is not None)]
+
+
+def overlapping(weights: Iterable[Tensor]) -> set[int]:
+    """The ids of those that share memory with another. Torch updates them in turn, and one launch would race."""
+    found: set[int] = set()
+    reach, furthest = 0, 0
+    for start, size, key in sorted((each.data_ptr(), each.nbytes, id(each)) for each in weights if each.numel()):
+        if start < reach:
+            found |= {key, furthest}
+        if start + size > reach:
+            reach, furthest = start + size, key
+    return found
+
+
+def same_memory_order(tensor: Any, parameter: Tensor) -> bool:
     if not isinstance(tensor, Tensor) or not all(
         getattr(tensor, name) == getattr(parameter, name) for name in ("dtype", "shape", "device")
     ):

@@ -1,10 +1,9 @@
 """Runs the user's own Adam, AdamW or SGD on our kernel or on torch's fused ones.
 
-The ``fused`` flag is set only for the length of one update. So schedulers, clipping, the gradient scaler
-and checkpoints all see the optimizer as the user made it.
+It takes the place of the part of ``step`` that gathers a group's tensors, and sets no flag and no step hook. So
+schedulers, hooks, clipping, the gradient scaler and checkpoints all see the optimizer as the user made it.
 """
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,7 +17,7 @@ from lightning_fastpath.core.allocation import lasting
 from lightning_fastpath.core.log import logger
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.kernels.optimizer import Adjustment, clip_factor
-from lightning_fastpath.optim import eligibility
+from lightning_fastpath.optim import eligibility, replicas, torch_kernels
 from lightning_fastpath.optim.group_guard import GroupGuard
 
 _DTYPES = {
@@ -28,26 +27,29 @@ _DTYPES = {
 
 
 class FusedOptimizer:
-    def __init__(self, optimizer: Optimizer, own_kernel: bool) -> None:
-        self.optimizer, self._own_kernel = optimizer, own_kernel
+    def __init__(self, optimizer: Optimizer, own_kernel: bool, has_replicas: bool) -> None:
+        # Whether our kernel can update and clip in a step rests on hooks and state that one rank may have alone.
+        self.optimizer, self._own_kernel, self._has_replicas = optimizer, own_kernel and not has_replicas, has_replicas
         self.has_fused = self.has_adjusted = False
         self._is_off = self._is_first_update = False
         self._adjustment: Adjustment | None = None
-        self._under_way = Adjustment()
+        self._under_way: Adjustment | None = None
         self._clip: Tensor | None = None
         self.last_obstacle: Reason | None = None
         self.kernel_fault: Reason | None = None  # why torch's kernel stands in for ours
+        if own_kernel and has_replicas:
+            self.kernel_fault = Code.SAME_ON_ALL_RANKS("only torch's fused kernel serves every step on each of them")
         self._guards: dict[int, GroupGuard] = {}  # by group
-        self._changed: list[tuple[dict[str, Any], bool | None]] = []
         self._handles = [
-            optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(lambda *_: self._restore_flags()),
             optimizer.register_load_state_dict_post_hook(lambda _: self._guards.clear()),
-            optimizer.register_state_dict_post_hook(self._as_if_unfused),
+            optimizer.register_state_dict_post_hook(_count_on_host, prepend=True),
         ]
+        replace_gather(optimizer, self._gather_or_update)
 
     def can_adjust(self) -> bool:
         """Whether our kernel will update every weight that now has a gradient."""
+        if not (self._own_kernel and self.has_fused):  # a step that the user has compiled is never fused
+            return False
         with named_range("optimizer guards"):
             self._review()
         guards = [self._guards.get(id(group)) for group in self.optimizer.param_groups]
@@ -67,25 +69,54 @@ class FusedOptimizer:
         self._is_off = is_off
 
     def remove(self) -> None:
-        self._restore_flags()
+        restore_gather(self.optimizer)
         self._guards.clear()
         for handle in self._handles:
             handle.remove()
         for group in self.optimizer.param_groups:
             self._place_counters(group, fused=False)
 
-    def _before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure: Callable[[], Any] | None = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if closure is None:
-            self._set_flags()
-            return None
+    def _gather_or_update(self, group: dict[str, Any], *lists: Any) -> Any:
+        """In place of torch's gathering, after which it finds nothing left to update."""
+        if group is self.optimizer.param_groups[0]:
+            self._start_update()
+        if guard := self._guards.get(id(group)):
+            if guard.is_idle:
+                return False
+            with named_range("optimizer"):
+                if not (guard.update_with_ours(self._under_way, self._clip) or guard.update_with_torch()):
+                    self._gather_and_update(group)
+            self.has_fused = True
+            return False
+        if self._has_replicas and group["fused"] is None:
+            group = replicas.update_those_that_suit(self.optimizer, group, _DTYPES, self._update_part)
+            self._place_counters(group, fused=False)
+        return gather(self.optimizer, group, *lists)
 
-        def closure_then_flags() -> Any:  # the gradients exist only after the closure
-            loss = closure()
-            self._set_flags()
-            return loss
+    def _start_update(self) -> None:
+        """The closure has run by now, so the gradients are final."""
+        adjustment, self._adjustment = self._adjustment, None
+        if adjustment is None:
+            with named_range("optimizer guards"):
+                self._review()
+        on_kernel = []
+        for group in self.optimizer.param_groups:
+            if (guard := self._guards.get(id(group))) and guard.kernel:
+                guard.kernel.take(guard.gradients())
+                on_kernel.append(guard.kernel)
+        self._under_way = adjustment
+        self._clip = clip_factor(on_kernel, adjustment) if adjustment else None
+        self._is_first_update = not self.has_fused
+        self.has_adjusted |= adjustment is not None
 
-        return args[:1], {**kwargs, "closure": closure_then_flags}
+    def _gather_and_update(self, group: dict[str, Any]) -> None:
+        with lasting(group["params"][0].device) if self._is_first_update else nullcontext():  # it makes the state
+            torch_kernels.update(self.optimizer, group)
+
+    def _update_part(self, part: dict[str, Any]) -> None:
+        self._place_counters(part, fused=True)
+        self._gather_and_update(part)
+        self.has_fused = True
 
     def _review(self) -> None:
         for group in self.optimizer.param_groups:
@@ -97,52 +128,14 @@ class FusedOptimizer:
             elif id(group) not in self._guards or not self._guards[id(group)].holds():
                 self._guards.pop(id(group), None)
                 obstacle = eligibility.obstacle(self.optimizer, group, _DTYPES) or self._late_gradient(group)
-                self._place_counters(group, fused=obstacle is None)
+                if obstacle is None or not self._has_replicas:  # otherwise each weight is placed as it is updated
+                    self._place_counters(group, fused=obstacle is None)
                 if obstacle is None:
                     self._guards[id(group)] = GroupGuard(self.optimizer, group, self._own_kernel)
                     self.kernel_fault = self._guards[id(group)].kernel_fault or self.kernel_fault
                 elif obstacle != self.last_obstacle:
                     self.last_obstacle = obstacle
                     logger.debug("%s: a group is not fused (%s)", type(self.optimizer).__name__, str(obstacle))
-
-    def _set_flags(self) -> None:
-        self._restore_flags()
-        adjustment, self._adjustment = self._adjustment, None
-        if adjustment is None:
-            with named_range("optimizer guards"):
-                self._review()
-        on_kernel = []
-        for group in self.optimizer.param_groups:
-            if guard := self._guards.get(id(group)):
-                self._changed.append((group, group["foreach"]))
-                group.update(fused=True, foreach=False)
-                if guard.kernel:
-                    guard.kernel.take(guard.gradients())
-                    on_kernel.append(guard.kernel)
-        self._under_way = adjustment or Adjustment()
-        self._clip = clip_factor(on_kernel, adjustment) if adjustment else None
-        self._is_first_update = not self.has_fused
-        self.has_fused |= bool(self._changed)
-        self.has_adjusted |= adjustment is not None
-        replace_gather(self.optimizer, self._gather_or_update)
-
-    def _restore_flags(self) -> None:
-        restore_gather(self.optimizer)
-        while self._changed:
-            group, foreach = self._changed.pop()
-            group.update(fused=None, foreach=foreach)
-
-    def _gather_or_update(self, group: dict[str, Any], *lists: Any) -> Any:
-        """In place of torch's gathering, after which it finds nothing left to update."""
-        guard = self._guards.get(id(group))
-        with named_range("optimizer"):
-            if guard and guard.kernel:
-                guard.kernel.update(group, self._under_way, self._clip)
-            elif not guard or not guard.update_with_torch():
-                makes_state = guard and not guard.is_idle and self._is_first_update
-                with lasting(group["params"][0].device) if makes_state else nullcontext():
-                    return gather(self.optimizer, group, *lists)
-        return False
 
     def _late_gradient(self, group: dict[str, Any]) -> Reason | None:
         states = (self.optimizer.state.get(each, {}) for each in group["params"] if each.grad is not None)
@@ -156,15 +149,16 @@ class FusedOptimizer:
         for parameter in group["params"]:
             state = self.optimizer.state.get(parameter, {})
             if isinstance(step := state.get("step"), Tensor):
-                on_host = parameter.is_cpu or not fused
-                if step.is_cpu != on_host or (fused and step.dtype != torch.float32):
-                    state["step"] = step.to("cpu" if on_host else parameter.device, torch.float32)
+                state["step"] = step.to(parameter.device, torch.float32) if fused else _on_host(step)
 
-    def _as_if_unfused(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        self._restore_flags()  # still set only if an update has raised
-        for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-            saved_group.update(fused=group["fused"], foreach=group["foreach"])
-            if not group["fused"] and not group.get("capturable"):
-                for index in saved_group["params"]:
-                    if isinstance((state := saved["state"].get(index, {})).get("step"), Tensor):
-                        saved["state"][index] = {**state, "step": state["step"].cpu()}
+
+def _count_on_host(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    for group in saved["param_groups"]:
+        if not group["fused"] and not group.get("capturable"):
+            for index in group["params"]:
+                if isinstance((state := saved["state"].get(index, {})).get("step"), Tensor):
+                    saved["state"][index] = {**state, "step": _on_host(state["step"])}
+
+
+def _on_host(step: Tensor) -> Tensor:
+    return step.to("cpu", torch.promote_types(torch.float32, torch.get_default_dtype()))

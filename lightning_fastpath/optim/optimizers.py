@@ -7,6 +7,7 @@ from typing import Any, Literal
 from lightning_fastpath.core.log import StateMachine
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.optim import replicas
 from lightning_fastpath.optim.apex import ApexOptimizer, why_not_on_apex
 from lightning_fastpath.optim.eligibility import why_not_fusable
 from lightning_fastpath.optim.fused import FusedOptimizer
@@ -22,16 +23,17 @@ OptimizerState = Unfused | FusedOptimizer | ApexOptimizer
 
 
 class Optimizers:
-    def __init__(self, choice: str | Literal[False]) -> None:
-        self._choice = choice
+    def __init__(self, choice: str | Literal[False], ranks: int | None = None) -> None:
+        self._choice, self._ranks = choice, ranks or replicas.world_size()
         self._machines: dict[Any, StateMachine[OptimizerState]] = {}
 
     def adopt(self, optimizer: Any, is_worthwhile: bool) -> None:
-        """One that has been adopted is left as it is."""
-        if self._choice and optimizer not in self._machines:
+        """All ranks do so together. One that has been adopted is left as it is."""
+        if optimizer not in self._machines:
             state = self._fuse(optimizer, is_worthwhile)
             machine = self._machines[optimizer] = StateMachine[OptimizerState](type(optimizer).__name__, Unfused())
-            machine.move(state, state.reason if isinstance(state, Unfused) else f"optimizer={self._choice!r}")
+            if self._choice:
+                machine.move(state, state.reason if isinstance(state, Unfused) else f"optimizer={self._choice!r}")
 
     def fused(self, optimizer: Any) -> FusedOptimizer | None:
         machine = self._machines.get(optimizer)
@@ -43,8 +45,8 @@ class Optimizers:
 
     @property
     def is_applied(self) -> bool:
-        """In a way that can be switched off."""
-        return any(fused.has_fused for fused in self._all_fused())
+        """In a way that can be switched off. Not among ranks, each of which would go by its own clock."""
+        return self._ranks == 1 and any(fused.has_fused for fused in self._all_fused())
 
     def switch_off(self, is_off: bool) -> None:
         for fused in self._all_fused():
@@ -83,13 +85,24 @@ class Optimizers:
         return [fused for fused in map(self.fused, self._machines) if fused]
 
     def _fuse(self, optimizer: Any, is_worthwhile: bool) -> OptimizerState:
-        choice, reason = self._choice, why_not_fusable(optimizer)
+        refusal, has_replicas = self._refusal(optimizer, is_worthwhile), self._ranks > 1
+        kernel = None if refusal else "apex" if self._choice == "apex" else "torch"
+        is_agreed = not has_replicas or replicas.all_choose(kernel, self._ranks)
+        if refusal or not is_agreed:
+            return refusal or Unfused(Code.OTHER_RANK())
+        if kernel == "apex":
+            return ApexOptimizer(optimizer, has_replicas)
+        return FusedOptimizer(optimizer, self._choice == "auto", has_replicas)
+
+    def _refusal(self, optimizer: Any, is_worthwhile: bool) -> Unfused | None:
+        """This rank's own."""
+        if not (choice := self._choice):
+            return Unfused()
         if choice == "auto" and not is_worthwhile:
             return Unfused(Code.PLAN_UNFUSED())
+        reason = why_not_fusable(optimizer)
         if choice == "apex":
             reason = next(filter(None, map(why_not_on_apex, optimizer.param_groups)), reason)
-        if reason is None:
-            return ApexOptimizer(optimizer) if choice == "apex" else FusedOptimizer(optimizer, choice == "auto")
-        if reason.code is not Code.ALREADY_FUSED and choice != "auto":
+        if reason and reason.code is not Code.ALREADY_FUSED and choice != "auto":
             raise ConfigError(f'`optimizer="{choice}"` cannot be honoured: {reason}. Use `optimizer="auto"`.')
-        return Unfused(reason)
+        return Unfused(reason) if reason else None

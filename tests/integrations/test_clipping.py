@@ -1,7 +1,7 @@
 """Unscaling and clipping inside the optimizer's kernel. On a CPU that runs in Triton's interpreter."""
 
 import types
-from functools import partial
+from functools import partial, wraps
 
 import lightning as L
 import pytest
@@ -70,9 +70,18 @@ def hook_the_optimizer(task):
     task.trainer.optimizers[0].register_step_post_hook(lambda *_: note_norm(task))
 
 
+def size_of(weight):
+    return 0 if weight.grad is None else weight.grad.norm()
+
+
 def note_in_the_next_step(task, x, y):
-    weight = task.net[0].weight
-    return Scheduled.loss(task, x, y) + (0 if weight.grad is None else weight.grad.norm())
+    return Scheduled.loss(task, x, y) + size_of(task.net[0].weight)
+
+
+def wrap_the_step(task):
+    optimizer = task.trainer.optimizers[0]
+    step = optimizer.step
+    optimizer.step = wraps(step)(lambda *args, **kwargs: (step(*args, **kwargs), note_norm(task))[0])
 
 
 READERS = {
@@ -82,6 +91,7 @@ READERS = {
     "loss": (note_in_the_next_step, True),
     "configure_gradient_clipping": (clip_then_note, False),
     "on_train_start": (hook_the_optimizer, False),
+    "on_fit_start": (lambda task: setattr(task, "on_train_start", partial(wrap_the_step, task)), False),
 }
 
 
@@ -103,15 +113,15 @@ def under_a_scaler(make_model, target, *plugins, **arguments):
     return model, trainer.optimizers[0].state_dict()["state"], scaler.state_dict()
 
 
-@pytest.mark.parametrize("limit", [None, 0.05])
+@pytest.mark.parametrize(("algorithm", "limit"), [("norm", None), ("norm", 0.05), ("value", 0.02)])
 @pytest.mark.parametrize("kernel_unscales", [True, False])
 @pytest.mark.parametrize("name", ["adam", "damped sgd"])
-def test_a_step_with_an_inf_or_nan_changes_nothing_whether_or_not_the_kernel_gets_the_scale(
-    target, name, kernel_unscales, limit
+def test_a_step_with_an_inf_or_nan_changes_only_the_gradients_whether_or_not_the_kernel_gets_the_scale(
+    target, name, kernel_unscales, algorithm, limit
 ):
     class Overflowing(Scheduled):
         def on_after_backward(self):
-            if bad := {1: "inf", 5: "nan", 7: "-inf"}.get(len(self.losses)):
+            if bad := {0: "inf", 4: "nan", 6: "-inf"}.get(self.trainer.fit_loop.batch_idx):
                 self.net[0].bias.grad[0] = float(bad)
 
         def on_train_batch_start(self, batch, batch_idx):
@@ -120,15 +130,18 @@ def test_a_step_with_an_inf_or_nan_changes_nothing_whether_or_not_the_kernel_get
             if batch_idx in (1, 5, 7):
                 assert len(now) == len(self.before) and all(map(torch.equal, now, self.before))
             self.before = now
+            self.losses += [each.grad.clone() for each in self.parameters() if batch_idx]
 
     if not kernel_unscales:
         Overflowing.on_before_optimizer_step = lambda task, _: None
     make, fastpath = partial(Overflowing, OPTIMIZERS[name]), FastPath(regions=[])
-    model, state, scaler = under_a_scaler(make, target, fastpath, gradient_clip_val=limit)
-    plain, plain_state, plain_scaler = under_a_scaler(make, target, gradient_clip_val=limit)
+    clip = {"gradient_clip_val": limit, "gradient_clip_algorithm": algorithm}
+    model, state, scaler = under_a_scaler(make, target, fastpath, **clip)
+    plain, plain_state, plain_scaler = under_a_scaler(make, target, **clip)
     assert "folded_clipping" in [rewrite.name for rewrite in fastpath.report().rewrites]
     assert_same_weights(model, plain, 1e-4)
     torch.testing.assert_close(state, plain_state, rtol=1e-2, atol=1e-4)
+    torch.testing.assert_close(model.losses, plain.losses, rtol=1e-2, atol=1e-3, equal_nan=True)
     assert scaler == plain_scaler
 
 

@@ -1,9 +1,6 @@
 """Hands Lightning's unscaling and clipping to the optimizer's kernel, where no hook can tell the difference."""
 
-import re
-import types
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +12,6 @@ from lightning_fastpath.kernels.optimizer import Adjustment
 from lightning_fastpath.optim.fused import FusedOptimizer
 
 _KNOWN_CODE = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_fastpath", "torch", "builtins")
-_AFTER_THE_UPDATE = ("optimizer_step", "on_train_batch_end", "on_before_zero_grad", "optimizer_zero_grad")
-_GRADIENT_NAME = re.compile(r"(?<!no_)(?<!requires_)(?<!enable_)(?<!zero_)grad", re.IGNORECASE)
 
 
 class FusedClipping:
@@ -65,7 +60,7 @@ class FusedClipping:
             (found_inf,) = verdicts.values()
         by_value = gradient_clip_algorithm == "value"
         limits = (limit if clips and not by_value else None, limit if clips and by_value else None)
-        fused.adjust_next_update(Adjustment(scale, found_inf, *limits, write_back=self._may_read_gradients_later()))
+        fused.adjust_next_update(Adjustment(scale, found_inf, *limits))
 
     def _instead_of_stepping(self, optimizer: Any, **kwargs: Any) -> Any:
         """The kernel skips a bad step by itself, so the host need not wait to learn of one."""
@@ -74,34 +69,16 @@ class FusedClipping:
 
     def _is_unobserved(self, optimizer: Any) -> bool:
         """Whether nothing of the user's runs between here and the update, or counts on a skipped one."""
-        ours = 2  # FusedOptimizer's
         clips_itself = self._is_overridden("configure_gradient_clipping", "clip_gradients")
-        return step_hook_count(optimizer) == ours and not clips_itself
-
-    def _may_read_gradients_later(self) -> bool:
-        return self._is_overridden(*_AFTER_THE_UPDATE) or any(map(_names_gradients, map(type, self._owners)))
+        return not clips_itself and not step_hook_count(optimizer) and _is_known(optimizer.step)
 
     def _is_overridden(self, *hooks: str) -> bool:
         methods = (getattr(owner, hook, None) for owner in self._owners for hook in hooks)
         return any(method is not None and not _is_known(method) for method in methods)
 
 
-def _is_known(code: Any) -> bool:
-    """Lightning's pruning and its monitors do not look at gradients."""
-    return str(getattr(code, "__module__", None)).partition(".")[0] in _KNOWN_CODE
-
-
-@cache
-def _names_gradients(cls: type) -> bool:
-    members = (each for base in cls.__mro__ if not _is_known(base) for each in vars(base).values())
-    return any(_GRADIENT_NAME.search(name) for member in members for name in _names_in(member))
-
-
-def _names_in(item: Any) -> Iterator[str]:
-    if isinstance(item, types.CodeType):
-        yield from item.co_names
-    parts = item.co_consts if isinstance(item, types.CodeType) else ()
-    if isinstance(item, types.FunctionType | staticmethod | classmethod | property):
-        parts = tuple(getattr(item, name, None) for name in ("__code__", "__wrapped__", "fget"))
-    for part in parts:
-        yield from _names_in(part)
+def _is_known(method: Any) -> bool:
+    """Lightning's pruning and its monitors do not look at gradients. A wrapper takes the module of what it wraps."""
+    module = getattr(method, "__module__", None)
+    home = getattr(method, "__globals__", {}).get("__name__", module)
+    return all(str(name).partition(".")[0] in _KNOWN_CODE for name in (module, home))

@@ -18,13 +18,12 @@ _WARPS = 8
 
 @dataclass(frozen=True)
 class Adjustment:
-    """What is still to be done to the gradients, in this order. Nothing here makes the host wait for the device."""
+    """What is still to be done to the gradients, in place and in this order. The host waits for none of it."""
 
     scale: Tensor | None = None  # divide by it
     found_inf: Tensor | None = None  # nonzero skips the step. With a scale, an inf or NaN sets it
     max_norm: float | None = None
-    max_value: float | None = None
-    write_back: bool = False  # leave the adjusted values in the gradients
+    max_value: float | None = None  # in place of max_norm
 
     @property
     def needs_a_read(self) -> bool:
@@ -65,20 +64,29 @@ class Group:
             self._table, self._owners, len(self.weights), scale, partials, self._aligned, BLOCK
         )
 
-    def update(self, options: Mapping[str, Any], adjustment: Adjustment, clip: Tensor | None) -> None:
-        """``options`` are those of a torch parameter group."""
+    def update(
+        self, options: Mapping[str, Any], adjustment: Adjustment, clip: Tensor | None, store_nesterov: bool = False
+    ) -> None:
+        """``options`` are those of a torch parameter group. ``store_nesterov`` leaves SGD's step in the gradients."""
         with torch.cuda.device_of(self._table):
-            self._update(options, adjustment, clip)
+            self._update(options, adjustment, clip, store_nesterov)
 
-    def _update(self, options: Mapping[str, Any], adjustment: Adjustment, clip: Tensor | None) -> None:
+    def _update(
+        self, options: Mapping[str, Any], adjustment: Adjustment, clip: Tensor | None, store_nesterov: bool = False
+    ) -> None:
         from lightning_fastpath.kernels.optimizer import kernel
 
         count, rate, decay = len(self.weights), float(options["lr"]), float(options["weight_decay"])
         limit = None if adjustment.max_value is None else float(adjustment.max_value)
         common = (self._table, self._owners, count, adjustment.scale, clip, limit, adjustment.found_inf)
-        flags = (adjustment.write_back, bool(options["maximize"]), self._aligned, BLOCK)
+        flags = (bool(options["maximize"]), self._aligned, BLOCK)
         if not self._is_adam:
-            momentum = (float(options["momentum"]), 1.0 - options["dampening"], bool(options["nesterov"]))
+            momentum = (
+                float(options["momentum"]),
+                1.0 - options["dampening"],
+                bool(options["nesterov"]),
+                store_nesterov,
+            )
             kernel.sgd[(self.programs,)](*common, rate, decay, *momentum, self._moments, *flags, num_warps=_WARPS)
             return
         beta1, beta2 = map(float, options["betas"])

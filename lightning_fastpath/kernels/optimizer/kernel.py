@@ -34,22 +34,38 @@ def _is_skipped(found_inf):
 
 
 @triton.jit
-def _gradient(pointers, mask, scale, clip, limit, WRITE_BACK: tl.constexpr, MAXIMIZE: tl.constexpr):
+def _adjusted(pointers, mask, scale, clip, limit):
+    """The unscaled and clipped gradient. A store costs a sixth of the update, so only what changes is stored."""
     gradient = tl.load(pointers, mask=mask)
     if scale is not None:
         gradient *= _inverse(scale)
     if clip is not None:
-        gradient *= tl.load(clip)
+        factor = tl.load(clip)
+        gradient *= factor
     if limit is not None:
-        gradient = tl.where(gradient > limit, limit, tl.where(gradient < -limit, -limit, gradient))  # keeps a NaN
-    if WRITE_BACK:
+        is_cut = tl.abs(gradient) > limit  # a NaN stays
+        gradient = tl.where(is_cut, tl.where(gradient > 0, limit, -limit), gradient)
+    if scale is not None:
         tl.store(pointers, gradient, mask=mask)
-    return -gradient if MAXIMIZE else gradient
+    elif clip is not None:
+        if factor != 1:
+            tl.store(pointers, gradient, mask=mask)
+    elif limit is not None:
+        if mask is not None:
+            is_cut &= mask
+        tl.store(pointers, gradient, mask=is_cut)
+    return gradient
+
+
+@triton.jit
+def _only_adjust(column, count, start, left, scale, clip, limit, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):
+    """Lightning unscales and clips even in a step that the scaler then skips."""
+    _adjusted(_pointers(column, count, start, 0, ALIGNED, BLOCK), tl.arange(0, BLOCK) < left, scale, clip, limit)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["partials"])
 def gradient_squares(table, owners, count, scale, partials, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):
-    """A partial sum is negative if its gradients are not finite and a scaler has to know."""
+    """Where a scaler has to know, a partial sum is -2 if its gradients hold a NaN, and -1 if they hold an inf."""
     column, start, left = _place(table, owners, count, BLOCK)
     pointers = _pointers(column, count, start, 0, ALIGNED, BLOCK)
     if left >= BLOCK:  # a mask would split the wide loads
@@ -61,7 +77,8 @@ def gradient_squares(table, owners, count, scale, partials, ALIGNED: tl.constexp
     else:
         unscaled = gradient * _inverse(scale)
         is_finite = tl.min((tl.abs(gradient) < float("inf")).to(tl.int32)) == 1
-        total = tl.where(is_finite, tl.sum(unscaled * unscaled), -1.0)
+        total = tl.sum(unscaled * unscaled)
+        total = tl.where(is_finite, total, tl.where(total == total, -1.0, -2.0))
     tl.store(partials + tl.program_id(0), total)
 
 
@@ -73,10 +90,13 @@ def clip_factor(partials, count, max_norm, found_inf, BLOCK: tl.constexpr):
         index = first + tl.arange(0, BLOCK)
         values = tl.load(partials + index, mask=index < count, other=0.0)
         total, least = total + values, tl.minimum(least, values)
+    norm = tl.sqrt(tl.abs(tl.sum(total)))
     if found_inf is not None:
-        tl.store(found_inf, (tl.min(least) < 0).to(tl.float32))
+        worst = tl.min(least)
+        tl.store(found_inf, (worst < 0).to(tl.float32))
+        norm = tl.where(worst == -2, float("nan"), tl.where(worst == -1, float("inf"), norm))
     if max_norm is not None:
-        factor = max_norm / (tl.sqrt(tl.sum(total)) + 1e-6)  # as in clip_grad_norm_
+        factor = max_norm / (norm + 1e-6)  # as in clip_grad_norm_
         tl.store(partials + count, tl.where(factor > 1, 1.0, factor))
 
 
@@ -97,7 +117,7 @@ def count_steps(table, count, found_inf, corrections, log_beta1, log_beta2, MOME
 @triton.jit
 def _adam(
     column, count, start, mask, scale, clip, limit, step_size, root_correction, numbers,
-    MOMENTS: tl.constexpr, WRITE_BACK: tl.constexpr, MAXIMIZE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
+    MOMENTS: tl.constexpr, MAXIMIZE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     shrink, decay, rest1, beta2, rest2, eps = numbers
     weights = _pointers(column, count, start, 1, ALIGNED, BLOCK)
@@ -105,7 +125,8 @@ def _adam(
     seconds = _pointers(column, count, start, 3, ALIGNED, BLOCK)
     weight, first, second = tl.load(weights, mask=mask), tl.load(firsts, mask=mask), tl.load(seconds, mask=mask)
     gradients = _pointers(column, count, start, 0, ALIGNED, BLOCK)
-    gradient = _gradient(gradients, mask, scale, clip, limit, WRITE_BACK, MAXIMIZE)
+    gradient = _adjusted(gradients, mask, scale, clip, limit)
+    gradient = -gradient if MAXIMIZE else gradient
     gradient = tl.where(decay != 0, gradient + decay * weight, gradient)
     first += rest1 * (gradient - first)
     second = beta2 * second + rest2 * gradient * gradient
@@ -121,50 +142,58 @@ def _adam(
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["clip"])
 def adam(
     table, owners, count, scale, clip, limit, found_inf, corrections, rate, shrink, decay, rest1, beta2, rest2, eps,
-    MOMENTS: tl.constexpr, WRITE_BACK: tl.constexpr, MAXIMIZE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
+    MOMENTS: tl.constexpr, MAXIMIZE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    if not _is_skipped(found_inf):
-        column, start, left = _place(table, owners, count, BLOCK)
+    column, start, left = _place(table, owners, count, BLOCK)
+    if _is_skipped(found_inf):
+        _only_adjust(column, count, start, left, scale, clip, limit, ALIGNED, BLOCK)
+    else:
         own = corrections + tl.load(owners + tl.program_id(0))
         step_size, root, numbers = rate * tl.load(own), tl.load(own + count), (shrink, decay, rest1, beta2, rest2, eps)
         if left >= BLOCK:
             _adam(column, count, start, None, scale, clip, limit, step_size, root, numbers,
-                  MOMENTS, WRITE_BACK, MAXIMIZE, ALIGNED, BLOCK)  # fmt: skip
+                  MOMENTS, MAXIMIZE, ALIGNED, BLOCK)  # fmt: skip
         else:
             _adam(column, count, start, tl.arange(0, BLOCK) < left, scale, clip, limit, step_size, root, numbers,
-                  MOMENTS, WRITE_BACK, MAXIMIZE, ALIGNED, BLOCK)  # fmt: skip
+                  MOMENTS, MAXIMIZE, ALIGNED, BLOCK)  # fmt: skip
 
 
 @triton.jit
 def _sgd(
-    column, count, start, mask, scale, clip, limit, numbers, NESTEROV: tl.constexpr,
-    MOMENTS: tl.constexpr, WRITE_BACK: tl.constexpr, MAXIMIZE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
+    column, count, start, mask, scale, clip, limit, numbers, NESTEROV: tl.constexpr, STORE_NESTEROV: tl.constexpr,
+    MOMENTS: tl.constexpr, MAXIMIZE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rate, decay, momentum, undamped = numbers
     weights = _pointers(column, count, start, 1, ALIGNED, BLOCK)
     weight = tl.load(weights, mask=mask)
     gradients = _pointers(column, count, start, 0, ALIGNED, BLOCK)
-    gradient = _gradient(gradients, mask, scale, clip, limit, WRITE_BACK, MAXIMIZE)
+    gradient = _adjusted(gradients, mask, scale, clip, limit)
+    gradient = -gradient if MAXIMIZE else gradient
     gradient = tl.where(decay != 0, gradient + decay * weight, gradient)
     if MOMENTS == 1:
         buffers = _pointers(column, count, start, 2, ALIGNED, BLOCK)
         buffer = momentum * tl.load(buffers, mask=mask) + undamped * gradient
         tl.store(buffers, buffer, mask=mask)
         gradient = gradient + momentum * buffer if NESTEROV else buffer
+        if STORE_NESTEROV:
+            tl.store(gradients, gradient, mask=mask)
     tl.store(weights, weight - rate * gradient, mask=mask)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["clip"])
 def sgd(
-    table, owners, count, scale, clip, limit, found_inf, rate, decay, momentum, undamped, NESTEROV: tl.constexpr,
-    MOMENTS: tl.constexpr, WRITE_BACK: tl.constexpr, MAXIMIZE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
+    table, owners, count, scale, clip, limit, found_inf, rate, decay, momentum, undamped,
+    NESTEROV: tl.constexpr, STORE_NESTEROV: tl.constexpr,
+    MOMENTS: tl.constexpr, MAXIMIZE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    if not _is_skipped(found_inf):
-        column, start, left = _place(table, owners, count, BLOCK)
+    column, start, left = _place(table, owners, count, BLOCK)
+    if _is_skipped(found_inf):
+        _only_adjust(column, count, start, left, scale, clip, limit, ALIGNED, BLOCK)
+    else:
         numbers = (rate, decay, momentum, undamped)
         if left >= BLOCK:
             _sgd(column, count, start, None, scale, clip, limit, numbers,
-                 NESTEROV, MOMENTS, WRITE_BACK, MAXIMIZE, ALIGNED, BLOCK)  # fmt: skip
+                 NESTEROV, STORE_NESTEROV, MOMENTS, MAXIMIZE, ALIGNED, BLOCK)  # fmt: skip
         else:
             _sgd(column, count, start, tl.arange(0, BLOCK) < left, scale, clip, limit, numbers,
-                 NESTEROV, MOMENTS, WRITE_BACK, MAXIMIZE, ALIGNED, BLOCK)  # fmt: skip
+                 NESTEROV, STORE_NESTEROV, MOMENTS, MAXIMIZE, ALIGNED, BLOCK)  # fmt: skip
