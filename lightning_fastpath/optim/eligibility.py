@@ -62,6 +62,19 @@ def overlapping(weights: Iterable[Tensor]) -> set[int]:
     return found
 
 
+class OverlapCheck:
+    """For tensors that are asked about in each step, and seldom move."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+        self._are_apart = True
+
+    def are_apart(self, tensors: Sequence[Tensor]) -> bool:
+        if (addresses := list(map(Tensor.data_ptr, tensors))) != self._addresses:
+            self._addresses, self._are_apart = addresses, not overlapping(tensors)
+        return self._are_apart
+
+
 def same_memory_order(tensor: Any, parameter: Tensor) -> bool:
     if not isinstance(tensor, Tensor) or not all(
         getattr(tensor, name) == getattr(parameter, name) for name in ("dtype", "shape", "device")

@@ -40,6 +40,7 @@ class FusedOptimizer:
         if own_kernel and has_replicas:
             self.kernel_fault = Code.SAME_ON_ALL_RANKS("only torch's fused kernel serves every step on each of them")
         self._guards: dict[int, GroupGuard] = {}  # by group
+        self._gradients = eligibility.OverlapCheck()
         self._handles = [
             optimizer.register_load_state_dict_post_hook(lambda _: self._guards.clear()),
             optimizer.register_state_dict_post_hook(_count_on_host, prepend=True),
@@ -52,9 +53,12 @@ class FusedOptimizer:
             return False
         with named_range("optimizer guards"):
             self._review()
-        guards = [self._guards.get(id(group)) for group in self.optimizer.param_groups]
-        devices = {each.kernel.device for each in guards if each and each.kernel}
-        return len(devices) == 1 and all(each and (each.kernel or each.is_idle) for each in guards)
+            guards = [self._guards.get(id(group)) for group in self.optimizer.param_groups]
+            devices = {each.kernel.device for each in guards if each and each.kernel}
+            if len(devices) != 1 or not all(each and (each.kernel or each.is_idle) for each in guards):
+                return False
+            # Lightning adjusts a gradient once for each weight that holds it.
+            return self._gradients.are_apart([one for each in guards if each for one in each.gradients()])
 
     def adjust_next_update(self, adjustment: Adjustment) -> None:
         """Once ``can_adjust`` has agreed."""

@@ -14,7 +14,7 @@ from lightning_fastpath._compat.optim import fused_adam
 from lightning_fastpath._compat.tensors import foreach_add_
 from lightning_fastpath.core.reasons import Reason
 from lightning_fastpath.kernels.optimizer import Adjustment, Group, fault_on
-from lightning_fastpath.optim.eligibility import overlapping
+from lightning_fastpath.optim.eligibility import OverlapCheck
 from lightning_fastpath.optim.side_effects import stores_nesterov
 
 _gradient, _bytes = attrgetter("grad"), attrgetter("nbytes")
@@ -24,7 +24,7 @@ class GroupGuard:
     def __init__(self, optimizer: Optimizer, group: dict[str, Any], own_kernel: bool) -> None:
         self._optimizer, self._group = optimizer, group
         self._parameters, self._state, self._facts = self._survey()
-        self._addresses = list(map(Tensor.data_ptr, self._parameters))
+        self._weights = OverlapCheck()
         self.is_idle = not self._parameters
         self.kernel: Group | None = None
         self.kernel_fault: Reason | None = None
@@ -50,7 +50,7 @@ class GroupGuard:
             facts == self._facts
             and len(state) == len(self._state)
             and all(map(is_, parameters + state, self._parameters + self._state))
-            and self._are_still_apart()
+            and self._weights.are_apart(parameters)  # they can be tied through `.data` at any time
         )
 
     def gradients(self) -> list[Tensor]:
@@ -85,14 +85,6 @@ class GroupGuard:
             **{name: group[name] for name in ("weight_decay", "eps", "amsgrad", "maximize")},
         )
         increment_version(self._written)
-        return True
-
-    def _are_still_apart(self) -> bool:
-        """Weights can be tied through ``.data`` at any time."""
-        addresses = list(map(Tensor.data_ptr, self._parameters))
-        if addresses != self._addresses and overlapping(self._parameters):
-            return False
-        self._addresses = addresses
         return True
 
     def _names(self) -> list[str]:

@@ -27,8 +27,8 @@ def update(optimizer: Optimizer, group: dict[str, Any]) -> None:
         _sgd(optimizer, group, *lists)
     else:
         beta1, beta2 = group["betas"]
-        options = {name: group[name] for name in _ADAM_OPTIONS} | {"beta1": beta1, "beta2": beta2}
-        adam(*lists, **options | {"foreach": False, "fused": True})
+        options: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "foreach": False, "fused": True}
+        adam(*lists, **options, **{name: group[name] for name in _ADAM_OPTIONS})
     finish_update(group, *lists[:5])
 
 

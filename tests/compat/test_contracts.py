@@ -268,6 +268,13 @@ def test_an_optimizer_updates_only_what_it_has_gathered(cls):
     assert weight.lt(1).all()
 
 
+def test_a_compiled_step_gathers_for_itself():
+    weight, optimizer = stepped(torch.optim.SGD)
+    optim.replace_gather(optimizer, lambda *_: pytest.fail("it would be called once, and never again"))
+    torch.compile(optimizer.step, backend="eager")()
+    assert weight.lt(1).all()
+
+
 @pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.AdamW])
 def test_the_fused_adam_is_the_optimizers(cls):
     (expected, optimizer), (weight, _) = stepped(cls, weight_decay=0.5), stepped(cls)

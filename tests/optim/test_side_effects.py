@@ -121,6 +121,25 @@ def test_a_weight_that_is_listed_twice_is_updated_twice(choice, tie):
     assert "twice" in fast.skipped("fused_optimizer for some updates" if tie == "later" else "fused_optimizer")
 
 
+def test_a_gradient_that_two_weights_share_is_clipped_twice(choice):
+    class Sharing(Small):
+        def configure_optimizers(self):
+            first, *rest = reversed(list(self.parameters()))
+            return OPTIMIZERS["adam"]([{"params": [first]}, {"params": rest}])
+
+        def on_after_backward(self):
+            if self.global_step == 3:
+                self.net[3].bias.grad = self.net[4].bias.grad
+
+        def on_train_batch_end(self, *_):
+            self.losses += gradients_of(self)
+
+    if choice[0].accelerator == "cuda":
+        pytest.skip("torch's own clipping races on it")
+    fast = compare_fused(Sharing, choice, gradient_clip_val=0.05)
+    assert ("folded_clipping" in fast.rewrites) == (choice[1]["optimizer"] == "auto")
+
+
 def test_hooks_see_the_users_own_groups_and_state(choice):
     class Hooked(Small):
         def configure_optimizers(self):

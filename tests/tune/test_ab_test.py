@@ -72,7 +72,7 @@ def test_a_tie_or_a_loss_goes_to_eager(costs, added):
     assert statuses(run) == {"net": "fallback", "head": "fallback"}
     assert "gains nothing" in run.region()["reason"] and "gains nothing" in run.skipped("fused_optimizer")
     assert (run.report["summary"]["step_ms"], run.report["summary"]["speed_up"]) == pytest.approx((100, 1))
-    assert not run.trainer.optimizers[0]._optimizer_step_pre_hooks
+    assert "_init_group" not in vars(run.trainer.optimizers[0])
 
 
 @pytest.mark.parametrize("gain", [10, 30])
