@@ -20,6 +20,7 @@ from lightning_fastpath.cudagraphs import stages
 from lightning_fastpath.metrics.timing import StepClock
 from lightning_fastpath.runtime.entry import CacheEntry
 from tests import simulated_graphs
+from tests.integrations import replicas
 from tests.runtime.test_faults import BACKENDS
 from tests.training import (
     Block,
@@ -300,6 +301,7 @@ SCENARIOS = {
         partial(collectives_inside, from_step=9),
         unused_weights,
         buckets_leave_during_the_backward_pass,
+        *replicas.SCENARIOS,
     ],
     "fsdp": [*COMMON, flattened_weights],
     "fsdp2": [*COMMON, tensor_parallel],
@@ -315,7 +317,7 @@ def main(engine, how):
     ranks = Ranks(engine, how)
     for scenario in SCENARIOS[engine]:
         with pytest.MonkeyPatch.context() as patch:
-            if scenario is not ranks_judge_the_race_differently:
+            if scenario not in (ranks_judge_the_race_differently, replicas.only_one_ranks_clock_favours_the_optimizer):
                 skip_the_ab_test(patch)
             if scenario is not mixed_precision:
                 skip_the_interpreted_layout_kernel(patch)
