@@ -26,9 +26,9 @@ def update(optimizer: Optimizer, group: dict[str, Any]) -> None:
     if is_sgd:
         _sgd(optimizer, group, *lists)
     else:
-        beta1, beta2 = group["betas"]
-        options: dict[str, Any] = {"beta1": beta1, "beta2": beta2, "foreach": False, "fused": True}
-        adam(*lists, **options, **{name: group[name] for name in _ADAM_OPTIONS})
+        options: dict[str, Any] = {name: group[name] for name in _ADAM_OPTIONS}
+        options.update(beta1=group["betas"][0], beta2=group["betas"][1], foreach=False, fused=True)
+        adam(*lists, **options)
     finish_update(group, *lists[:5])
 
 
