@@ -1,8 +1,10 @@
-"""Whether this process talks to other ranks."""
+"""Whether this process talks to other ranks, and the inside of DDP."""
 
 import logging
 
 import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 
 def is_distributed() -> bool:
@@ -17,3 +19,14 @@ def collectives_so_far() -> int:
         except RuntimeError:  # only gloo, NCCL and their like keep count
             logging.getLogger("lightning_fastpath").debug("a process group counts no collectives", exc_info=True)
     return total
+
+
+def active_ddp() -> DistributedDataParallel | None:
+    """The one whose forward pass is running."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def starts_delayed_all_reduce(parameter: Tensor) -> bool:
+    """Whether it is a DDP's ``param_to_hook_all_reduce``."""
+    hooks = (parameter._backward_hooks or {}).values()
+    return any(isinstance(getattr(hook, "__self__", None), DistributedDataParallel) for hook in hooks)

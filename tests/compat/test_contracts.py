@@ -387,6 +387,16 @@ def test_collectives_are_counted_and_have_known_namespaces(process_group):
     assert {op.namespace for op in ops} >= set(dispatch.COLLECTIVE_NAMESPACES)
 
 
+def test_ddp_is_known_inside_its_forward_and_by_the_weight_that_it_hooks(process_group):
+    net, seen = nn.Linear(2, 2), []
+    net.register_forward_hook(lambda *_: seen.append(distributed.active_ddp()))
+    delay = {"delay_all_reduce_named_params": [("bias", net.bias)], "param_to_hook_all_reduce": net.weight}
+    ddp = nn.parallel.DistributedDataParallel(net, **delay)
+    ddp(torch.ones(2))
+    assert seen == [ddp] and distributed.active_ddp() is None
+    assert distributed.starts_delayed_all_reduce(net.weight) and not distributed.starts_delayed_all_reduce(net.bias)
+
+
 @pytest.mark.parametrize("keeps_parameters", [True, False])
 def test_fsdps_wrappers_are_seen_through(process_group, keeps_parameters):
     from torch.distributed.fsdp import FullyShardedDataParallel
