@@ -84,6 +84,8 @@ class Ranks:
         assert fast.trainer.world_size == self.count
         for read in (lambda model: model.losses, own_weights):
             torch.testing.assert_close(read(fast.model), read(plain.model), rtol=tolerance, atol=tolerance)
+        if self.engine == "ddp":
+            replicas.assert_equal(own_weights(fast.model))
         return fast
 
     @property
@@ -229,6 +231,24 @@ def buckets_leave_during_the_backward_pass(ranks):
     assert "graph bucket graph bucket graph" in " ".join(fast.model.events).replace("bucket bucket", "bucket")
 
 
+def buffers_bucket_views_and_a_compressing_hook(ranks):
+    class Compressing(Task):
+        def on_fit_start(self):
+            hook = distributed.algorithms.ddp_comm_hooks.default_hooks.fp16_compress_hook
+            self.trainer.model.register_comm_hook(None, hook)
+
+        def on_train_batch_end(self, *_):
+            self.losses.append(self.net[1].running_mean.clone())
+
+    def make():
+        return Compressing(nn.Sequential(nn.Conv2d(3, 4, 6), nn.BatchNorm2d(4, eps=0.1), nn.Flatten(), nn.Linear(4, 2)))
+
+    for broadcasts in (True, False):
+        engine = {"broadcast_buffers": broadcasts, "gradient_as_bucket_view": True}
+        arguments = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "tolerance": 1e-3}
+        ranks.compare(make, {"backend": "eager"}, engine=engine, **arguments).assert_fast(ranks.target)
+
+
 def tensor_parallel(ranks):
     class Parallel(Task):
         def configure_model(self):
@@ -301,7 +321,7 @@ SCENARIOS = {
         partial(collectives_inside, from_step=9),
         unused_weights,
         buckets_leave_during_the_backward_pass,
-        *replicas.SCENARIOS,
+        buffers_bucket_views_and_a_compressing_hook,
     ],
     "fsdp": [*COMMON, flattened_weights],
     "fsdp2": [*COMMON, tensor_parallel],
@@ -315,7 +335,7 @@ def main(engine, how):
     if engine == "ddp" and how == "gloo":
         simulated_graphs.install(pytest.MonkeyPatch())
     ranks = Ranks(engine, how)
-    for scenario in SCENARIOS[engine]:
+    for scenario in SCENARIOS[engine] + (replicas.SCENARIOS if engine == "ddp" and ranks.count > 1 else []):
         with pytest.MonkeyPatch.context() as patch:
             if scenario not in (ranks_judge_the_race_differently, replicas.only_one_ranks_clock_favours_the_optimizer):
                 skip_the_ab_test(patch)

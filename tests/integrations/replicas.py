@@ -26,8 +26,11 @@ class Replica(Task):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=2**-7, eps=1e-3)
 
-    def on_train_batch_end(self, *_):
-        self.weights = nn.utils.parameters_to_vector(self.net.parameters()).detach().cpu()
+
+def assert_equal(weights):
+    replicas = [None] * distributed.get_world_size()
+    distributed.all_gather_object(replicas, [weight.detach().cpu() for weight in weights])
+    torch.testing.assert_close(replicas[0], replicas[-1], rtol=0, atol=0)
 
 
 def train(ranks, model=Replica, steps=6, callbacks=list, **options):
@@ -47,9 +50,7 @@ def train(ranks, model=Replica, steps=6, callbacks=list, **options):
         )
         for plugin in (None, FastPath(**{"regions": [], **options}))
     ]
-    replicas = [None] * ranks.count
-    distributed.all_gather_object(replicas, fast.model.weights)
-    assert torch.equal(*replicas), f"the replicas are {(replicas[0] - replicas[1]).abs().max():.1e} apart"
+    assert_equal(list(fast.model.net.parameters()))
     assert_same_weights(fast.model, plain.model, 1e-4)
     return fast
 
