@@ -1,4 +1,4 @@
-"""Trains each scenario with and without FastPath, on every rank: ``python -m tests.integrations.ranks ENGINE HOW``."""
+"""Trains each scenario with and without FastPath, on every rank: ``python -m tests.integrations.ranks HOW``."""
 
 import datetime
 import os
@@ -326,22 +326,30 @@ SCENARIOS = {
     "fsdp": [*COMMON, flattened_weights],
     "fsdp2": [*COMMON, tensor_parallel],
 }
+TIMED = (ranks_judge_the_race_differently, replicas.only_one_ranks_clock_favours_the_optimizer)
 
 
-def main(engine, how):
-    torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = False
-    stages.MIN_STAGE_BYTES = 1
-    if engine == "ddp" and how == "gloo":
-        simulated_graphs.install(pytest.MonkeyPatch())
-    ranks = Ranks(engine, how)
-    for scenario in SCENARIOS[engine] + (replicas.SCENARIOS if engine == "ddp" and ranks.count > 1 else []):
+def run(ranks):
+    has_replicas = ranks.engine == "ddp" and ranks.count > 1
+    for scenario in SCENARIOS[ranks.engine] + (replicas.SCENARIOS if has_replicas else []):
         with pytest.MonkeyPatch.context() as patch:
-            if scenario not in (ranks_judge_the_race_differently, replicas.only_one_ranks_clock_favours_the_optimizer):
+            if (ranks.engine, ranks.how) == ("ddp", "gloo"):
+                simulated_graphs.install(patch)
+            if scenario not in TIMED:
                 skip_the_ab_test(patch)
             if scenario is not mixed_precision:
                 skip_the_interpreted_layout_kernel(patch)
+            print(f"{ranks.engine}: {scenario}", file=sys.stderr)
             scenario(ranks)
+
+
+def main(how):
+    """All engines share the processes, whose imports take longer than most scenarios."""
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    stages.MIN_STAGE_BYTES = 1
+    for engine in ["ddp"] if how == "gloo-on-one-gpu" else SCENARIOS:
+        run(ranks := Ranks(engine, how))
     Path(f"passed{ranks.rank}").touch()
     distributed.barrier()
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 
 from lightning_fastpath import FastPath
@@ -13,6 +14,9 @@ from tests.training import ROOT, Scalars, Target, Task, assert_same_weights, bat
 
 
 class Reporting(Task):
+    def setup(self, stage):
+        torch.backends.cudnn.allow_tf32 = False  # in the children too
+
     def on_train_end(self):
         for callback in self.trainer.callbacks:
             if isinstance(callback, FastPath):
@@ -22,26 +26,22 @@ class Reporting(Task):
 @pytest.mark.parametrize(("device", "ranks"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
 def test_ddp_spawn_trains_to_the_baselines_weights(device, ranks, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    arguments = {"strategy": "ddp_spawn", "devices": ranks, "accumulate_grad_batches": 2, "data": batches([4] * 16)}
-    plain = fit(Reporting, None, Target(device), **arguments)
+    arguments = {"use_distributed_sampler": False, "accumulate_grad_batches": 2, "data": batches([4] * 8)}
+    plain = fit(Reporting, None, Target(device), **arguments)  # each rank sees these batches, so one process will do
+    arguments |= {"strategy": "ddp_spawn", "devices": ranks}
     fast = fit(Reporting, FastPath(backend="aot_eager", channels_last=True), Target(device), **arguments)
-    assert_same_weights(fast.model, plain.model, 2e-5 if device == "cpu" else 2e-3)  # the children use TF32
+    assert_same_weights(fast.model, plain.model, 2e-5 if device == "cpu" else 2e-4)
     for rank in range(ranks):
         (region,) = json.loads(Path(f"rank{rank}.json").read_text())["regions"]
         assert (region["status"], region["cuda_graph"]) == ("active", device == "cuda")
 
 
 @pytest.mark.parametrize(
-    ("engine", "how"),
-    [
-        *((engine, "gloo") for engine in ("ddp", "fsdp", "fsdp2")),
-        *(pytest.param(engine, "nccl", marks=pytest.mark.gpu) for engine in ("ddp", "fsdp", "fsdp2")),
-        pytest.param("ddp", "gloo-on-one-gpu", marks=pytest.mark.gpu),
-    ],
+    "how", ["gloo", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("nccl", "gloo-on-one-gpu"))]
 )
-def test_every_rank_trains_to_the_baselines_weights_whatever_it_decides(engine, how):
+def test_every_rank_trains_to_the_baselines_weights_whatever_it_decides(how):
     paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    command = [sys.executable, "-m", "tests.integrations.ranks", engine, how]
+    command = [sys.executable, "-m", "tests.integrations.ranks", how]
     run = subprocess.run(command, env={**os.environ, "PYTHONPATH": paths}, capture_output=True, text=True, timeout=900)
     assert len(list(Path().glob("passed*"))) == (1 if how == "nccl" else 2), run.stderr[-6000:]
 
