@@ -268,6 +268,13 @@ def test_an_optimizer_updates_only_what_it_has_gathered(cls):
     assert weight.lt(1).all()
 
 
+def test_a_compiled_step_gathers_for_itself():
+    weight, optimizer = stepped(torch.optim.SGD)
+    optim.replace_gather(optimizer, lambda *_: pytest.fail("it would be called once, and never again"))
+    torch.compile(optimizer.step, backend="eager")()
+    assert weight.lt(1).all()
+
+
 @pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.AdamW])
 def test_the_fused_adam_is_the_optimizers(cls):
     (expected, optimizer), (weight, _) = stepped(cls, weight_decay=0.5), stepped(cls)
@@ -378,6 +385,16 @@ def test_collectives_are_counted_and_have_known_namespaces(process_group):
     ops = ops_of(lambda: (torch.distributed.all_reduce(x), functional.all_reduce(x, "sum", [0]).sum()))
     assert distributed.is_distributed() and distributed.collectives_so_far() == before + 2
     assert {op.namespace for op in ops} >= set(dispatch.COLLECTIVE_NAMESPACES)
+
+
+def test_ddp_is_known_inside_its_forward_and_by_the_weight_that_it_hooks(process_group):
+    net, seen = nn.Linear(2, 2), []
+    net.register_forward_hook(lambda *_: seen.append(distributed.active_ddp()))
+    delay = {"delay_all_reduce_named_params": [("bias", net.bias)], "param_to_hook_all_reduce": net.weight}
+    ddp = nn.parallel.DistributedDataParallel(net, **delay)
+    ddp(torch.ones(2))
+    assert seen == [ddp] and distributed.active_ddp() is None
+    assert distributed.starts_delayed_all_reduce(net.weight) and not distributed.starts_delayed_all_reduce(net.bias)
 
 
 @pytest.mark.parametrize("keeps_parameters", [True, False])

@@ -1,4 +1,4 @@
-"""Trains each scenario with and without FastPath, on every rank: ``python -m tests.integrations.ranks ENGINE HOW``."""
+"""Trains each scenario with and without FastPath, on every rank: ``python -m tests.integrations.ranks HOW``."""
 
 import datetime
 import os
@@ -20,6 +20,7 @@ from lightning_fastpath.cudagraphs import stages
 from lightning_fastpath.metrics.timing import StepClock
 from lightning_fastpath.runtime.entry import CacheEntry
 from tests import simulated_graphs
+from tests.integrations import replicas
 from tests.runtime.test_faults import BACKENDS
 from tests.training import (
     Block,
@@ -83,6 +84,8 @@ class Ranks:
         assert fast.trainer.world_size == self.count
         for read in (lambda model: model.losses, own_weights):
             torch.testing.assert_close(read(fast.model), read(plain.model), rtol=tolerance, atol=tolerance)
+        if self.engine == "ddp":
+            replicas.assert_equal(own_weights(fast.model))
         return fast
 
     @property
@@ -228,6 +231,24 @@ def buckets_leave_during_the_backward_pass(ranks):
     assert "graph bucket graph bucket graph" in " ".join(fast.model.events).replace("bucket bucket", "bucket")
 
 
+def buffers_bucket_views_and_a_compressing_hook(ranks):
+    class Compressing(Task):
+        def on_fit_start(self):
+            hook = distributed.algorithms.ddp_comm_hooks.default_hooks.fp16_compress_hook
+            self.trainer.model.register_comm_hook(None, hook)
+
+        def on_train_batch_end(self, *_):
+            self.losses.append(self.net[1].running_mean.clone())
+
+    def make():
+        return Compressing(nn.Sequential(nn.Conv2d(3, 4, 6), nn.BatchNorm2d(4, eps=0.1), nn.Flatten(), nn.Linear(4, 2)))
+
+    for broadcasts in (True, False):
+        engine = {"broadcast_buffers": broadcasts, "gradient_as_bucket_view": True}
+        arguments = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "tolerance": 1e-3}
+        ranks.compare(make, {"backend": "eager"}, engine=engine, **arguments).assert_fast(ranks.target)
+
+
 def tensor_parallel(ranks):
     class Parallel(Task):
         def configure_model(self):
@@ -300,26 +321,35 @@ SCENARIOS = {
         partial(collectives_inside, from_step=9),
         unused_weights,
         buckets_leave_during_the_backward_pass,
+        buffers_bucket_views_and_a_compressing_hook,
     ],
     "fsdp": [*COMMON, flattened_weights],
     "fsdp2": [*COMMON, tensor_parallel],
 }
+TIMED = (ranks_judge_the_race_differently, replicas.only_one_ranks_clock_favours_the_optimizer)
 
 
-def main(engine, how):
-    torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = False
-    stages.MIN_STAGE_BYTES = 1
-    if engine == "ddp" and how == "gloo":
-        simulated_graphs.install(pytest.MonkeyPatch())
-    ranks = Ranks(engine, how)
-    for scenario in SCENARIOS[engine]:
+def run(ranks):
+    has_replicas = ranks.engine == "ddp" and ranks.count > 1
+    for scenario in SCENARIOS[ranks.engine] + (replicas.SCENARIOS if has_replicas else []):
         with pytest.MonkeyPatch.context() as patch:
-            if scenario is not ranks_judge_the_race_differently:
+            if (ranks.engine, ranks.how) == ("ddp", "gloo"):
+                simulated_graphs.install(patch)
+            if scenario not in TIMED:
                 skip_the_ab_test(patch)
             if scenario is not mixed_precision:
                 skip_the_interpreted_layout_kernel(patch)
+            print(f"{ranks.engine}: {scenario}", file=sys.stderr)
             scenario(ranks)
+
+
+def main(how):
+    """All engines share the processes, whose imports take longer than most scenarios."""
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    stages.MIN_STAGE_BYTES = 1
+    for engine in ["ddp"] if how == "gloo-on-one-gpu" else SCENARIOS:
+        run(ranks := Ranks(engine, how))
     Path(f"passed{ranks.rank}").touch()
     distributed.barrier()
 
