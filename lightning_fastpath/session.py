@@ -70,7 +70,7 @@ class Session:
         self._context = Context(device, self._tuning)
         self._training = Engine(model, options, self._context, loop.entry_points)
         self._engines = {} if loop.obstacle else {Phase.TRAIN: self._training}  # any other phase runs in eager
-        self._optimizers = Optimizers(False if loop.obstacle else options.optimizer)
+        self._optimizers = Optimizers(False if loop.obstacle else options.optimizer, loop.ranks)
         self._ab_test: ABTest | None = None
         if loop.clock:
             parts = Parts(self._training, self._optimizers, self._tuning)
@@ -141,6 +141,7 @@ class Session:
 
     def close(self) -> None:
         self._context.memory.destroy()
+        self._context.static_graph.close()
         self._tuning.close()
         self._optimizers.close()
 

@@ -28,18 +28,18 @@ def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def function_modes() -> list[Any]:
-    """The torch function modes in force, less the one that only sets a default device."""
-    return [mode for mode in _function_modes() if type(mode) is not DeviceContext]
+def has_function_mode() -> bool:
+    """Other than the one that only sets a default device."""
+    depth = torch._C._len_torch_function_stack()
+    return bool(depth) and any(type(torch._C._get_function_stack_at(at)) is not DeviceContext for at in range(depth))
 
 
 def default_device() -> torch.device | None:
-    devices = [mode.device for mode in _function_modes() if type(mode) is DeviceContext]
-    return devices[-1] if devices else None
-
-
-def _function_modes() -> list[Any]:
-    return list(map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
+    """Unlike ``get_default_device``, it makes no tensor."""
+    for at in reversed(range(torch._C._len_torch_function_stack())):
+        if type(mode := torch._C._get_function_stack_at(at)) is DeviceContext:
+            return mode.device
+    return None
 
 
 def schema_arguments(op: Any) -> list[torch.Argument]:

@@ -69,6 +69,7 @@ class Code(Enum):
     IN_INFERENCE_MODE = "it is called in inference mode"
     GLOBAL_HOOKS = "global module hooks are registered"
     ON_SIDE_STREAM = "it is called on a side stream or inside the user's own CUDA graph"
+    DDP_SKIPS_UNUSED = "with skip_all_reduce_unused_params, DDP must find the unused weights in eager's own graph"
 
     # Why a call cannot be repeated or replaced
     OPAQUE_ARGUMENT = "it takes {}"
@@ -94,6 +95,8 @@ class Code(Enum):
     SPECIAL_TENSORS = "it computes with sparse, nested or subclassed tensors"
     SPARSE_GRADIENTS = "it has sparse gradients"
     COLLECTIVES = "it communicates with other ranks"
+    DDP_COUNTS_VISITS = "DDP's static_graph counts on a gradient from each reentrant checkpoint that shares a weight"
+    DDP_DELAYS = "it holds the weight whose gradient starts DDP's delayed all-reduce"
     OTHER_DEVICE = "it computes on {}, and the model's device is {}"
     BACKWARD_SIDE_EFFECT = "its custom backward pass has a side effect: {}"
     WRITES_TENSOR = "it writes to a tensor that outlives the step"

@@ -23,8 +23,8 @@ OptimizerState = Unfused | FusedOptimizer | ApexOptimizer
 
 
 class Optimizers:
-    def __init__(self, choice: str | Literal[False], ranks: int | None = None) -> None:
-        self._choice, self._ranks = choice, ranks or replicas.world_size()
+    def __init__(self, choice: str | Literal[False], ranks: int) -> None:
+        self._choice, self._ranks = choice, ranks
         self._machines: dict[Any, StateMachine[OptimizerState]] = {}
 
     def adopt(self, optimizer: Any, is_worthwhile: bool) -> None:

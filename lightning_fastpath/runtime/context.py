@@ -7,6 +7,7 @@ import torch
 from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.cudagraphs.pools import GraphMemory
 from lightning_fastpath.runtime.audit import AuditSchedule
+from lightning_fastpath.runtime.ddp import StaticGraph
 
 if TYPE_CHECKING:
     from lightning_fastpath.runtime.tuning import TuningPolicy
@@ -16,7 +17,7 @@ class Context:
     def __init__(self, device: torch.device, tuning: "TuningPolicy") -> None:
         self.device, self.tuning = device, tuning
         self.builder, self.memory = ProgramBuilder(device), GraphMemory(device)
-        self.audits = AuditSchedule()
+        self.audits, self.static_graph = AuditSchedule(), StaticGraph()
         self._preparing_calls = 0
 
     @property

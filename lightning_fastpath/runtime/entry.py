@@ -103,7 +103,8 @@ class CacheEntry:
             if outcome.reason:
                 self._learn(outcome.reason)
             save = partial(SavedCall, outcome, self.spec, inputs, self.guard, self._on_backward)
-            return attach(outcome, self.spec, inputs, outcome.program.trainable, save)
+            weights = self._context.static_graph.owners(outcome.program.trainable)
+            return attach(outcome, self.spec, inputs, weights, save)
         if policy.action_instead(outcome.reason, self.stats) is Action.PREPARE:
             return self._prepare(inputs, eager)
         result = eager()  # first: if the exception was the user's own, this raises it, and the entry stays as it is

@@ -16,6 +16,7 @@ from lightning_fastpath.partition.regions import RegionSpec
 from lightning_fastpath.runtime import policy
 from lightning_fastpath.runtime.cache import EntryCache, Key, dynamic_key, static_key
 from lightning_fastpath.runtime.context import Context
+from lightning_fastpath.runtime.ddp import early_all_reduce
 from lightning_fastpath.runtime.entry import CacheEntry, Eager
 from lightning_fastpath.runtime.region_log import RegionLog
 from lightning_fastpath.runtime.states import Active, Dispatching, Dropped, RegionState, Split
@@ -58,7 +59,7 @@ class Region:
         self.was_called = True
         if reason := why_eager_here(self._context.device):
             self.log.note(reason)
-        return reason is None
+        return reason is None and not self._context.static_graph.must_wait()
 
     def call(self, step: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cache, eager = self.cache, partial(self._eager, args, kwargs)
@@ -93,6 +94,9 @@ class Region:
         context, options, module_path = self._context, self.spec.options, self.spec.call.module_path
         if self._analyses >= policy.MAX_ANALYZED_CALLS:
             self.log.note(Code.TOO_MANY_KINDS(policy.MAX_ANALYZED_CALLS))
+            return eager()
+        if obstacle := context.static_graph.obstacle(method.module) or early_all_reduce(method.module):
+            self._meet_obstacle(obstacle, step)
             return eager()
         if self._takes_new_text(inputs.structure):
             self._meet_obstacle(Code.TAKES_TEXT(), step)

@@ -3,9 +3,10 @@
 import torch
 
 from lightning_fastpath._compat.autograd import has_saved_tensor_hooks, in_function_transform
-from lightning_fastpath._compat.dispatch import function_modes, has_dispatch_mode
+from lightning_fastpath._compat.dispatch import has_dispatch_mode, has_function_mode
 from lightning_fastpath._compat.modules import has_global_hooks
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.runtime.ddp import why_eager_under_ddp
 
 
 def why_eager_here(device: torch.device) -> Reason | None:
@@ -15,7 +16,7 @@ def why_eager_here(device: torch.device) -> Reason | None:
         return Code.IN_SAVED_TENSOR_HOOKS()
     if in_function_transform():
         return Code.IN_FUNCTION_TRANSFORM()
-    if has_dispatch_mode() or function_modes() or torch.jit.is_tracing() or torch.is_anomaly_enabled():
+    if has_dispatch_mode() or has_function_mode() or torch.jit.is_tracing() or torch.is_anomaly_enabled():
         return Code.IN_TRACER()
     if torch.is_inference_mode_enabled():
         return Code.IN_INFERENCE_MODE()
@@ -23,4 +24,4 @@ def why_eager_here(device: torch.device) -> Reason | None:
         return Code.GLOBAL_HOOKS()
     if device.type == "cuda" and torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
         return Code.ON_SIDE_STREAM()
-    return None
+    return why_eager_under_ddp()

@@ -27,6 +27,7 @@ class Results:
     structure: Structure
     forward: Sketches
     backward: Sketches
+    buffers: Sketches  # after the backward pass, in which a checkpoint updates them again
     block_outputs: Sketches
     block_gradients: Sketches
     block_calls: Counter[nn.Module]
@@ -87,9 +88,17 @@ class SampleRuns:
                     pairs = zip(self.gradient_names(program), result.backward(directions), strict=True)
                 gradients = {name: sketch(gradient) for name, gradient in pairs if gradient is not None}
             backward = {name: gradients.get(name) for name in self.gradient_names(None)}
+            state = enumerate(self._spec.state)
+            buffers = {f"buffer {index} after the backward pass": sketch(each) for index, each in state}
             blocks = watching.outputs, watching.gradients, watching.calls
             return Results(
-                outline(result.structure), values, backward, *blocks, set(gradients), random_state(self._device)
+                outline(result.structure),
+                values,
+                backward,
+                buffers,
+                *blocks,
+                set(gradients),
+                random_state(self._device),
             )
         finally:
             self._before.restore()

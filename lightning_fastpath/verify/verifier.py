@@ -21,7 +21,7 @@ from lightning_fastpath.verify.runs import Results, SampleRuns
 from lightning_fastpath.verify.sketches import Sketches
 
 _OPPOSED_PAIRS = 3  # of eager runs, at most, before a program is refused
-_ENDS, _BOUNDARIES = ("forward", "backward"), ("block_outputs", "block_gradients")  # fields of Results
+_ENDS, _BOUNDARIES = ("forward", "backward", "buffers"), ("block_outputs", "block_gradients")  # fields of Results
 
 
 class Mismatch(Exception):

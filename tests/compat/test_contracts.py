@@ -25,6 +25,7 @@ from lightning_fastpath._compat import (
     profiler,
     tensors,
 )
+from lightning_fastpath.cudagraphs import capture
 from lightning_fastpath.errors import ConfigError
 
 aten = torch.ops.aten
@@ -450,12 +451,83 @@ def test_allocations_go_to_a_pool_and_come_back():
 
 
 @pytest.mark.gpu
-def test_a_refused_synchronization_is_recognised():
+@pytest.mark.parametrize("wait", [torch.Tensor.item, lambda x: x + torch.ones(1).cuda()])
+def test_a_refused_synchronization_is_recognised(wait):
     x = torch.ones((), device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with pytest.raises(RuntimeError) as refusal:
-            x.item()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with pytest.raises(RuntimeError) as refusal, capture.recording(x.device, capture.new_pool()):
+        wait(x + 1)
     assert cuda.is_refused_synchronization(refusal.value) and not cuda.is_refused_synchronization(RuntimeError())
+    assert (x + torch.rand_like(x)).item() >= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", [torch.cuda.synchronize, torch.cuda.empty_cache, torch.accelerator.synchronize])
+def test_device_wide_calls_go_through_the_listed_functions(call, monkeypatch):
+    torch.cuda.init()
+    seen = []
+    for holder, name in cuda.device_wide_calls():
+        monkeypatch.setitem(holder, name, lambda *_: seen.append(1))
+    call()
+    assert seen
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build")
+def test_the_allocator_is_known_without_a_device(monkeypatch):
+    assert cuda.other_allocator() is None
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    assert cuda.other_allocator() == "no caching"
+
+
+def test_a_custom_backward_can_be_wrapped_and_knows_its_pass():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    seen, y = [], Double.apply(torch.ones((), requires_grad=True))
+
+    def wrapper(gradient):
+        seen.append((autograd.backward_pass_id(), autograd.keeps_graph()))
+        return gradient
+
+    vars(y.grad_fn).update(dict.fromkeys(autograd.NODE_ENTRIES, wrapper))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert autograd.function_of(y.grad_fn) is Double
+    assert [keeps for _, keeps in seen] == [True, False] and seen[0][0] != seen[1][0]
+
+
+def test_a_default_device_is_the_only_function_mode_that_does_not_count():
+    assert (dispatch.has_function_mode(), dispatch.default_device()) == (False, None)
+    with torch.device("meta"):
+        assert (dispatch.has_function_mode(), dispatch.default_device()) == (False, torch.device("meta"))
+        with torch.overrides.BaseTorchFunctionMode():
+            assert dispatch.has_function_mode()
+
+
+def test_a_factorization_checks_its_result_by_an_operator_of_its_own():
+    with Recorder() as recorder:
+        torch.linalg.inv(torch.eye(2))
+    assert dispatch.LINALG_CHECK in recorder.ops
+
+
+def test_compiling_leaves_distributions_checking_their_arguments(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
+    assert dynamo.compile_function(lambda x: x + 1, backend="eager")(torch.ones(())) == 2
+    assert dynamo.distributions_validate()
+    with pytest.raises(ValueError):
+        torch.distributions.Normal(0.0, -1.0)
+
+
+def test_a_modules_calls_can_be_wrapped_without_a_hook():
+    layer = nn.Identity()
+    holder, name, wrapper = modules.around_call(layer, lambda call, x: call(x) + 1)
+    holder[name] = wrapper
+    assert layer(1) == 2 and not layer._forward_hooks
+
+
+def test_torchs_own_marks_on_a_tensor_are_told_from_the_users():
+    torch._dynamo.mark_static_address(x := torch.ones(2, 2))
+    torch._dynamo.mark_dynamic(x, 0)
+    assert vars(x) and all(name.startswith(tensors.OWN_MARKS) for name in vars(x))
+    assert getattr(x.add_(1), tensors.VERSION) == 1

@@ -1,16 +1,23 @@
 """A graph replays no Python, so everything that the Python read or did must be accounted for."""
 
+import array
+import collections
 import ctypes
 import functools
+import importlib
 import itertools
+import multiprocessing
 import os
+import queue
 import random
+import sys
 import types
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare
 
@@ -55,6 +62,127 @@ def test_a_change_of_python_state_is_seen(target, kind):
     fast = compare(lambda: Changing(scaled(read)), target)
     fast.assert_fast(target)
     assert fast.region()["fast_calls"] == 5  # all but the observed step, and one watched call of each state
+
+
+def put(box, value):
+    box[0] = value
+
+
+def plain_module(name, monkeypatch):
+    module = types.ModuleType(name)
+    module.__file__, module.level = f"{name}.py", 1.0
+    monkeypatch.setitem(sys.modules, name, module)
+    return module
+
+
+def import_late(net):
+    import late_settings
+
+    return late_settings.level
+
+
+def halve_linear(net, monkeypatch, linear=F.linear):
+    monkeypatch.setattr(F, "linear", lambda *args: 0.5 * linear(*args))
+
+
+def halve_by_class(net, monkeypatch):
+    net.head.__class__ = type("Halved", (nn.Linear,), {"forward": lambda self, x: 0.5 * nn.Linear.forward(self, x)})
+
+
+def box(make, read=lambda box: box[0], write=put):
+    return (
+        (lambda net, _: setattr(net, "box", make())),
+        (lambda net: read(net.box)),
+        (lambda net, _: write(net.box, 0.5)),
+    )
+
+
+def late(holder, set_up=lambda net, patch: None):
+    """An attribute that does not exist at first."""
+    return set_up, lambda net: getattr(holder(net), "late", 1.0), lambda net, _: setattr(holder(net), "late", 0.5)
+
+
+def value_of(make):
+    return box(make, lambda box: box.value, lambda box, value: setattr(box, "value", value))
+
+
+HIDING_PLACES = {  # how to set it up, read it and change it
+    "UserDict": box(lambda: collections.UserDict({0: 1.0})),
+    "UserList": box(lambda: collections.UserList([1.0])),
+    "ChainMap": box(lambda: collections.ChainMap({}, {0: 1.0})),
+    "array": box(lambda: array.array("d", [1.0])),
+    "ctypes array": box(lambda: (ctypes.c_double * 1)(1.0)),
+    "shared value": value_of(lambda: multiprocessing.Value("d", 1.0)),
+    "queue": box(queue.Queue, lambda box: 1 / (1 + box.qsize()), queue.Queue.put),
+    "read-only mapping": (
+        lambda net, _: setattr(net, "box", types.MappingProxyType(vars(net).setdefault("behind", {0: 1.0}))),
+        lambda net: net.box[0],
+        lambda net, _: put(net.behind, 0.5),
+    ),
+    "new class attribute": late(type),
+    "new attribute of a weight": late(lambda net: net.head.weight),
+    "new attribute of a function": late(lambda net: net.box, lambda net, _: setattr(net, "box", lambda: 0)),
+    "late import": (
+        lambda _, patch: plain_module("late_settings", patch),
+        import_late,
+        lambda *_: setattr(sys.modules["late_settings"], "level", 0.5),
+    ),
+    "import by a string": (
+        lambda _, patch: plain_module("late_settings", patch),
+        lambda net: importlib.import_module("late_settings").level,
+        lambda *_: setattr(sys.modules["late_settings"], "level", 0.5),
+    ),
+    "module with a standard name": (
+        lambda net, patch: setattr(net, "box", plain_module("sched", patch)),
+        lambda net: net.box.level,
+        lambda net, _: setattr(net.box, "level", 0.5),
+    ),
+    "version of a buffer": (
+        lambda net, _: net.register_buffer("box", torch.ones(())),
+        lambda net: 1 / (1 + net.box._version),
+        lambda net, _: net.box.mul_(1),
+    ),
+    "patched function of torch": (lambda *_: None, lambda net: 1.0, halve_linear),
+    "another class": (lambda *_: None, lambda net: 1.0, halve_by_class),
+}
+
+
+@pytest.mark.parametrize("kind", HIDING_PLACES)
+def test_a_change_in_an_unusual_place_is_seen_at_once(target, kind):
+    set_up, read, change = HIDING_PLACES[kind]
+
+    class Changing(Task):
+        def on_train_start(self):
+            self.patch = pytest.MonkeyPatch()
+            set_up(self.net, self.patch)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 4:
+                change(self.net, self.patch)
+
+        def on_train_end(self):
+            self.patch.undo()
+
+    compare(lambda: Changing(scaled(read)), target).assert_fast(target)
+
+
+@pytest.mark.parametrize("key", [id, lambda weight: weight])
+def test_state_that_is_found_by_a_weights_identity_is_found(target, key):
+    def make():
+        net = scaled(lambda net: net.factors.get(key(net.head.weight), 1.0))
+        net.factors = {key(net.head.weight): 0.5}
+        return Task(net)
+
+    assert "net.factors" in compare(make, target, warns=1).region()["reason"]
+
+
+def test_the_reference_is_the_real_model_and_not_its_aliases(target):
+    def make():
+        net = scaled(lambda net: 0.5 if hex(id(net.head.weight)) == net.address else 1.0)
+        net.address = hex(id(net.head.weight))
+        return Task(net)
+
+    assert "output 0 differs" in compare(make, target, warns=1).region()["reason"]
 
 
 def test_a_member_that_is_reached_by_a_computed_name_is_guarded(target):

@@ -21,6 +21,8 @@ from lightning_fastpath.metrics.timing import StepClock
 from lightning_fastpath.runtime.entry import CacheEntry
 from tests import simulated_graphs
 from tests.integrations import replicas
+from tests.integrations.test_ddp_flags import Unused
+from tests.integrations.test_ddp_visits import Shared
 from tests.runtime.test_faults import BACKENDS
 from tests.training import (
     Block,
@@ -249,6 +251,19 @@ def buffers_bucket_views_and_a_compressing_hook(ranks):
         ranks.compare(make, {"backend": "eager"}, engine=engine, **arguments).assert_fast(ranks.target)
 
 
+def one_rank_is_eager_where_ddp_counts_visits(ranks):
+    options = {"backend": "eager", "regions": [] if ranks.rank else ["net"]}
+    skipping = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True, "bucket_cap_mb": 1e-5}
+    for net, engine, reason in [
+        (Unused, {"static_graph": True}, None),
+        (Shared, {"static_graph": True}, "static_graph"),
+        (Unused, skipping, "skip_all_reduce_unused_params"),
+    ]:
+        fast = ranks.compare(lambda net=net: Task(net()), options, engine=engine, tolerance=1e-4)
+        if not ranks.rank:
+            assert reason in fast.region()["reason"] if reason else fast.region()["fast_calls"] >= 4
+
+
 def tensor_parallel(ranks):
     class Parallel(Task):
         def configure_model(self):
@@ -322,6 +337,7 @@ SCENARIOS = {
         unused_weights,
         buckets_leave_during_the_backward_pass,
         buffers_bucket_views_and_a_compressing_hook,
+        one_rank_is_eager_where_ddp_counts_visits,
     ],
     "fsdp": [*COMMON, flattened_weights],
     "fsdp2": [*COMMON, tensor_parallel],

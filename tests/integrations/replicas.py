@@ -154,6 +154,12 @@ def apex_runs_on_all_ranks_or_on_none(ranks):
             one_ranks_group_stops_being_eligible(ranks, optimizer="apex")
 
 
+def a_trainer_of_one_rank_asks_no_other(ranks):
+    if ranks.rank:
+        assert_fused(fit(Replica, FastPath(regions=[]), ranks.target))
+    distributed.barrier()
+
+
 SCENARIOS = [
     only_one_ranks_clock_favours_the_optimizer,
     one_rank_has_other_options,
@@ -163,4 +169,5 @@ SCENARIOS = [
     one_ranks_group_stops_being_eligible,
     one_rank_starts_a_momentum_late,
     apex_runs_on_all_ranks_or_on_none,
+    a_trainer_of_one_rank_asks_no_other,
 ]

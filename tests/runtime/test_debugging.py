@@ -176,6 +176,7 @@ def test_a_profile_names_regions_guards_replays_and_the_optimizer(target):
     ranges = {event.key: event.count for event in profile.key_averages() if event.key.startswith("FastPath: ")}
     names = ["region net", "guards", "optimizer guards", "optimizer"]
     names += ["replay forward", "replay backward"] * target.graphs
+    assert ranges.pop("FastPath: audit", 0) == target.graphs
     assert ranges == {f"FastPath: {name}": 2 for name in names}
 
 
