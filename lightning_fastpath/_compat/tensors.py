@@ -18,7 +18,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_mul = torch._foreach_mul
 
 VERSION = "_version"  # the name by which code reads it
-OWN_MARKS = ("_dynamo", "_fsdp", "_has_dynamo")  # how the attributes start that torch itself puts on tensors
+OWN_MARKS = ("_dynamo", "_fsdp", "_has_dynamo", "_specialize_on")  # of the attributes that torch itself sets
 DLPACK_EXPORTS = ("_to_dlpack", "_to_dlpack_versioned")  # the C functions that hand a tensor's memory out
 
 

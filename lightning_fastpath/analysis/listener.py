@@ -3,14 +3,16 @@
 import cProfile
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor
 
 from lightning_fastpath._compat.modules import MODULE_CALL
+from lightning_fastpath._compat.tensors import VERSION
 from lightning_fastpath.analysis.effects import OpEffects
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.guards.builder import GuardBuilder
@@ -33,14 +35,30 @@ class CodeListener:
     @contextmanager
     def listening(self) -> Iterator[None]:
         previous = sys.getprofile()
-        sys.setprofile(self._hear)
         try:
-            yield
+            with self._watching(VERSION, self._guards.add_version), self._watching("grad", self._gradient_is_read):
+                sys.setprofile(self._hear)
+                yield
         finally:
             if isinstance(previous, cProfile.Profile):
                 previous.enable()
             else:
                 sys.setprofile(previous if callable(previous) else None)
+
+    def _watching(self, name: str, note: Callable[[Tensor], None]) -> AbstractContextManager[object]:
+        """A profiler does not hear a read of a tensor's native attribute."""
+        native = getattr(Tensor, name)
+
+        def read(tensor: Tensor) -> Any:
+            if not is_library(sys._getframe(1).f_globals.get("__name__")):
+                note(tensor)
+            return native.__get__(tensor)
+
+        return patch.object(Tensor, name, property(read, native.__set__, native.__delete__))
+
+    def _gradient_is_read(self, tensor: Tensor) -> None:
+        if self._guards.has_visited(tensor):
+            self.obstacle = Code.READS_GRADIENT()
 
     def _hear(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "call":

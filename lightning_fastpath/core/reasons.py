@@ -99,6 +99,7 @@ class Code(Enum):
     DDP_DELAYS = "it holds the weight whose gradient starts DDP's delayed all-reduce"
     OTHER_DEVICE = "it computes on {}, and the model's device is {}"
     BACKWARD_SIDE_EFFECT = "its custom backward pass has a side effect: {}"
+    READS_GRADIENT = "it reads a weight's .grad"
     WRITES_TENSOR = "it writes to a tensor that outlives the step"
     INNER_BACKWARD = "it runs a backward pass of its own"
 

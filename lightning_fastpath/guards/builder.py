@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from lightning_fastpath._compat.dynamo import distributions_validate
 from lightning_fastpath._compat.fsdp import Slot
 from lightning_fastpath._compat.modules import BUFFERS, HOOKS, MODULES, PARAMETERS
-from lightning_fastpath._compat.tensors import OWN_MARKS, VERSION, storage_id, version
+from lightning_fastpath._compat.tensors import OWN_MARKS, storage_id, version
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import join_path
 from lightning_fastpath.core.patching import Interceptor
@@ -106,6 +106,10 @@ class GuardBuilder:
             self._note_name(_ANY_MEMBER)
             self._drain()
 
+    def add_version(self, tensor: Tensor) -> None:
+        if self.has_visited(tensor) and not tensor.is_inference():
+            self.guard.add_reader(functools.partial(version, tensor), "the version of a tensor")
+
     def add_environment_variable(self, name: str) -> None:
         if ("environ", name) not in self._names:
             self._names.add(("environ", name))
@@ -178,11 +182,6 @@ class GuardBuilder:
         if tensor.grad_fn is not None:
             self.derived_tensors[storage_id(tensor)] = label
         self._visit_namespace(vars(tensor), label)
-        if not tensor.is_inference():
-            self._when_named(VERSION, functools.partial(self._read, functools.partial(version, tensor), label))
-        if tensor.requires_grad and tensor.is_leaf:
-            has_gradient = functools.partial(_has_gradient, tensor)
-            self._when_named("grad", functools.partial(self._read, has_gradient, f"{label}.grad"))
 
     def _visit_namespace(self, namespace: dict[str, Any], label: str) -> None:
         self.guard.add_namespace(namespace, label)
@@ -345,10 +344,6 @@ def _is_library_container(cls: type) -> bool:
     """Such as a UserDict, a ChainMap, a Queue or a value shared between processes."""
     bases = [base for base in cls.__mro__ if base.__module__ != "builtins" and is_library(base.__module__)]
     return any(name in vars(base) for base in bases for name in ("__getitem__", "get", "get_obj"))
-
-
-def _has_gradient(tensor: Tensor) -> bool:
-    return tensor.grad is not None
 
 
 def _buffer_size(value: Any) -> int | None:

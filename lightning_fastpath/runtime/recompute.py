@@ -64,7 +64,7 @@ class SavedCall:
             stopped: list[Tensor | None] = [None] * len(ends)
             for place, end in enumerate(outputs[index] for index in ends):
                 if end.grad_fn is not None:
-                    end.grad_fn.register_prehook(partial(_stop, stopped, place, end.output_nr))
+                    stack.enter_context(end.grad_fn.register_prehook(partial(_stop, stopped, place, end.output_nr)))
             pairs = [
                 (out, given)
                 for out, given in zip(outputs, gradients, strict=True)

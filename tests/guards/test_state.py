@@ -268,6 +268,7 @@ EFFECTS = {
     "iterator": next_count,
     "random": lambda net: random.random(),
     "list": lambda net: net.nested["levels"].append(1.0) or len(net.nested["levels"]) / 10,
+    "gradient": lambda net: 1.0 if net.head.bias.grad is None else 1 / (1 + net.head.bias.grad.norm()),
     "print": lambda net: print("called") or 1.0,
 }
 
