@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_fastpath._compat.fsdp import Slot
 from lightning_fastpath._compat.modules import HOOKS
-from lightning_fastpath._compat.tensors import storage_id
+from lightning_fastpath._compat.tensors import is_view, storage_id
 from lightning_fastpath.analysis.backward import BackwardAnalysis
 from lightning_fastpath.analysis.effects import DtypeReadProbe, OpEffects, OpProbe, autograd_nodes, note_hidden_work
 from lightning_fastpath.analysis.listener import CodeListener
@@ -75,7 +75,7 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
     module, function, call = method.module, getattr(method.module, method.name), inputs.given
     guards = GuardBuilder(method.unsharded)
     analysis = CallAnalysis(guards.guard, guards.unnamed, OpEffects(strict))
-    buffers = []
+    buffers, tracked = [], [tensor.requires_grad for tensor in inputs.tensors]
     with analysis.effects.inspecting():
         buffers = [(each, each.clone()) for each in plain_buffers(module)]
         for root in (module, function, *constants(inputs.structure)):
@@ -101,6 +101,7 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
             or guards.obstacle
             or _sort_tensors(analysis, module, inputs, guards, bool(method.unsharded))
             or _inspect_result(analysis, result, call, inputs)
+            or _new_leaf(outputs, inputs.tensors, tracked)
             or _other_device(analysis.effects, inputs.device)
             or listener.obstacle
         )
@@ -116,6 +117,16 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
     analysis.graph_obstacle = analysis.graph_obstacle or analysis.effects.graph_obstacle or guards.graph_obstacle
     analysis.effects.release_tensors()
     return result, analysis
+
+
+def _new_leaf(outputs: list[Tensor], inputs: list[Tensor], tracked: list[bool]) -> Reason | None:
+    """The step could differentiate by it. ``tracked`` are the inputs' ``requires_grad`` before the call."""
+    if tracked != [tensor.requires_grad for tensor in inputs]:
+        return Code.CHANGES_ARGUMENT()
+    leaves = [
+        each for each in outputs if each.requires_grad and each.is_leaf and type(each) is Tensor and not is_view(each)
+    ]
+    return Code.RETURNS_LEAF() if set(map(id, leaves)) - set(map(id, inputs)) else None
 
 
 def _other_device(effects: OpEffects, device: torch.device) -> Reason | None:

@@ -18,7 +18,8 @@ from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.guards.builder import GuardBuilder
 from lightning_fastpath.guards.libraries import is_library
 
-_TENSOR_HOOK = Tensor.register_hook.__code__
+_TENSOR_HOOKS = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_hook.__code__)
+_NATIVE_HOOKS = ("retain_grad", "register_hook", "register_prehook")  # the last two are a node's
 _ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
 _OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "datetime", "_socket"})
 
@@ -77,7 +78,7 @@ class CodeListener:
             self._guards.add_environment_variable(name)
         elif frame.f_globals.get("__name__") in ("torch.random", "torch.cuda.random"):
             self.handles_generator = True
-        elif code is _TENSOR_HOOK:
+        elif code.co_name.startswith("register_") and code in _TENSOR_HOOKS:
             self.obstacle = Code.TENSOR_HOOK()
         elif not is_library(frame.f_globals.get("__name__")):
             with self._effects.inspecting():
@@ -88,6 +89,8 @@ class CodeListener:
         self._effects.constants.note_native_call(function.__name__, home)
         if is_users and function.__name__ in ("tolist", "numpy"):
             self._effects.note_data_read()
+        if is_users and function.__name__ in _NATIVE_HOOKS:
+            self.obstacle = Code.TENSOR_HOOK()
         if is_users and not is_library(home):
             self._guards.note_unfollowed(function.__qualname__)
         if (is_users or caller == "logging") and (function is print or home in _OUTSIDE_WORLD):

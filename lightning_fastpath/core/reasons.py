@@ -75,6 +75,7 @@ class Code(Enum):
     OPAQUE_ARGUMENT = "it takes {}"
     OPAQUE_RESULT = "it returns {}"
     TAKES_TEXT = "it takes text, which changes from batch to batch"
+    RETURNS_LEAF = "it returns a new leaf tensor that needs a gradient"
     NO_TENSOR_RESULT = "it returns no tensor"
     ANALYSIS_FAILED = "it could not be inspected ({})"
     MODULE_HOOKS = "{} has hooks"

@@ -30,8 +30,8 @@ class AuditSchedule:
     def __init__(self) -> None:
         self.step = self.round = self.audits = 0
         self._epochs = self._steps_in_round = 0
-        self._interval = policy.audit_interval(0.0, has_blind_spot=False)
-        self._has_blind_spot = self._was_evaluating = False
+        self._interval = policy.audit_interval(0.0)
+        self._was_evaluating = False
         self._round_began, self._seconds = time.perf_counter(), 0.0
 
     def step_begins(self, step: int, is_training: bool) -> None:
@@ -50,13 +50,11 @@ class AuditSchedule:
     def open_round(self) -> None:
         now = time.perf_counter()
         if self._seconds and (step_seconds := (now - self._round_began - self._seconds) / max(self._steps_in_round, 1)):
-            self._interval = policy.audit_interval(self._seconds / step_seconds, self._has_blind_spot)
+            self._interval = policy.audit_interval(self._seconds / step_seconds)
         self.round, self._steps_in_round, self._round_began, self._seconds = self.round + 1, 0, now, 0.0
 
-    def note_audit(self, seconds: float, has_blind_spot: bool) -> None:
+    def note_audit(self, seconds: float) -> None:
         self.audits, self._seconds = self.audits + 1, self._seconds + seconds
-        if has_blind_spot and not self._has_blind_spot:
-            self._has_blind_spot, self._interval = True, policy.audit_interval(0.0, has_blind_spot)
 
 
 class Auditor:
@@ -87,7 +85,7 @@ class Auditor:
         if changed := guard.changed():
             difference = Code.CHANGES_STATE(changed)
             guard.roll_back()
-        schedule.note_audit(time.perf_counter() - began, spec.analysis.has_blind_spot)
+        schedule.note_audit(time.perf_counter() - began)
         if difference:
             schedule.open_round()  # other regions may read the same state
             return Code.STALE_GRAPH(difference, self._last_good_step)

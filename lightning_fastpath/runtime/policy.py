@@ -35,11 +35,11 @@ MAX_SHAPES = 256
 SHAPE_WINDOW, MIN_REPEATS = 16, 12  # graphs start when so many of the last calls had a shape that was seen before
 HEADROOM = 3  # the graphs' pool, the calls of new shapes beside it, and as much again
 
-# Audits. A call is *blind* if it uses something that no guard can look into
+# Audits
 EARLY_CALLS = 64  # up to here, a call is audited if its number is a power of two
-EARLY_BLIND_CALLS = 32  # and these all are
-AUDIT_SHARE, BLIND_AUDIT_SHARE = 0.01, 0.05  # of the run's time
-MIN_AUDIT_INTERVAL, MIN_BLIND_AUDIT_INTERVAL = 256, 64  # in steps. They cover the device's time, which is not measured
+EARLY_BLIND_CALLS = 32  # and these all are, if it uses something that no guard can look into
+AUDIT_SHARE = 0.01  # of the run's time
+MIN_AUDIT_INTERVAL = 256  # in steps. It covers an audit's time on the device, which is not measured
 AUDITED_EPOCHS = 32  # the starts of later ones are audited unless the epochs are very short
 
 # Memory
@@ -161,12 +161,9 @@ def audits_early_call(calls: int, has_blind_spot: bool) -> bool:
     )
 
 
-def audit_interval(cost_in_steps: float, has_blind_spot: bool) -> int:
+def audit_interval(cost_in_steps: float) -> int:
     """In steps, and a power of two."""
-    share, least = (
-        (BLIND_AUDIT_SHARE, MIN_BLIND_AUDIT_INTERVAL) if has_blind_spot else (AUDIT_SHARE, MIN_AUDIT_INTERVAL)
-    )
-    return max(least, 1 << int(cost_in_steps / share).bit_length())
+    return max(MIN_AUDIT_INTERVAL, 1 << int(cost_in_steps / AUDIT_SHARE).bit_length())
 
 
 def audits_at_epoch_start(epoch: int, steps_since_audit: int, interval: int) -> bool:

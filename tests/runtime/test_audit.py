@@ -97,7 +97,7 @@ def test_a_change_at_the_start_of_an_epoch_costs_no_step(target, use):
 
 def test_a_change_in_mid_epoch_is_found_by_the_next_audit_and_corrected(target, monkeypatch):
     monkeypatch.setattr(policy, "EARLY_CALLS", 4)
-    monkeypatch.setattr(policy, "audit_interval", lambda *_, **__: 16)
+    monkeypatch.setattr(policy, "audit_interval", lambda _: 16)
     fast = fit(hidden(at=9, use=USES["number"]), FastPath(backend="eager"), target, batches([4] * 18))
     assert len(fast.warnings) == 1 and "up to step 6" in fast.warnings[0]
     assert (fast.region()["graph_replays"], fast.region()["fast_calls"]) == (13, 15)
@@ -133,7 +133,7 @@ def test_audits_take_at_most_a_hundredth_of_a_long_run(seconds, monkeypatch):
         schedule.step_begins(step, is_training=True)
         if schedule.round != before:
             rounds.append(step)
-            schedule.note_audit(seconds, has_blind_spot=False)
+            schedule.note_audit(seconds)
             now += seconds
         now += 0.01
     assert len(rounds) > 2 and seconds <= 0.01 * 0.01 * (rounds[-1] - rounds[-2])

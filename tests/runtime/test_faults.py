@@ -140,7 +140,9 @@ def test_a_capture_that_cuda_invalidates_leaves_the_device_usable():
             torch.cuda.synchronize()
             return torch.nn.functional.dropout(super().forward(x), 0.2)
 
-    compare(lambda: Task(Waiting()), Target("cuda"), warns=1).assert_fast(CPU)
+    fast = compare(lambda: Task(Waiting()), Target("cuda"))
+    fast.assert_fast(CPU)
+    assert "waits for the device" in fast.skipped("cuda_graphs")
     compare(Task, Target("cuda")).assert_fast(Target("cuda", graphs=True))
 
 

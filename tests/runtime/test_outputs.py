@@ -87,6 +87,31 @@ def test_views_and_identities_are_kept(target, backend):
     compare(lambda: Writing(Sharing()), target, {"backend": backend}).assert_fast(target)
 
 
+INSIDE = {  # each is given the argument and the features, and returns what the step takes a gradient from
+    "retain_grad": lambda x, features: features.retain_grad() or features,
+    "new leaf": lambda x, features: features.detach().requires_grad_(),
+    "argument": lambda x, features: x.requires_grad_(),
+}
+
+
+@pytest.mark.parametrize("kind", INSIDE)
+def test_a_gradient_that_the_forward_pass_asks_for_arrives(target, kind):
+    class Asking(ConvNet):
+        def forward(self, x):
+            features = self.features(x)
+            return self.head(features.mean((2, 3))), INSIDE[kind](x, features)
+
+    class Reading(Task):
+        def loss(self, x, y):
+            prediction, self.watched = self.net(x.clone())
+            return F.mse_loss(prediction, y) + self.watched.square().mean()
+
+        def on_after_backward(self):
+            self.losses.append(self.watched.grad.sum())
+
+    compare(lambda: Reading(Asking()), target, warns=1).assert_fast(target, "net.head")
+
+
 def test_an_attribute_of_an_argument_reaches_the_region(target):
     class Reading(ConvNet):
         def forward(self, x):
@@ -178,9 +203,12 @@ def test_a_kept_loss_holds_nothing_of_its_call(target, net):
     assert all(reference.expired() for _, reference in fast.model.kept[4:])
 
 
-def test_weights_that_are_swapped_out_are_not_kept(target):
+@pytest.mark.parametrize("every", [1, 4])
+def test_weights_that_are_swapped_out_are_not_kept(target, every):
     class Swapping(Task):
         def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx % every:
+                return
             self.net.head.weight.data = self.net.head.weight.data * 0.99
             vars(self).setdefault("storages", []).append(weakref.ref(self.net.head.weight.untyped_storage()))
 
@@ -188,4 +216,4 @@ def test_weights_that_are_swapped_out_are_not_kept(target):
             gc.collect()
             self.alive = sum(reference() is not None for reference in self.storages)
 
-    assert compare(Swapping, target, data=batches([4] * 20)).model.alive <= 4
+    assert compare(Swapping, target, data=batches([4] * 32)).model.alive <= 4
