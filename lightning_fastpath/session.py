@@ -111,7 +111,8 @@ class Session:
         if clock and test and clock.ended_steps > test.steps:
             is_warmed_up = test.is_over or not self._engines or (has_updated and self._training.warmed_up)
             shapes_vary = not test.is_over and self._training.shapes_vary
-            test.step_ended(StepFacts(self._context.one_off_work, is_warmed_up, shapes_vary, self._tuning.is_final))
+            work, audits = self._context.one_off_work, self._context.audits.audits
+            test.step_ended(StepFacts(work, is_warmed_up, shapes_vary, self._tuning.is_final, audits))
 
     @property
     def warmed_up(self) -> bool:

@@ -18,7 +18,6 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -28,14 +27,14 @@ from lightning_fastpath._compat.dynamo import distributions_validate
 from lightning_fastpath._compat.fsdp import Slot
 from lightning_fastpath._compat.modules import BUFFERS, HOOKS, MODULES, PARAMETERS
 from lightning_fastpath._compat.tensors import OWN_MARKS, storage_id, version
-from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import join_path
 from lightning_fastpath.core.patching import Interceptor
 from lightning_fastpath.core.pytree import is_native, is_ordinary
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.guards import readers
 from lightning_fastpath.guards.guard import Guard
 from lightning_fastpath.guards.imports import imported_by
-from lightning_fastpath.guards.libraries import is_library
+from lightning_fastpath.guards.libraries import is_library, is_library_container
 
 _MEMBERS = (PARAMETERS, BUFFERS, MODULES)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_MEMBERS}
@@ -45,24 +44,6 @@ _LISTINGS = frozenset({"children", "named_children", "modules", "named_modules",
 _ANY_MEMBER = object()
 _MAX_ENTRIES = 10_000
 _MAX_ARRAY_BYTES = 1 << 16
-
-
-def structure_guard(module: nn.Module, sharded: bool) -> Guard:
-    """Guards a module's members, modes and hooks, and none of its other attributes."""
-    guard = Guard()
-    for path, member in module.named_modules():
-        attributes = vars(member)
-        guard.add_entry(attributes, "training", path)
-        guard.add_type(member, path)
-        tables = (BUFFERS, MODULES) if sharded else _MEMBERS
-        for name in (*HOOKS, *tables):
-            guard.add_length(attributes[name], f"{path}.{name}")
-        for name in tables:
-            for key in attributes[name]:
-                guard.add_entry(attributes[name], key, path)
-    for path, parameter in () if sharded else members.named_parameters(module):
-        guard.add_tensor(parameter, path)
-    return guard
 
 
 class GuardBuilder:
@@ -83,7 +64,7 @@ class GuardBuilder:
         self._waiting: dict[Any, list[Callable[[], None]]] = collections.defaultdict(list)
         self._seen: dict[int, Any] = {}
         self._queue: list[tuple[Any, str]] = []
-        self.generators.add_reader(_global_random_state, "Python's or NumPy's random state")
+        self.generators.add_reader(readers.global_random_state, "Python's or NumPy's random state")
         self.guard.add_reader(distributions_validate, "whether distributions check their arguments")
 
     def has_visited(self, value: Any) -> bool:
@@ -210,9 +191,11 @@ class GuardBuilder:
             parts: list[Any] = [value.__defaults__, value.__kwdefaults__]
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 if is_library(value.__globals__.get("__name__")):  # a decorator: only what it wraps matters
-                    parts.append(_contents(cell) if isinstance(_contents(cell), types.FunctionType) else None)
+                    parts.append(
+                        readers.contents(cell) if isinstance(readers.contents(cell), types.FunctionType) else None
+                    )
                 elif name != "__class__":
-                    self._read(functools.partial(_contents, cell), f"{label}.{name}")
+                    self._read(functools.partial(readers.contents, cell), f"{label}.{name}")
             self._visit_namespace(vars(value), label)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType | staticmethod | classmethod):
             parts = [getattr(value, "__self__", None), getattr(value, "__func__", None)]
@@ -250,9 +233,9 @@ class GuardBuilder:
             self.obstacle = Code.USES_ITERATOR(label)
         elif isinstance(value, types.MappingProxyType):
             self._queue.extend((mapping, label) for mapping in gc.get_referents(value))
-        elif (size := _buffer_size(value)) is not None:
+        elif (size := readers.buffer_size(value)) is not None:
             if size <= _MAX_ARRAY_BYTES:
-                self.guard.add_reader(functools.partial(_buffer_bytes, value), label)
+                self.guard.add_reader(functools.partial(readers.buffer_bytes, value), label)
             else:
                 self.graph_obstacle = Code.LARGE_ARRAY(label)
             if type(value).__module__.startswith("ctypes"):  # a pointer's bytes say nothing of what it points at
@@ -305,7 +288,7 @@ class GuardBuilder:
         if is_module:
             self.guard.add_type(value, label)
         # A library's own code is not scanned for names.
-        follows_all = is_library(cls.__module__) if is_module else _is_library_container(cls)
+        follows_all = is_library(cls.__module__) if is_module else is_library_container(cls)
         if id(attributes) not in self._unsharded_holders:
             self.guard.add_length(attributes, label)
         for name, attribute in list(attributes.items()):
@@ -338,32 +321,3 @@ class GuardBuilder:
                     self._when_named(cue, follow)
             else:
                 self._visit(member, join_path(label, name))
-
-
-def _is_library_container(cls: type) -> bool:
-    """Such as a UserDict, a ChainMap, a Queue or a value shared between processes."""
-    bases = [base for base in cls.__mro__ if base.__module__ != "builtins" and is_library(base.__module__)]
-    return any(name in vars(base) for base in bases for name in ("__getitem__", "get", "get_obj"))
-
-
-def _buffer_size(value: Any) -> int | None:
-    with suppress(TypeError, ValueError), memoryview(value) as view:
-        return view.nbytes
-    return None
-
-
-def _buffer_bytes(value: Any) -> bytes:
-    with memoryview(value) as view:  # one that is kept would stop the buffer from growing
-        return view.tobytes()
-
-
-def _global_random_state() -> bytes:
-    numpy = sys.modules.get("numpy")
-    return pickle.dumps((random.getstate(), numpy and numpy.random.get_state(legacy=False)))
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None

@@ -27,3 +27,9 @@ def _is_standard(file: str | None) -> bool:
         Path(sysconfig.get_config_var("DESTSHARED") or sys.base_exec_prefix).resolve(),
     )
     return any(map(path.is_relative_to, homes)) and not {"site-packages", "dist-packages"} & set(path.parts)
+
+
+def is_library_container(cls: type) -> bool:
+    """Such as a UserDict, a ChainMap, a Queue or a value shared between processes."""
+    bases = [base for base in cls.__mro__ if base.__module__ != "builtins" and is_library(base.__module__)]
+    return any(name in vars(base) for base in bases for name in ("__getitem__", "get", "get_obj"))

@@ -22,8 +22,8 @@ class Context:
 
     @property
     def one_off_work(self) -> int:
-        """A step in which this grows has analysed, probed, prepared, captured or audited, and most will not."""
-        return self._preparing_calls + self.memory.captures + self.audits.audits
+        """A step in which this grows has analysed, probed, prepared or captured, and later ones will not."""
+        return self._preparing_calls + self.memory.captures
 
     def note_one_off_work(self) -> None:
         self._preparing_calls += 1

@@ -11,7 +11,7 @@ from lightning_fastpath.compile.spec import CallSpec, Sample
 from lightning_fastpath.core.log import StateMachine
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
-from lightning_fastpath.guards.builder import structure_guard
+from lightning_fastpath.guards.structure import structure_guard
 from lightning_fastpath.runtime import policy
 from lightning_fastpath.runtime.audit import Auditor
 from lightning_fastpath.runtime.context import Context

@@ -54,6 +54,7 @@ class StepFacts(NamedTuple):
     is_warmed_up: bool
     shapes_vary: bool
     follows_plan: bool
+    audits: int = 0  # so far
 
 
 class ABTest:
@@ -72,7 +73,8 @@ class ABTest:
         self._steady: deque[StepTime] = deque(maxlen=_KEPT_STEPS)
         self._turns: dict[Off, list[StepTime]] = defaultdict(list)
         self._everything = _NOTHING  # what is off in eager's turns
-        self._left = self._one_off_work = 0
+        self._left = self._one_off_work = self._audits = 0
+        self._spare_steps = 0  # with an audit, that this turn can still take as they come
         self._are_comparable = True  # the times of the turns
 
     @property
@@ -98,7 +100,9 @@ class ABTest:
         state = self._machine.state
         # A step of a turn that has met a new shape, and compiled or captured for it, says nothing of later steps.
         is_one_off = isinstance(state, Timing) and facts.one_off_work != self._one_off_work
-        self._one_off_work = facts.one_off_work
+        if isinstance(state, Timing) and facts.audits != self._audits:
+            is_one_off, self._spare_steps = is_one_off or self._spare_steps <= 0, self._spare_steps - 1
+        self._one_off_work, self._audits = facts.one_off_work, facts.audits
         self._untimed.append(WarmingUp() if is_one_off else state)
         if self._early:
             self.on_times([self._early.pop()])
@@ -106,7 +110,8 @@ class ABTest:
             if facts.is_warmed_up and (self._ranks == 1 or self.steps >= MAX_WARM_UP_STEPS):
                 self._start(facts)
         elif isinstance(state, Switching):
-            self._left = TIMED_STEPS
+            # Among ranks a turn cannot be lengthened, but its median ignores one slow step.
+            self._left, self._spare_steps = TIMED_STEPS, int(self._ranks > 1)
             self._machine.move(Timing(state.off), f"without {sorted(state.off)}")
         elif is_one_off and self._ranks > 1:  # one rank cannot lengthen its turn
             self._everything = _NOTHING
