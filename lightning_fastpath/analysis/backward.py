@@ -69,10 +69,10 @@ class BackwardAnalysis:
         listener = CodeListener(guards, effects, follows_modules=False)
         with swapped(all_lifted(module)):
             guards.guard.refresh()
-            guards.generators.refresh()
+            guards.untouched.refresh()
             with writes, listener.listening():
                 result = getattr(type(node()), entry)(node(), *gradients)
-            changed = guards.guard.changed() or guards.generators.changed()
+            changed = guards.guard.changed() or guards.untouched.changed()
         effect = effects.obstacle or listener.obstacle or guards.obstacle
         effect = effect or (Code.CHANGES_STATE(changed) if changed else None)
         if writes.storages & (lasting | guards.storages - state):

@@ -105,7 +105,7 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
             or _other_device(analysis.effects, inputs.device)
             or listener.obstacle
         )
-        if analysis.obstacle is None and (changed := guards.guard.changed() or guards.generators.changed()):
+        if analysis.obstacle is None and (changed := guards.guard.changed() or guards.untouched.changed()):
             analysis.obstacle = Code.CHANGES_STATE(changed)
         if analysis.obstacle is None:
             analysis.storages, analysis.unfollowed = frozenset(guards.storages), guards.unfollowed

@@ -5,6 +5,7 @@ and follows only attributes whose names occur in code that has run. Each functio
 body runs, so all that it can reach is recorded as it was before the call.
 """
 
+import builtins
 import collections
 import contextvars
 import dataclasses
@@ -14,6 +15,7 @@ import gc
 import os
 import pickle
 import random
+import re
 import sys
 import types
 import weakref
@@ -42,6 +44,8 @@ _ATOMS = (type(None), int, float, complex, str, bytes, range, enum.Enum, torch.d
 _NOT_STATE = frozenset({"logging", "lightning_fastpath", "builtins", "typing", "os"})
 _LISTINGS = frozenset({"children", "named_children", "modules", "named_modules", "get_submodule", MODULES})
 _ANY_MEMBER = object()
+_PREFIX = re.compile(r"[a-zA-Z]\w+(?=$|[%{])")
+_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _MAX_ENTRIES = 10_000
 _MAX_ARRAY_BYTES = 1 << 16
 
@@ -49,7 +53,7 @@ _MAX_ARRAY_BYTES = 1 << 16
 class GuardBuilder:
     def __init__(self, unsharded: Sequence[Slot]) -> None:
         self.guard = Guard()
-        self.generators = Guard()  # a call must not advance them, but they may move between calls
+        self.untouched = Guard()  # a call must not change it, but it may change between calls, as a generator does
         self.unnamed = Guard()
         self.obstacle: Reason | None = None
         self.graph_obstacle: Reason | None = None
@@ -61,10 +65,11 @@ class GuardBuilder:
         self._unsharded_holders = {id(holder) for holder, _ in unsharded}
         self._names = self.guard.names
         self._names.add("forward")
+        self._prefixes: tuple[str, ...] = ()  # of names that `getattr` may be given
         self._waiting: dict[Any, list[Callable[[], None]]] = collections.defaultdict(list)
         self._seen: dict[int, Any] = {}
         self._queue: list[tuple[Any, str]] = []
-        self.generators.add_reader(readers.global_random_state, "Python's or NumPy's random state")
+        self.untouched.add_reader(readers.global_random_state, "Python's or NumPy's random state")
         self.guard.add_reader(distributions_validate, "whether distributions check their arguments")
 
     def has_visited(self, value: Any) -> bool:
@@ -105,7 +110,10 @@ class GuardBuilder:
         if id(code) in self._seen:
             return
         self._seen[id(code)] = code
-        strings = (constant for constant in code.co_consts if isinstance(constant, str))  # for getattr
+        strings = [constant for constant in code.co_consts if isinstance(constant, str)]  # for getattr
+        if "getattr" in code.co_names:
+            self._prefixes += tuple(found[0] for each in strings if (found := _PREFIX.match(each)))
+            strings += [name for name in self._waiting if isinstance(name, str) and name.startswith(self._prefixes)]
         for name in (code.co_name, *code.co_names, *strings):
             self._note_name(name)
         if not _LISTINGS.isdisjoint(code.co_names):
@@ -113,6 +121,8 @@ class GuardBuilder:
         for name in code.co_names:
             if name in namespace:
                 self._follow(namespace, name, namespace.get("__name__", ""))
+            elif not callable(vars(builtins).get(name, print)):
+                self._follow(vars(builtins), name, "builtins")
         if "globals" in code.co_names:
             self._visit_namespace(namespace, namespace.get("__name__", ""))
         self._queue.extend((module, "") for module in imported_by(code, namespace))
@@ -125,7 +135,7 @@ class GuardBuilder:
             self._visit(value, label)
 
     def _when_named(self, name: Any, follow: Callable[[], None]) -> None:
-        if name in self._names:
+        if name in self._names or (isinstance(name, str) and name.startswith(self._prefixes)):
             follow()
         else:
             self._waiting[name].append(follow)
@@ -139,7 +149,7 @@ class GuardBuilder:
         self._queue.append((read(), label))
 
     def _visit(self, value: Any, label: str) -> None:
-        if isinstance(value, _ATOMS) or id(value) in self._seen:
+        if _is_atom(value) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
@@ -148,6 +158,11 @@ class GuardBuilder:
         elif isinstance(value, types.ModuleType):
             if not is_library(value.__name__):
                 self._visit_namespace(vars(value), value.__name__)
+            elif value is torch:  # Lightning replaces some of its classes in each step
+                for name in [
+                    name for name, each in vars(value).items() if not isinstance(each, type) and name != "no_grad"
+                ]:
+                    self._when_named(name, functools.partial(self._follow, vars(value), name, value.__name__))
             elif value is nn.functional:  # libraries patch these, for quantization or their own kernels
                 for name in [name for name, each in vars(value).items() if callable(each)]:
                     self.guard.add_entry(vars(value), name, value.__name__)
@@ -163,6 +178,9 @@ class GuardBuilder:
         if tensor.grad_fn is not None:
             self.derived_tensors[storage_id(tensor)] = label
         self._visit_namespace(vars(tensor), label)
+        self.untouched.add_length(vars(tensor), f"an attribute of {label}")
+        for name in vars(tensor):
+            self.untouched.add_entry(vars(tensor), name, label)
 
     def _visit_namespace(self, namespace: dict[str, Any], label: str) -> None:
         self.guard.add_namespace(namespace, label)
@@ -171,17 +189,15 @@ class GuardBuilder:
                 self._when_named(name, functools.partial(self._follow, namespace, name, label))
 
     def _visit_class(self, cls: type) -> None:
-        for base in cls.__mro__[1:]:
-            self._queue.append((base, ""))
-        if is_library(cls.__module__):
-            if issubclass(cls, nn.Module):
-                self._queue.append((nn.functional, ""))
-                self.guard.add_reader(functools.partial(vars(cls).get, "forward"), f"{cls.__name__}.forward")
+        self._queue.extend((each, "") for each in (*cls.__mro__[1:], type(cls)))
+        if issubclass(cls, nn.Module):
+            self._queue.append((nn.functional, ""))
+        elif is_library(cls.__module__):
             return
         self.guard.add_namespace(vars(cls), cls.__name__)
         for name in list(vars(cls)):
             label = f"{cls.__name__}.{name}"
-            if name.startswith("__") and name.endswith("__"):  # nobody sets these while training
+            if name.startswith("__") and name.endswith("__") and name != "__call__":  # nobody sets these while training
                 self._when_named(name, functools.partial(self._queue.append, (vars(cls)[name], label)))
             else:
                 self._when_named(name, functools.partial(self._read, functools.partial(vars(cls).get, name), label))
@@ -223,7 +239,7 @@ class GuardBuilder:
             if isinstance(value, random.SystemRandom):
                 self.obstacle = Code.SYSTEM_RANDOM(label)
             else:
-                self.generators.add_reader(functools.partial(pickle.dumps, value), label)
+                self.untouched.add_reader(functools.partial(pickle.dumps, value), label)
         elif numpy and isinstance(value, numpy.ndarray):
             if value.nbytes <= _MAX_ARRAY_BYTES:
                 self.guard.add_reader(value.tobytes, label)
@@ -231,7 +247,7 @@ class GuardBuilder:
                 self.graph_obstacle = Code.LARGE_ARRAY(label)
         elif hasattr(type(value), "__next__") and is_library(type(value).__module__):
             self.obstacle = Code.USES_ITERATOR(label)
-        elif isinstance(value, types.MappingProxyType):
+        elif isinstance(value, _VIEWS):
             self._queue.extend((mapping, label) for mapping in gc.get_referents(value))
         elif (size := readers.buffer_size(value)) is not None:
             if size <= _MAX_ARRAY_BYTES:
@@ -285,12 +301,13 @@ class GuardBuilder:
         if not isinstance(attributes, dict) or attributes is value:
             return
         is_module = isinstance(value, nn.Module)
-        if is_module:
+        if is_module or not is_library(cls.__module__):
             self.guard.add_type(value, label)
         # A library's own code is not scanned for names.
         follows_all = is_library(cls.__module__) if is_module else is_library_container(cls)
         if id(attributes) not in self._unsharded_holders:
             self.guard.add_length(attributes, label)
+        own_strings = {each for each in attributes.values() if type(each) is str}  # for getattr(self, self.mode)
         for name, attribute in list(attributes.items()):
             if is_module and name in HOOKS:
                 self.guard.add_length(attribute, f"{label}.{name}")
@@ -300,9 +317,9 @@ class GuardBuilder:
                 # Every attribute is guarded, since getattr can compute a name. Only named ones are followed.
                 self.guard.add_entry(attributes, name, label)
                 follow = functools.partial(self._queue.append, (attribute, join_path(label, str(name))))
-                if follows_all:
+                if follows_all or name in own_strings:
                     follow()
-                elif not isinstance(attribute, _ATOMS):
+                elif not _is_atom(attribute):
                     self._when_named(name, follow)
                     if type(attribute) in (list, dict, collections.deque):
                         self.unnamed.add_length(attribute, join_path(label, str(name)))
@@ -321,3 +338,8 @@ class GuardBuilder:
                     self._when_named(cue, follow)
             else:
                 self._visit(member, join_path(label, name))
+
+
+def _is_atom(value: Any) -> bool:
+    """The user's own subclass, such as an enum, can have attributes."""
+    return isinstance(value, _ATOMS) and is_library(type(value).__module__)

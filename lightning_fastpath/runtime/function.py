@@ -175,13 +175,16 @@ class _Ancestor:
     """An output that others derive from. It is not held, and its hooks outlive it."""
 
     def __init__(self, index: int, output: Tensor) -> None:
-        output.register_hook(print).remove()  # so that it has the table which later hooks go into
+        assert output.grad_fn is not None
+        with output.register_hook(print), output.grad_fn.register_prehook(print) as handle:  # makes the hooks' tables
+            self._node_hooks = handle.hooks_dict_ref()
         self.index, self._output, self._hooks = index, weakref.ref(output), gradient_hooks(output)
 
     @property
     def is_watched(self) -> bool:
         output = self._output()
-        return (output is not None and output.retains_grad) or not all(map(is_fsdp_hook, self._hooks.values()))
+        is_hooked = bool(self._node_hooks) or not all(map(is_fsdp_hook, self._hooks.values()))
+        return is_hooked or (output is not None and output.retains_grad)
 
 
 def _link_outputs(

@@ -3,6 +3,7 @@
 import array
 import collections
 import ctypes
+import enum
 import functools
 import importlib
 import itertools
@@ -118,6 +119,34 @@ HIDING_PLACES = {  # how to set it up, read it and change it
         lambda net, _: setattr(net, "box", types.MappingProxyType(vars(net).setdefault("behind", {0: 1.0}))),
         lambda net: net.box[0],
         lambda net, _: put(net.behind, 0.5),
+    ),
+    "view of a dict": (
+        lambda net, _: setattr(net, "box", vars(net).setdefault("behind", {0: 1.0}).values()),
+        lambda net: sum(net.box),
+        lambda net, _: put(net.behind, 0.5),
+    ),
+    "name from a prefix": (
+        lambda net, _: setattr(net, "box", [1.0]),
+        lambda net: getattr(net, f"bo{chr(120)}")[0],
+        lambda net, _: put(net.box, 0.5),
+    ),
+    "name from an attribute": (
+        lambda net, _: vars(net).update(box=[1.0], mode="box"),
+        lambda net: getattr(net, net.mode)[0],
+        lambda net, _: put(net.box, 0.5),
+    ),
+    "enum member": late(
+        lambda net: net.box, lambda net, _: setattr(net, "box", enum.Enum("Kind", "A", module=__name__).A)
+    ),
+    "new attribute of torch's class": (
+        lambda *_: None,
+        lambda net: getattr(net.head, "late", 1.0),
+        lambda _, patch: patch.setattr(nn.Linear, "late", 0.5, raising=False),
+    ),
+    "attribute of torch": (
+        lambda _, patch: patch.setattr(torch, "late", 1.0, raising=False),
+        lambda net: torch.late,
+        lambda _, patch: patch.setattr(torch, "late", 0.5),
     ),
     "new class attribute": late(type),
     "new attribute of a weight": late(lambda net: net.head.weight),

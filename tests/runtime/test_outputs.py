@@ -45,6 +45,7 @@ def differentiate(outputs, loss, index, create_graph=False):
 
 USES = {
     "hook": scale,
+    "node": lambda outputs, loss, index: outputs[index].grad_fn.register_prehook(lambda each: (3 * each[0],)) and loss,
     "retain_grad": retain,
     "grad": differentiate,
     "second order": lambda *args: differentiate(*args, create_graph=True),

@@ -15,10 +15,11 @@ from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.metrics import timing
 from lightning_fastpath.runs import Run
 from lightning_fastpath.runtime import entry, region
+from lightning_fastpath.runtime.audit import Auditor
 from lightning_fastpath.runtime.entry import CacheEntry
 from lightning_fastpath.tune import ab_schedule
 from lightning_fastpath.tune.ab_test import ABTest
-from tests.training import ConvNet, Scalars, Target, Task, assert_same_weights, batches, compare, fit
+from tests.training import ConvNet, Scalars, Target, Task, assert_same_weights, batches, compare, fit, prepare_target
 
 LONG = (4,) * 170
 
@@ -102,6 +103,16 @@ def test_preparing_new_sizes_during_the_ab_test_is_not_held_against_it(costs, cl
         assert run.report["summary"]["speed_up"] == pytest.approx(2) and run.report["summary"]["warm_up_s"] > 8
     else:
         assert "new kinds of call" in run.skipped("timing against eager")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_audits_are_not_held_against_a_region(costs, clock, monkeypatch, ranks):
+    audit, start = Auditor.audit, ABTest.__init__
+    monkeypatch.setattr(Auditor, "audit", lambda *args: (setattr(clock, "now", clock.now + 1), audit(*args))[1])
+    monkeypatch.setattr(ABTest, "__init__", lambda self, run, _, collect: start(self, run, ranks, collect))
+    costs["net"] = -50
+    run = fit(Task, FastPath(optimizer=False), prepare_target("simulated", monkeypatch), batches((4,) * 64))
+    assert clock.now > 64 * 0.05 + 4 and run.report["summary"]["speed_up"] == pytest.approx(2)
 
 
 @pytest.mark.parametrize(("added", "status"), [(-5, "active"), (300, "fallback")])
