@@ -45,7 +45,7 @@ _NOT_STATE = frozenset({"logging", "lightning_fastpath", "builtins", "typing", "
 _LISTINGS = frozenset({"children", "named_children", "modules", "named_modules", "get_submodule", MODULES})
 _ANY_MEMBER = object()
 _PREFIX = re.compile(r"[a-zA-Z]\w+(?=$|[%{])")
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _MAX_ENTRIES = 10_000
 _MAX_ARRAY_BYTES = 1 << 16
 
