@@ -1,13 +1,10 @@
-"""Validated options, from keyword arguments, a mapping or a YAML file."""
+"""Validated options."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
-
-import yaml
 
 from lightning_fastpath.errors import ConfigError, nearest
 
@@ -98,6 +95,7 @@ class Options:
 _OWN_FIELDS = tuple(option.name for option in fields(RegionOptions))
 _REGION_KEYS = tuple(name for name in _OWN_FIELDS if name not in ("is_named", "of_rewrites"))
 _RUN_KEYS = ("regions", "exclude", "optimizer", "tune", "plan")
+OPTION_NAMES = (*_RUN_KEYS, *_REGION_KEYS)  # the rewrites declare more
 
 
 def parse_options(
@@ -118,7 +116,7 @@ def parse_options(
 
 
 def _tune_seconds(value: Any) -> float | None:
-    if _as_switch(value) is True or value == "1":
+    if value is True or (isinstance(value, str) and as_switch(value) is True):  # 1 is a second
         return TUNE_SECONDS
     if value is None or is_switched_off(value):
         return None
@@ -131,56 +129,36 @@ def _tune_seconds(value: Any) -> float | None:
 def _plan_path(value: Any) -> str | None:
     if value is None or value == "" or is_switched_off(value):
         return None
-    if not isinstance(value, str | os.PathLike) or _as_switch(value) is True:
-        raise ConfigError(f"`plan` is the path of a file, not {value!r}. `tune=True` makes one.")
+    if not isinstance(value, str | os.PathLike) or as_switch(value) is True:
+        raise ConfigError(
+            f"`plan` is the path of a file, not {value!r}. Quote a name that looks like a number or a date. "
+            "`tune=True` makes one."
+        )
     return os.path.expanduser(value)
 
 
 def parse_choice(name: str, value: Any, choices: Sequence[Any] = ()) -> Any:
     choices = choices or _CHOICES[name]
-    chosen = _as_switch(value)
+    chosen = as_switch(value)
     if not isinstance(chosen, str | bool) or chosen not in choices:
         raise ConfigError(f"`{name}` cannot be {value!r}. {nearest(value, map(str, choices))}")
     return chosen
 
 
-def read_config(source: Mapping[str, Any] | str | os.PathLike[str]) -> dict[str, Any]:
-    """The options in a mapping or YAML file: at its top, or under ``fastpath`` or ``model.fastpath``."""
-    values: Any = _read_yaml(Path(source)) if isinstance(source, str | os.PathLike) else source
-    if isinstance(values, Mapping) and isinstance(values.get("model"), Mapping) and "fastpath" in values["model"]:
-        values = values["model"]
-    if isinstance(values, Mapping) and "fastpath" in values:
-        values = values["fastpath"]
-    if values is None or _as_switch(values) is True:
-        return {}
-    if is_switched_off(values):
-        raise ConfigError("This config switches FastPath off. Leave the plugin out, or set `fastpath: true`.")
-    if not isinstance(values, Mapping):
-        raise ConfigError(f"A FastPath config is true, false or a mapping of options, not {type(values).__name__}.")
-    return {str(key): _plain(value) for key, value in values.items()}
-
-
 def is_switched_off(value: Any) -> bool:
-    return _as_switch(value) is False
+    return as_switch(value) is False
 
 
-def _read_yaml(path: Path) -> Any:
-    try:
-        return yaml.safe_load(path.expanduser().read_bytes())  # bytes, so that a BOM selects the encoding
-    except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"Cannot read the FastPath config {path}: {error}") from error
-
-
-def _plain(value: Any) -> Any:
-    """Built-in containers in place of OmegaConf's."""
+def plain(value: Any) -> Any:
+    """Built-in containers in place of OmegaConf's or a file's."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return value
 
 
-def _as_switch(value: Any) -> Any:
+def as_switch(value: Any) -> Any:
     if isinstance(value, str):
         word = value.strip().lower()
         return _WORDS.get(word, word)
@@ -213,7 +191,7 @@ def _region_options(base: RegionOptions, values: Mapping[str, Any], declared: Se
     if (backend_options := values.get("backend_options")) is not None:
         if not isinstance(backend_options, Mapping):
             raise ConfigError(f"`backend_options` is a mapping, not {backend_options!r}.")
-        changes["backend_options"] = _plain(backend_options)
+        changes["backend_options"] = plain(backend_options)
     options = base.changed(changes)
     wishes = (options.cuda_graphs, options.backend, *(options[option] for option in declared if options.sets(option)))
     is_named = options.is_named or bool(options.backend_options) or any(wish not in ("auto", False) for wish in wishes)
@@ -237,14 +215,15 @@ def _pattern(entry: Any, name: str) -> str:
         return str(entry)  # a child of a Sequential, unquoted in YAML
     if not isinstance(entry, str) or not entry.strip():
         shown = repr(entry) if isinstance(entry, str) else type(entry).__name__
-        raise ConfigError(f"Each entry of `{name}` is a dotted path such as 'unet' or 'vae.encode', not {shown}.")
+        fix = " Quote one that looks like a number, or like yes or no." if isinstance(entry, float | bool) else ""
+        raise ConfigError(f"Each entry of `{name}` is a dotted path such as 'unet' or 'vae.encode', not {shown}.{fix}")
     return entry.strip()
 
 
 def _rules(value: Any, defaults: RegionOptions, declared: Sequence[Option]) -> tuple[RegionRule, ...] | None:
     if value is None or (isinstance(value, str) and value.strip().lower() == "auto"):
         return None
-    rules = []
+    rules: list[RegionRule] = []
     for entry in _entries(value, "regions"):
         if not isinstance(entry, Mapping):
             entry = {"path": entry}
@@ -252,5 +231,8 @@ def _rules(value: Any, defaults: RegionOptions, declared: Sequence[Option]) -> t
         if "path" not in entry:
             raise ConfigError(f"The entry {dict(entry)!r} of `regions` needs a `path`.")
         pattern = _pattern(entry["path"], "regions")
-        rules.append(RegionRule(pattern, _region_options(replace(defaults, is_named=True), entry, declared)))
+        rule = RegionRule(pattern, _region_options(replace(defaults, is_named=True), entry, declared))
+        if any(other.pattern == pattern and other != rule for other in rules):
+            raise ConfigError(f"`regions` lists {pattern!r} twice, with different options. Join the two entries.")
+        rules.append(rule)
     return tuple(rules)

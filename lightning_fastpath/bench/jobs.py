@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from lightning_fastpath.config import read_config
+from lightning_fastpath.config_file import read_config
 from lightning_fastpath.errors import ConfigError, nearest
 
 COMPILE_MODES = {"compile": "default", "compile-graphs": "reduce-overhead"}
@@ -100,7 +100,9 @@ def _variant(job: Job, text: str) -> Job:
         return replace(job, name=text, options={})
     if re.match(r"\w+\s*=", text):
         assignments = re.split(r",(?=\s*\w+\s*=)", text)  # other commas belong to a list
-        return replace(job, name=text, options=parse_assignments(assignments, "--variant"))
+        if len(options := parse_assignments(assignments, "--variant")) < len(assignments):
+            raise ConfigError(f"--variant {text!r} gives an option twice. Keep one, or write a list: exclude=a,b.")
+        return replace(job, name=text, options=options)
     if text.endswith((".yaml", ".yml")) or os.path.isfile(text):
         return replace(job, name=Path(text).stem, options=_json_ready(read_config(text), text))
     hint = nearest(text, ["eager", "fastpath", *COMPILE_MODES])

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_fastpath.config import is_switched_off
+from lightning_fastpath.config_file import read_config
 from lightning_fastpath.integrations.plugin import FastPath
 
 
@@ -17,9 +18,11 @@ def follow_override(trainer: Any) -> None:
         return
     callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, ConfiguredFastPath)]
     config = getattr(trainer.lightning_module, "cfg", None)
-    options = config.get("fastpath") if isinstance(config, Mapping) else None
     is_given = any(isinstance(callback, FastPath) for callback in callbacks)
-    if options is not None and not is_switched_off(options) and not is_given:
-        callbacks.insert(0, ConfiguredFastPath.from_config({"fastpath": options}))  # checkpoints must stay last
+    if isinstance(config, Mapping) and "fastpath" in config and not is_given:
+        if config["fastpath"] is None:
+            read_config({"model": config})  # off, unless its options only lack their indent
+        elif not is_switched_off(config["fastpath"]):
+            callbacks.insert(0, ConfiguredFastPath.from_config({"model": config}))  # checkpoints must stay last
     if callbacks != trainer.callbacks:
         trainer.callbacks = callbacks

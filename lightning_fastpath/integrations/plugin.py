@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lightning_fastpath.config import parse_choice, read_config
+from lightning_fastpath.config import parse_choice
+from lightning_fastpath.config_file import build_from_config
 from lightning_fastpath.core.reasons import Code
 from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.integrations.lightning.fit import Fit, adopt_optimizers, attach
@@ -85,7 +86,7 @@ class FastPath(Callback, internals.PluginStandIn):
     @classmethod
     def from_config(cls, source: Mapping[str, Any] | str | os.PathLike[str]) -> "FastPath":
         """From a mapping or a YAML file, with the options at its top or under ``fastpath`` or ``model.fastpath``."""
-        return cls(**read_config(source))
+        return build_from_config(source, cls)
 
     def report(self) -> Report:
         """What is applied in the current ``fit``, or was in the last one. It prints as a table."""

@@ -56,6 +56,17 @@ def test_a_wrong_override_is_refused(override, message):
         fit(lambda: Configured(override))
 
 
+@pytest.mark.parametrize("section", ["fastpath=null", "fastpath.verify=false"])
+def test_an_option_that_lacks_its_indent_is_refused(section):
+    with pytest.raises(ConfigError, match=r"`exclude` is outside `model\.fastpath`"):
+        fit(lambda: Configured(section, "exclude=[net]"))
+
+
+def test_the_models_own_options_are_left_to_it():
+    run = fit(lambda: Configured("channels_last=true", "optimizer=???", "fastpath.backend=eager"), max_steps=1)
+    assert fastpaths(run.trainer)[0]._options == FastPath(backend="eager")._options
+
+
 def test_the_scripts_own_fastpath_wins():
     own = FastPath(backend="eager")
     assert fastpaths(fit(lambda: Configured("fastpath=true"), own).trainer) == [own]
