@@ -27,6 +27,22 @@ class StepTime(NamedTuple):
     flops: float | None = None
 
 
+class StepTotals:
+    """The sums over any number of steps. An amount that one of them lacks is unknown."""
+
+    def __init__(self) -> None:
+        self._count, self._sums = 0, StepTime(0, 0.0, 0.0, 0, 0, 0.0)
+
+    def add(self, time: StepTime) -> None:
+        self._count += 1
+        self._sums = StepTime(time.step, *map(_total, zip(self._sums[1:], time[1:], strict=True)))
+
+    def mean(self) -> StepTime | None:
+        """Under the last step's number."""
+        sums: tuple[Any, ...] = self._sums[1:]
+        return StepTime(self._sums.step, *(each and each / self._count for each in sums)) if self._count else None
+
+
 @dataclass(slots=True)
 class _OpenStep:
     step: int = 0

@@ -127,8 +127,10 @@ def logging_step(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
-def renames_metrics(logger: Any) -> bool:
-    return bool(logger._prefix)
+def prefixed(logger: Any, scalars: dict[str, float]) -> dict[str, float]:
+    """Under the names that the logger's ``log_metrics`` would give them."""
+    prefix = logger._prefix
+    return {f"{prefix}{logger.LOGGER_JOIN_CHAR}{name}": value for name, value in scalars.items()} if prefix else scalars
 
 
 def step_is_complete(trainer: Any) -> bool:

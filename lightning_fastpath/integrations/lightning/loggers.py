@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from lightning_fastpath.integrations.lightning.internals import renames_metrics
+from lightning_fastpath.integrations.lightning.internals import prefixed
 from lightning_fastpath.integrations.lightning.namespaces import NAMESPACES
 
 Rows = Sequence[tuple[int, dict[str, float]]]  # steps with their scalars
@@ -37,7 +37,7 @@ def log_scalars(logger: Any, rows: Rows) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         for step, scalars in rows:  # one event for each step. `log_metrics` writes one for each scalar, at 4x the cost
-            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in prefixed(logger, scalars).items()]
             writer.add_summary(Summary(value=values), step)
     else:
         for step, scalars in rows:
@@ -48,4 +48,4 @@ def _open_event_writer(logger: Any) -> Any:
     """Of a stock TensorBoardLogger. The end of a fit closes it, and ``log_metrics`` opens it again."""
     is_stock = any(type(logger) is namespace.loggers.TensorBoardLogger for namespace in NAMESPACES)
     is_torchs = is_stock and type(logger.experiment).__module__.startswith("torch.")  # and not tensorboardX's
-    return logger.experiment.file_writer if is_torchs and not renames_metrics(logger) else None
+    return logger.experiment.file_writer if is_torchs else None
