@@ -1,11 +1,11 @@
 import random
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 import torch
 from torch.nn import functional as F
 
-from lightning_fastpath.kernels.group_norm import group_norm, launch
+from lightning_fastpath.kernels.group_norm import group_norm, launch, op
 from lightning_fastpath.kernels.group_norm.op import backward_op, forward_op
 from lightning_fastpath.kernels.group_norm.reference import group_norm_reference
 
@@ -122,6 +122,15 @@ def test_weights_of_the_wrong_length_are_refused(kernel_device):
         group_norm(x, 2, weight[:4], bias, 1e-5, True, x.dtype)
 
 
+@pytest.mark.parametrize("hip", [None, "7.0"])
+def test_a_launch_has_only_options_that_the_platforms_triton_knows(hip, monkeypatch):
+    compiler = pytest.importorskip(f"triton.backends.{'amd' if hip else 'nvidia'}.compiler")
+    monkeypatch.setattr(torch.version, "hip", hip)
+    options = op._choose(torch.empty(8, 256, 1280), 32, channels_last=True, backward=False).options
+    assert options.keys() <= {each.name for each in fields(compiler.HIPOptions if hip else compiler.CUDAOptions)}
+    assert ("maxnreg" in options) == (not hip)
+
+
 def test_the_ops_are_registered_correctly(kernel_device):
     x, weight, bias = sample((2, 8, 8), kernel_device, channels_last=False)
     stats = torch.rand(2, 2, 2, device=kernel_device)
@@ -130,8 +139,8 @@ def test_the_ops_are_registered_correctly(kernel_device):
         backward_op: (x.detach().cos(), x.detach(), weight.detach(), bias.detach(), stats, True, True),
         torch.ops.fastpath.group_norm.default: (x, 2, weight, bias, 1e-5, True, torch.float32),
     }
-    for op, arguments in samples.items():
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+    for each, arguments in samples.items():
+        assert set(torch.library.opcheck(each, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,6 +1,7 @@
 """The registered ops. The inner two take a map as [samples, rows, channels] or [samples, channels, rows]."""
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -18,7 +19,8 @@ _STAND_IN_ELEMENTS = 1 << 25  # bounds its fp32 copies
 def _choose(x: Tensor, groups: int, channels_last: bool, backward: bool) -> launch.Launch:
     rows, channels = x.shape[1:] if channels_last else reversed(x.shape[1:])
     shape = launch.Shape(x.shape[0], rows, channels, groups, channels_last, _launches_early(x.device))
-    return launch.choose(shape, backward)
+    choice = launch.choose(shape, backward)
+    return replace(choice, registers=None) if torch.version.hip else choice  # Triton for AMD refuses the limit
 
 
 @cache
