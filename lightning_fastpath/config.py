@@ -91,6 +91,10 @@ class Options:
         """Every set of options that some region may run with."""
         return [self.defaults] if self.regions is None else [rule.options for rule in self.regions]
 
+    @property
+    def is_strict(self) -> bool:
+        return any(each.strict for each in self.region_options)
+
 
 _OWN_FIELDS = tuple(option.name for option in fields(RegionOptions))
 _REGION_KEYS = tuple(name for name in _OWN_FIELDS if name not in ("is_named", "of_rewrites"))
@@ -113,6 +117,18 @@ def parse_options(
         tune_seconds=_tune_seconds(values.get("tune")),
         plan=_plan_path(values.get("plan")),
     )
+
+
+def parse_general_options(values: Mapping[str, Any]) -> Options:
+    """Any other key is passed over. It may be a rewrite's, and the rewrites cannot be imported without torch."""
+
+    def general(entry: Any, names: Sequence[str]) -> Any:
+        return {key: entry[key] for key in entry if key in names} if isinstance(entry, Mapping) else entry
+
+    known = general(values, OPTION_NAMES)
+    if isinstance(regions := known.get("regions"), list | tuple | Mapping):
+        known["regions"] = [general(entry, ("path", *_REGION_KEYS)) for entry in _entries(regions, "regions")]
+    return parse_options(known)
 
 
 def _tune_seconds(value: Any) -> float | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lightning_fastpath.config import OPTION_NAMES, as_switch, is_switched_off, parse_options, plain
+from lightning_fastpath.config import OPTION_NAMES, as_switch, is_switched_off, parse_general_options, plain
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.yaml_file import FileMapping, read_yaml
 
@@ -40,7 +40,7 @@ def read_config(source: Source) -> dict[str, Any]:
     """The options, checked as far as that is possible without torch, which the rewrites need."""
 
     def checked(**options: Any) -> dict[str, Any]:
-        parse_options({key: value for key, value in options.items() if key in OPTION_NAMES and key != "regions"})
+        parse_general_options(options)
         return options
 
     return build_from_config(source, checked)
@@ -130,10 +130,10 @@ def _is_our_value(key: Any, value: Any) -> bool:
         return bool(re.match(r"auto$|eager|inductor|thunder|aot_|cudagraphs", str(value), re.IGNORECASE))
     if key in _SWITCHES:
         return as_switch(value) in (True, False, "auto", "triton", "apex")
-    if key == "regions":  # an entry may have options that only the rewrites know
-        return isinstance(value, str | Sequence | Mapping)
+    if key not in OPTION_NAMES:
+        return False
     try:
-        parse_options({key: plain(value)})
+        parse_general_options({key: plain(value)})
     except ConfigError:
         return False
     return value is not None

@@ -7,11 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_fastpath import kernels
-from lightning_fastpath.kernels import group_norm as _registers_the_op  # noqa: F401
+from lightning_fastpath.core.versions import torch_obstacle
 
 __all__ = ["GroupNorm"]
 
-_KERNEL_DEVICES = tuple(kind for kind in ("cuda", "cpu") if kernels.why_unavailable(kind) is None)
+_KERNEL_DEVICES: tuple[str, ...] = ()
+if not torch_obstacle():
+    from lightning_fastpath.kernels import group_norm as _registers_the_op  # noqa: F401
+
+    _KERNEL_DEVICES = tuple(kind for kind in ("cuda", "cpu") if kernels.why_unavailable(kind) is None)
 
 
 class GroupNorm(nn.GroupNorm):

@@ -1,6 +1,5 @@
 """FastPath for one model and one run, in any training loop."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +15,7 @@ from torch import nn
 from lightning_fastpath.config import Options
 from lightning_fastpath.core.allocation import make_workspaces
 from lightning_fastpath.core.reasons import Reason
-from lightning_fastpath.errors import FallbackError, FastPathWarning
+from lightning_fastpath.core.refusal import refuse
 from lightning_fastpath.metrics.summary import causes_in, summarize_run
 from lightning_fastpath.metrics.timing import StepClock, StepTime
 from lightning_fastpath.optim.fused import FusedOptimizer
@@ -61,7 +60,7 @@ class Session:
 
     def __init__(self, model: nn.Module, options: Options, device: torch.device, loop: Loop) -> None:
         if loop.obstacle:
-            _refuse(loop.obstacle, options)
+            refuse(loop.obstacle, options.is_strict)
         elif device.type == "cuda":
             make_workspaces(device)
         self.steps: Counter[Phase] = Counter()
@@ -139,10 +138,3 @@ class Session:
         self._context.memory.destroy()
         self._tuning.close()
         self._optimizers.close()
-
-
-def _refuse(obstacle: Reason, options: Options) -> None:
-    message = f"FastPath leaves the model and optimizer untouched: {obstacle}"
-    if any(each.strict for each in options.region_options):
-        raise FallbackError(f"{message}. Set `strict=False` to train all the same.")
-    warnings.warn(message, FastPathWarning, stacklevel=1)

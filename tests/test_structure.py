@@ -78,5 +78,6 @@ def test_each_reason_is_used_with_as_many_details_as_its_sentence_has_gaps():
         if isinstance(node, ast.Call) and (found := re.fullmatch(r"Code\.(\w+)(\.caught)?", ast.unparse(node.func))):
             used.add(code := Code[found[1]])
             if not any(isinstance(each, ast.Starred) for each in node.args):
-                assert code.value.count("{") == (1 if found[2] else len(node.args)), code
+                gaps = code.value.count("{") - len(numbered := re.findall(r"{\d", code.value)) + len(set(numbered))
+                assert gaps == (1 if found[2] else len(node.args)), code
     assert used == set(Code)

@@ -15,6 +15,7 @@ import torch
 
 from lightning_fastpath._compat.apex import require_apex
 from lightning_fastpath.bench.pages.document import Section, Table
+from lightning_fastpath.core import versions
 from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.errors import ConfigError, summarize
 from lightning_fastpath.metrics.environment import environment, installed_version
@@ -107,6 +108,22 @@ def _nemo() -> str:
     return version
 
 
+def _torch() -> str:
+    from lightning_fastpath.loading import obstacle
+
+    if reason := obstacle():
+        raise ConfigError(f"FastPath leaves training to eager, because {reason}.")
+    return versions.untried("torch", torch.__version__) or str(torch.__version__)
+
+
+def _lightning() -> str:
+    if not (version := installed_version("lightning", "pytorch-lightning")):
+        raise ConfigError("Run `pip install lightning`.")
+    if reason := versions.too_old("Lightning", version):
+        raise ConfigError(f"FastPath leaves training to eager, because {reason}.")
+    return versions.untried("Lightning", version) or version
+
+
 def _cache() -> str:
     from lightning_fastpath._compat.inductor import cache_folder
 
@@ -133,5 +150,7 @@ _CHECKS: tuple[tuple[str, str, Callable[[], str]], ...] = (
     ("Thunder", 'backend="thunder"', _thunder),
     ("nvFuser", "Thunder's own fusions", _nvfuser),
     ("NeMo", "++model.fastpath=true", _nemo),
+    ("torch", "everything", _torch),
+    ("Lightning", "FastPath()", _lightning),
     ("compile cache", "a short warm-up", _cache),
 )

@@ -5,19 +5,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lightning_fastpath import loading
 from lightning_fastpath.config import parse_choice
 from lightning_fastpath.config_file import build_from_config
 from lightning_fastpath.core.reasons import Code
+from lightning_fastpath.core.refusal import refuse
 from lightning_fastpath.integrations.lightning import internals
-from lightning_fastpath.integrations.lightning.fit import Fit, adopt_optimizers, attach
 from lightning_fastpath.integrations.lightning.meter import StepMeter
 from lightning_fastpath.integrations.lightning.namespaces import Callback, register_as_plugin
-from lightning_fastpath.integrations.lightning.run_record import publish
+from lightning_fastpath.integrations.lightning.support import mention_untried, why_unsupported
 from lightning_fastpath.integrations.throughput import ThroughputLogger
 from lightning_fastpath.report import Report
-from lightning_fastpath.runtime.options import check_options, parse_options
-from lightning_fastpath.session import Phase, check
-from lightning_fastpath.tune import check_files
+
+if not loading.obstacle():
+    from lightning_fastpath.integrations.lightning.fit import Fit, adopt_optimizers, attach
+    from lightning_fastpath.integrations.lightning.run_record import publish
+    from lightning_fastpath.runtime.options import check_options
+    from lightning_fastpath.session import Phase, check
+    from lightning_fastpath.tune import check_files
 
 
 class FastPath(Callback, internals.PluginStandIn):
@@ -73,9 +78,10 @@ class FastPath(Callback, internals.PluginStandIn):
         # Rewrites declare their own options. These two are named here as well, as they were released.
         of_rewrites = {"channels_last": channels_last, "group_norm": group_norm}
         given |= {name: value for name, value in of_rewrites.items() if value != "auto"}
-        self._options = parse_options({**given, **unknown}, ["throughput"])
-        check_options(self._options, device_type=None)
-        check_files(self._options, device_type=None)
+        self._options = loading.parse_options({**given, **unknown}, ["throughput"])
+        if not loading.obstacle():
+            check_options(self._options, device_type=None)
+            check_files(self._options, device_type=None)
         if not isinstance(throughput, ThroughputLogger):
             throughput = parse_choice("throughput", throughput, (True, False)) and ThroughputLogger()
         self._throughput = throughput or None
@@ -101,11 +107,16 @@ class FastPath(Callback, internals.PluginStandIn):
         return {**vars(self), "_fit": None}
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if not internals.unsupported_engine(trainer):
+        if not (why_unsupported(trainer) or internals.unsupported_engine(trainer)):
             check(pl_module, self._options, trainer.strategy.root_device)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._stop()
+        if obstacle := why_unsupported(trainer):
+            self._report = Report(skipped=(obstacle.decision("", "everything"),))
+            refuse(obstacle, self._options.is_strict)
+            return
+        mention_untried(trainer)
         has_own_logger = any(isinstance(callback, ThroughputLogger) for callback in trainer.callbacks)
         meter = StepMeter() if has_own_logger or self._throughput is None else self._throughput
         self._fit, self._announced = attach(trainer, self._options, meter), False

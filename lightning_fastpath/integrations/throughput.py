@@ -5,15 +5,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lightning_fastpath._compat.modules import is_precompiled
+from lightning_fastpath import loading
 from lightning_fastpath.core.reasons import Code
 from lightning_fastpath.errors import ConfigError, FastPathWarning
 from lightning_fastpath.integrations.lightning import internals, loggers
 from lightning_fastpath.integrations.lightning.meter import StepMeter
+from lightning_fastpath.integrations.lightning.support import why_unsupported
 from lightning_fastpath.integrations.lightning.trackers import Tracker, is_tracker
-from lightning_fastpath.metrics import flops
 from lightning_fastpath.metrics.batches import Load
 from lightning_fastpath.metrics.timing import StepTime, peak_memory_gib
+
+if not loading.obstacle():
+    from lightning_fastpath._compat.modules import is_precompiled
+    from lightning_fastpath.metrics import flops
 
 
 class ThroughputLogger(StepMeter):
@@ -39,6 +43,9 @@ class ThroughputLogger(StepMeter):
         return {**super().__getstate__(), "_counting": ExitStack(), "_counter": None, "_loggers": [], "_trackers": []}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if obstacle := why_unsupported(trainer):
+            warnings.warn(f"ThroughputLogger logs nothing: {obstacle}", FastPathWarning, stacklevel=1)
+            return
         super().on_train_start(trainer, pl_module)
         self._device = trainer.strategy.root_device
         every = list(trainer.loggers) if trainer.is_global_zero else []

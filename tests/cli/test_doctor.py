@@ -21,6 +21,7 @@ def test_doctor_says_what_is_there_what_is_broken_and_how_to_get_the_rest(capsys
     status, out, _ = run(capsys, "doctor")
     words = " ".join(out.split())
     assert status == 0
+    assert "torch yes " in words and "Lightning yes " in words
     assert f"CUDA {'yes' if torch.cuda.is_available() else 'no'} " in words
     assert f"3 MiB in {tmp_path / 'cache'}" in words
     assert "C++ compiler no " in words and "no-such-compiler was not found" in words

@@ -18,6 +18,7 @@ from lightning_fastpath._compat import (
     dispatch,
     distributed,
     dynamo,
+    features,
     fsdp,
     inductor,
     modules,
@@ -28,6 +29,12 @@ from lightning_fastpath._compat import (
 from lightning_fastpath.errors import ConfigError
 
 aten = torch.ops.aten
+
+
+def test_a_name_that_torch_lacks_is_found(monkeypatch):
+    assert features.first_missing() is None
+    monkeypatch.delattr(torch._C, "_storage_Use_Count")
+    assert features.first_missing() == "torch._C._storage_Use_Count"
 
 
 class Recorder(dispatch.TorchDispatchMode):

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -12,9 +13,16 @@ from lightning_fastpath.core.patching import Interceptor, swapped
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.integrations.lightning.discovery import ensure_entry_point
-from lightning_fastpath.integrations.lightning.namespaces import NAMESPACES
+from lightning_fastpath.integrations.lightning.namespaces import NAMESPACES, SUPPORTED, sync_batchnorm_class
 
 ensure_entry_point()
+
+_NEEDED_DURING_A_FIT = (
+    "fit_loop._should_accumulate",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._on_before_fetch",
+    "precision_plugin._clip_gradients",
+)
 
 
 class PluginStandIn:
@@ -44,7 +52,7 @@ def adopt_trainer_under_construction() -> None:
     plugins = []
     if isinstance(connector._layer_sync, PluginStandIn):
         plugins.append(connector._layer_sync)
-        connector._layer_sync = namespace.plugins.TorchSyncBatchNorm() if frame.f_locals["sync_batchnorm"] else None
+        connector._layer_sync = sync_batchnorm_class(namespace)() if frame.f_locals["sync_batchnorm"] else None
         if hasattr(connector.strategy, "_layer_sync"):
             connector.strategy._layer_sync = connector._layer_sync
     if isinstance(connector.strategy, StrategyStandIn):
@@ -95,6 +103,15 @@ def _add_callback(connector: Any, callback: Any) -> None:
     connector._reorder_callbacks = reorder
 
 
+def first_missing(trainer: Any) -> str | None:
+    for name in _NEEDED_DURING_A_FIT:
+        try:
+            attrgetter(name)(trainer)
+        except AttributeError:
+            return f"Trainer.{name}"
+    return None
+
+
 def unsupported_engine(trainer: Any) -> Reason | None:
     """Why the model's parameters cannot be handled, if they cannot."""
     strategy = trainer.strategy
@@ -103,7 +120,7 @@ def unsupported_engine(trainer: Any) -> Reason | None:
     config = getattr(trainer.lightning_module, "cfg", None)
     if isinstance(config, Mapping) and isinstance(step := config.get("capture_cudagraph_iters"), int) and step >= 0:
         return Code.NEMO_CAPTURES()
-    for kinds in (namespace.strategies for namespace in NAMESPACES):
+    for kinds in (namespace.strategies for namespace in SUPPORTED):
         if isinstance(strategy, kinds.FSDPStrategy):
             return Code.FLAT_PARAMETERS() if has_flat_parameters(strategy.model) else None
         known = isinstance(strategy, kinds.SingleDeviceStrategy | kinds.DDPStrategy | kinds.ModelParallelStrategy)
@@ -113,7 +130,7 @@ def unsupported_engine(trainer: Any) -> Reason | None:
 
 
 def has_stock_precision(trainer: Any) -> bool:
-    stock = (kind for each in NAMESPACES for kind in (each.plugins.Precision, each.plugins.MixedPrecision))
+    stock = (kind for each in SUPPORTED for kind in (each.plugins.Precision, each.plugins.MixedPrecision))
     return type(trainer.precision_plugin) in stock
 
 
