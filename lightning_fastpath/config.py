@@ -239,7 +239,7 @@ def _pattern(entry: Any, name: str) -> str:
 def _rules(value: Any, defaults: RegionOptions, declared: Sequence[Option]) -> tuple[RegionRule, ...] | None:
     if value is None or (isinstance(value, str) and value.strip().lower() == "auto"):
         return None
-    rules: list[RegionRule] = []
+    rules: dict[str, RegionRule] = {}
     for entry in _entries(value, "regions"):
         if not isinstance(entry, Mapping):
             entry = {"path": entry}
@@ -248,7 +248,6 @@ def _rules(value: Any, defaults: RegionOptions, declared: Sequence[Option]) -> t
             raise ConfigError(f"The entry {dict(entry)!r} of `regions` needs a `path`.")
         pattern = _pattern(entry["path"], "regions")
         rule = RegionRule(pattern, _region_options(replace(defaults, is_named=True), entry, declared))
-        if any(other.pattern == pattern and other != rule for other in rules):
+        if rules.setdefault(pattern, rule) != rule:
             raise ConfigError(f"`regions` lists {pattern!r} twice, with different options. Join the two entries.")
-        rules.append(rule)
-    return tuple(rules)
+    return tuple(rules.values())
