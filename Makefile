@@ -10,7 +10,7 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-nemo-environments: $(VENV)/nemo2/.installed $(VENV)/nemo3/.installed
+nemo-environments: $(VENV)/.dev $(VENV)/nemo2/.installed $(VENV)/nemo3/.installed
 
 test-nemo: nemo-environments
 	NEMO_ENVIRONMENTS=$(abspath $(VENV)) $(BIN)/python -m pytest -n 2 tests/integrations/test_nemo.py $(ARGS)
@@ -31,7 +31,9 @@ $(BIN)/python:
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 NEMO2 := --no-deps --requirement examples/nemo/requirements-2.txt
 NEMO3 := "nemo_toolkit[asr]==3.0.0"
-$(VENV)/nemo%/.installed: examples/nemo/requirements-2.txt $(VENV)/.dev
+$(VENV)/nemo2/.installed: examples/nemo/requirements-2.txt
+$(VENV)/nemo3/.installed: $(VENV)/.dev  # so that pip finds torch there
+$(VENV)/nemo%/.installed: | $(BIN)/python
 	$(BIN)/python -m venv $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/main.pth"
 	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) $(NEMO$*)

@@ -2,12 +2,17 @@ import gc
 import logging
 import os
 import types
+from importlib.util import find_spec
 
 import pytest
 import torch
 
+from tests import interpreter
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # the real kernel source, run on the CPU
+    if find_spec("triton"):
+        interpreter.speed_up()
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # scalar C++ needs no probing, and compiles sooner
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
@@ -24,6 +29,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # each collection would walk the millions of objects that the imports have made
+    gc.set_threshold(700 if torch.cuda.is_available() else 10_000)  # on a GPU, garbage holds memory that tests measure
 
 
 @pytest.fixture(autouse=True)

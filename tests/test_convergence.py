@@ -109,10 +109,17 @@ def test_pretrained_distilgpt2_learns_pythons_manual(device):
         def loss(self, tokens):
             return self.net(tokens, labels=tokens, use_cache=False).loss
 
-    text = " ".join(pydoc_data.topics.topics["assert"].split())
+    text = " ".join(pydoc_data.topics.topics["assert"].split() * 2)
     tokens = load(transformers.AutoTokenizer.from_pretrained)(text, return_tensors="pt").input_ids[0]
-    passages = [[passage] for passage in tokens[:192].view(4, 2, 24)] * 5
-    make = lambda: Language(load(transformers.AutoModelForCausalLM.from_pretrained), 1e-4)  # noqa: E731
+    # A CPU gets half the blocks and the commonest words. That still makes a large head, which is compiled apart.
+    layers, words = (6, 50257) if device == "cuda" else (3, 6000)
+    passages = [[passage] for passage in tokens[tokens < words][:192].view(4, 2, 24)] * 5
+
+    def make():
+        model = load(transformers.AutoModelForCausalLM.from_pretrained, n_layer=layers)
+        model.resize_token_embeddings(words)
+        return Language(model, 1e-4)
+
     assert_same_curve(make, device, passages, ["net"], 0.01, 0.6, gradient_clip_val=1.0)
 
 
