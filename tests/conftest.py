@@ -12,6 +12,7 @@ from tests import interpreter
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # the real kernel source, run on the CPU
     if find_spec("triton"):
+        interpreter.keep_conditions_boolean()
         interpreter.speed_up()
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # scalar C++ needs no probing, and compiles sooner

@@ -1,9 +1,23 @@
-"""Halves the time that Triton's interpreter takes, by leaving out work that has no effect."""
+"""Adjustments to Triton's interpreter, which runs the kernels where there is no GPU."""
 
 from dataclasses import replace
 
 
+def keep_conditions_boolean():
+    """It spreads a comparison of two scalars over a tile as integers, which Triton 3.9 then refuses as a mask."""
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def create_splat(self, kind, scalar):
+        return splat(self, kind, TensorHandle(scalar.data, int1) if scalar.data.dtype == bool else scalar)
+
+    InterpreterBuilder.create_splat = create_splat
+
+
 def speed_up():
+    """Halves its time, by leaving out work that has no effect."""
     from triton.runtime import interpreter
 
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
