@@ -31,6 +31,15 @@ pl.Trainer(accelerator="cpu", max_epochs=1, plugins=[fastpath]).fit(Model(), ite
 print(lightning_fastpath.__file__, "fast calls:", fastpath.report().regions[0].fast_calls)
 """
 
+BYSTANDER = """
+import sys
+sys.modules["pytorch_lightning"] = None
+import lightning
+lightning.Trainer()
+imported = sorted(name.partition(".")[2] for name in sys.modules if name.startswith("lightning_fastpath"))
+assert imported == ["", "integrations", "integrations.entry_point"], imported
+"""
+
 NOT_INSTALLED = """
 from importlib import metadata
 find = metadata.MetadataPathFinder.find_distributions
@@ -60,14 +69,7 @@ def test_from_a_wheel_and_unnoticed_by_a_trainer_that_did_not_ask(tmp_path):
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
     python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", "wheels", "./source")
     python("-m", "pip", "install", "--no-deps", "--target", "site", *(tmp_path / "wheels").glob("*.whl"))
-    assert_trains(tmp_path / "site")
-    bystander = "import sys, lightning; lightning.Trainer(); print(*sorted(sys.modules))"
-    imported = python("-c", bystander, path=tmp_path / "site").split()
-    assert [name for name in imported if name.startswith("lightning_fastpath")] == [
-        "lightning_fastpath",
-        "lightning_fastpath.integrations",
-        "lightning_fastpath.integrations.entry_point",
-    ]
+    assert_trains(tmp_path / "site", prelude=BYSTANDER)
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists() or not find_spec("pytorch_lightning"), reason="needs a git checkout")

@@ -12,9 +12,13 @@ from tests.training import ROOT
 ENVIRONMENTS = os.environ.get("NEMO_ENVIRONMENTS")
 pytestmark = pytest.mark.skipif(not ENVIRONMENTS, reason="run by `make test-nemo`")
 ONLY_FOR_TESTS = ("TRITON_INTERPRET", "TORCHINDUCTOR_VEC_ISA_OK")  # the scripts run as they do for users
-RESTORE = """
-import sys
-sys.modules["lightning_fastpath"] = None
+# In the plain run's process, because NeMo takes long to import.
+TRAIN_THEN_RESTORE = """
+import os, runpy, sys
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+sys.modules.update({name: None for name in sys.modules if name.startswith("lightning_fastpath")})
 import torch
 from nemo.collections.asr.models import EncDecCTCModel
 fast, plain = (EncDecCTCModel.restore_from(f"{run}/conformer.nemo", map_location="cpu") for run in ("fast", "plain"))
@@ -29,12 +33,13 @@ def python(environment, *arguments, **extra):
     assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
 
 
-def train_both_ways(environment, script, loss, *overrides):
+def train_both_ways(environment, script, loss, *overrides, plain_through=()):
     """Gives the regions that ran fast, by path."""
     runs = {}
-    for name, extra in (("plain", ["++model.fastpath=false"]), ("fast", overrides)):
+    for name, extra in (("fast", overrides), ("plain", ["++model.fastpath=false"])):
         python(
             environment,
+            *(plain_through if name == "plain" else ()),
             ROOT / "examples/nemo" / script,
             f"+exp_manager.explicit_log_dir={Path(name).resolve()}",
             *extra,
@@ -49,12 +54,13 @@ def train_both_ways(environment, script, loss, *overrides):
 
 
 def test_a_conformer_trains_as_before_and_its_nemo_file_restores_without_the_package():
-    regions = train_both_ways("nemo3", "conformer.py", "train_loss", "++model.fastpath=true")
+    regions = train_both_ways(
+        "nemo3", "conformer.py", "train_loss", "++model.fastpath=true", plain_through=["-c", TRAIN_THEN_RESTORE]
+    )
     assert {path: region["backend"] for path, region in regions.items()} == {
         "encoder": "inductor",
         "decoder": "inductor",
     }
-    python("nemo3", "-c", RESTORE)
 
 
 def test_stable_diffusion_trains_as_before_with_options_from_a_mapping():
