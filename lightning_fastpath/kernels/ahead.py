@@ -48,4 +48,4 @@ def compiling_ahead() -> Iterator[None]:
 
 def launcher(kernel: Any, programs: int) -> Callable[..., Any]:
     """Ahead of time it launches nothing, so the caller has to fill the outputs itself."""
-    return partial(kernel.run, grid=(programs,), warmup=is_ahead())
+    return partial(kernel.run, grid=(programs,), warmup=is_ahead(), enable_fp_fusion=True)

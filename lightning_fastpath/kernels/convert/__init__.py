@@ -73,7 +73,15 @@ class Converter:
 
             with torch.cuda.device_of(buffer):
                 kernel.convert_many[(len(owners),)](
-                    table, owners, batch.like_source, buffer, batch.to_channels_last, ROWS, TAPS, VECTOR
+                    table,
+                    owners,
+                    batch.like_source,
+                    buffer,
+                    batch.to_channels_last,
+                    ROWS,
+                    TAPS,
+                    VECTOR,
+                    enable_fp_fusion=True,
                 )
         for index, buffer in zip(self._one_by_one, buffers[len(self._launches) :], strict=True):
             buffer.copy_(self._sources[index])

@@ -35,4 +35,15 @@ def run(x, y, dx, activation: str, gate_first: bool) -> None:
     rows, columns = y.numel() // y.shape[-1], y.shape[-1]
     grid = (triton.cdiv(rows, _BLOCK_ROWS) * triton.cdiv(columns, _BLOCK_COLUMNS),)
     with torch.cuda.device_of(x):
-        gate_tiles[grid](x, y, dx, rows, columns, activation == "gelu", gate_first, _BLOCK_ROWS, _BLOCK_COLUMNS)
+        gate_tiles[grid](
+            x,
+            y,
+            dx,
+            rows,
+            columns,
+            activation == "gelu",
+            gate_first,
+            _BLOCK_ROWS,
+            _BLOCK_COLUMNS,
+            enable_fp_fusion=True,
+        )

@@ -46,4 +46,6 @@ class Recaster:
         from lightning_fastpath.kernels.recast import kernel
 
         with torch.cuda.device_of(self._table):
-            kernel.recast_changed[(len(self._owners),)](self._table, self._owners, self._mirrors[0].cast, CHUNK)
+            kernel.recast_changed[(len(self._owners),)](
+                self._table, self._owners, self._mirrors[0].cast, CHUNK, enable_fp_fusion=True
+            )

@@ -20,4 +20,4 @@ def run(x, y) -> None:
     wide = 2048 // narrow
     block_rows, block_columns = (narrow, wide) if rows < columns else (wide, narrow)
     grid = (batch * triton.cdiv(rows, block_rows) * triton.cdiv(columns, block_columns),)
-    transpose_cast_tiles[grid](x, y, rows, columns, block_rows, block_columns)
+    transpose_cast_tiles[grid](x, y, rows, columns, block_rows, block_columns, enable_fp_fusion=True)
