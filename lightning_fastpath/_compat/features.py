@@ -9,12 +9,15 @@ import torch
 
 _NEEDED = (
     "_C._are_functorch_transforms_active",
+    "_C._autograd._get_current_graph_task_keep_graph",
     "_C._autograd._top_saved_tensors_default_hooks",
     "_C._construct_storage_from_data_pointer",
     "_C._current_graph_task_id",
     "_C._data_address",
     "_C._FunctionBase.apply",
+    "_C._get_function_stack_at",
     "_C._len_torch_dispatch_stack",
+    "_C._len_torch_function_stack",
     "_C._profiler._RecordFunctionFast",
     "_C._storage_Use_Count",
     "_fused_adam_",

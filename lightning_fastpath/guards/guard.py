@@ -1,5 +1,6 @@
 """A record of Python state that can be checked on every call."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -102,17 +103,30 @@ class Guard:
         """The name of something that differs from the record."""
         return self._changed_values() or self._changed_size() or self._changed_tensor(len(self._tensor_facts))
 
-    def has_outdated_tensors(self) -> bool:
-        """Whether it keeps memory alive that the model has let go of."""
-        replaced = compress(self._values, map(is_not, self._current_values(), self._values))
-        return any(map(_holds_tensors, replaced)) or self._changed_tensor(facts=1) is not None
+    def outdated(self) -> object | None:
+        """A tensor, module or storage that it keeps alive although the model has let go of it."""
+        for value in compress(self._values, map(is_not, self._current_values(), self._values)):
+            entries = (
+                value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            )
+            for entry in entries:
+                if isinstance(entry, Tensor | nn.Module):
+                    return entry
+        return next(compress(self._memory, map(ne, map(self._address, self._tensors), self._tensor_facts[0])), None)
+
+    def as_of_now(self) -> "Guard":
+        """A copy with the present values, to which later additions do not extend."""
+        now = copy.copy(self)
+        vars(now).update({name: list(value) for name, value in vars(self).items() if isinstance(value, list)})
+        now.refresh()
+        return now
 
     @contextmanager
     def rewound(self) -> Iterator[str | None]:
         """Puts the recorded values back meanwhile. Gives the name of something that it could not put back."""
         indices = list(compress(count(), map(is_not, self._current_values(), self._values)))
         with swapped([(self._dicts[index], self._keys[index], self._values[index]) for index in indices]):
-            yield self._changed_values() or self._changed_tensor(facts=1)
+            yield self._changed_values() or self._changed_size() or self._changed_tensor(facts=1)
 
     def _changed_values(self) -> str | None:
         for index in compress(count(), map(is_not, self._current_values(), self._values)):
@@ -189,11 +203,6 @@ class Guard:
 
     def _current_readings(self) -> list[Any]:
         return [read() for read in self._readers]
-
-
-def _holds_tensors(value: Any) -> bool:
-    entries = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(entry, Tensor | nn.Module) for entry in entries)
 
 
 def _same(now: Any, then: Any) -> bool:

@@ -158,6 +158,8 @@ def synchronized_time(device: torch.device) -> float:
 def peak_memory_gib(device: torch.device) -> float | None:
     """On a GPU the reserved memory, which unlike the allocated includes the pools of CUDA graphs."""
     if device.type == "cuda":
+        if torch.cuda.get_allocator_backend() == "pluggable":  # the user's own keeps no statistics
+            return None
         return torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["peak"] / 2**30
     if sys.platform == "win32":
         return None

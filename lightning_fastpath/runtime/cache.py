@@ -1,5 +1,6 @@
 """A region's cache entries, found by a call's key and then by their guards."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -29,6 +30,7 @@ class EntryCache:
         self.entries: list[CacheEntry] = []
         self._by_key: dict[Key, list[CacheEntry]] = {}
         self._made_in: dict[Key, list[int]] = defaultdict(list)  # steps, by dynamic key
+        self._forgotten: list[weakref.ref[Any]] = []
 
     def find(self, key: Key) -> CacheEntry | None:
         candidates = self._by_key.get(key, [])
@@ -47,8 +49,11 @@ class EntryCache:
 
     def forget_outdated(self) -> None:
         """A loop that swaps in new weights in each step would leave a copy of them in each entry."""
-        outdated = [entry for entry in self.entries if entry.guard.has_outdated_tensors()]
-        for entry in sorted(outdated, key=lambda entry: -entry.stats.last_step)[policy.OUTDATED_ENTRIES :]:
+        outdated = {entry: held for entry in self.entries if (held := entry.guard.outdated()) is not None}
+        # What has outlived its entry is the user's, such as one of several heads that take turns.
+        spared = policy.OUTDATED_ENTRIES + sum(reference() is not None for reference in self._forgotten)
+        for entry in sorted(outdated, key=lambda entry: -entry.stats.last_step)[spared:]:
+            self._forgotten.append(weakref.ref(outdated[entry]))
             entry.release_graphs()
             self.entries.remove(entry)
             for entries in self._by_key.values():

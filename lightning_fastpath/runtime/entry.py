@@ -102,7 +102,7 @@ class CacheEntry:
                 self._count(outcome)
             if outcome.reason:
                 self._learn(outcome.reason)
-            save = partial(SavedCall, outcome, self.spec, inputs, self.guard, self._on_backward)
+            save = partial(SavedCall, outcome, self.spec, inputs, self._on_backward)
             weights = self._context.static_graph.owners(outcome.program.trainable)
             return attach(outcome, self.spec, inputs, weights, save)
         if policy.action_instead(outcome.reason, self.stats) is Action.PREPARE:

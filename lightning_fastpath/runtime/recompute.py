@@ -1,6 +1,5 @@
 """Repeats a call in eager, as it was, and differentiates that."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,7 +18,6 @@ from lightning_fastpath.core.patching import all_lifted, swapped
 from lightning_fastpath.core.pytree import flatten
 from lightning_fastpath.core.reasons import Reason
 from lightning_fastpath.errors import FallbackError
-from lightning_fastpath.guards.guard import Guard
 from lightning_fastpath.runtime.runners import Ran
 
 OnBackward = Callable[[tuple[bool, ...], Reason | None], None]  # which outputs had gradients; why it was recomputed
@@ -28,14 +26,12 @@ OnBackward = Callable[[tuple[bool, ...], Reason | None], None]  # which outputs 
 class SavedCall:
     """What it takes to repeat one call."""
 
-    def __init__(self, ran: Ran, spec: CallSpec, inputs: CallInputs, guard: Guard, on_backward: OnBackward) -> None:
+    def __init__(self, ran: Ran, spec: CallSpec, inputs: CallInputs, on_backward: OnBackward) -> None:
         self.on_backward, self.strict, self.outputs = on_backward, spec.options.strict, len(ran.result.differentiable)
-        self._program, self._before, self._guard = ran.program, ran.before, guard
+        self._program, self._before, self._guard = ran.program, ran.before, ran.guard
         self._inputs, self._structure = inputs.tensors, inputs.structure
         self._versions = [0 if each.is_inference() else version(each) for each in inputs.tensors]
-        self._backward_guard = copy.copy(spec.analysis.backward.guard)
-        if self._backward_guard:
-            self._backward_guard.refresh()
+        self._backward_guard = spec.analysis.backward.guard and spec.analysis.backward.guard.as_of_now()
 
     def changed_for_backward(self) -> str | None:
         """What the user's backward functions would read differently now. Fast code has the forward pass's values."""

@@ -1,5 +1,6 @@
 """Runners execute one forward pass and say how it went. They change no entry's state, and never call eager."""
 
+import copy
 from typing import NamedTuple, Protocol
 
 from lightning_fastpath._compat.distributed import collectives_so_far
@@ -20,6 +21,7 @@ class Ran(NamedTuple):
     program: Program
     result: ForwardResult
     before: Snapshot  # for a backward pass that has to be recomputed
+    guard: Guard  # with the Python state that the pass has found
     replayed: bool = False
     reason: Reason | None = None  # the result stands, but something was amiss
 
@@ -61,7 +63,7 @@ class CUDAGraphRunner:
                 if not policy.may_capture(len(graphs.entries), graphs.captures, graphs.calls):
                     return NotRun(Code.NO_FREE_GRAPH())
                 entry = graphs.capture(inputs.tensors, inputs.structure)
-            return Ran(program, entry.replay(inputs.tensors), before, replayed=True)
+            return Ran(program, entry.replay(inputs.tensors), before, analysis.guard, replayed=True)
         except Exception as error:
             reason = Code.LATER_CAPTURE_FAILED.caught(error, spec.options.strict)
         before.restore()
@@ -84,6 +86,7 @@ class DirectRunner:
             guards.append(spec.analysis.unnamed)
             for guard in guards:
                 guard.refresh()
+        found = copy.copy(guards[0]) if spec.may_branch else guards[0]
         before, collectives = Snapshot(spec.state, program.device), collectives_so_far()
         reason: Reason | None
         try:
@@ -98,9 +101,9 @@ class DirectRunner:
             reason = Code.CALL_FAILED.caught(error, spec.options.strict)
         else:
             if collectives_so_far() != collectives:
-                return Ran(program, result, before, reason=Code.COLLECTIVES())
+                return Ran(program, result, before, found, reason=Code.COLLECTIVES())
             if program.ran_one_verified_graph or not (reason := self._side_effect(spec, guards, before)):
-                return Ran(program, result, before)
+                return Ran(program, result, before, found)
             del result
         before.restore()
         for guard in guards:

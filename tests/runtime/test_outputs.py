@@ -9,7 +9,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 
-from tests.training import ConvNet, Task, batches, compare
+from tests.training import CPU, ConvNet, Task, batches, compare
 
 LATE = 6
 
@@ -145,21 +145,22 @@ def test_separate_heads_take_separate_backward_passes_and_no_more(target):
     compare(lambda: Separate(Heads()), target).assert_fast(target)
 
 
-def test_a_recomputed_pass_finds_the_state_of_its_forward_pass(target):
+@pytest.mark.parametrize("ramp", [0, 0.01])
+def test_a_recomputed_pass_finds_the_state_of_its_forward_pass(target, ramp):
     class Scaled(ConvNet):
         def forward(self, x):
             return super().forward(x) * self.scale
 
     class Changing(Task):
         def loss(self, x, y):
-            self.net.scale = 1.0
+            self.net.scale = 1.0 + ramp * self.global_step
             loss = super().loss(x, y)
             self.net.scale = 2.0
             if self.global_step == LATE:
                 loss = loss + torch.autograd.grad(loss, self.net.head.weight, create_graph=True)[0].square().sum()
             return loss
 
-    compare(lambda: Changing(Scaled()), target).assert_fast(target)
+    compare(lambda: Changing(Scaled()), target).assert_fast(CPU if ramp else target)
 
 
 def test_a_weight_that_is_frozen_after_the_forward_pass_gets_no_gradient(target):
@@ -218,3 +219,15 @@ def test_weights_that_are_swapped_out_are_not_kept(target, every):
             self.alive = sum(reference() is not None for reference in self.storages)
 
     assert compare(Swapping, target, data=batches([4] * 32)).model.alive <= 4
+
+
+def test_heads_that_take_turns_keep_their_entries():
+    class Rotating(Task):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ModuleList(nn.Linear(8, 2) for _ in range(5))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net.head = self.heads[batch_idx % 5]
+
+    assert compare(Rotating, data=batches([4] * 40)).region()["fast_calls"] >= 25
