@@ -116,6 +116,7 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
         analysis.graph_obstacle = Code.RESEEDS()
     analysis.graph_obstacle = analysis.graph_obstacle or analysis.effects.graph_obstacle or guards.graph_obstacle
     analysis.effects.release_tensors()
+    guards.close()
     return result, analysis
 
 

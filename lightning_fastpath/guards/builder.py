@@ -101,6 +101,10 @@ class GuardBuilder:
             self._names.add(("environ", name))
             self.guard.add_reader(functools.partial(os.environ.get, name), f"the environment variable {name}")
 
+    def close(self) -> None:
+        """What waits for a name refers back to the builder, and would keep the guard alive until a collection."""
+        self._waiting.clear()
+
     def _note_name(self, name: Any) -> None:
         self._names.add(name)
         for follow in self._waiting.pop(name, ()):

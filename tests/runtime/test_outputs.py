@@ -214,8 +214,11 @@ def test_weights_that_are_swapped_out_are_not_kept(target, every):
             self.net.head.weight.data = self.net.head.weight.data * 0.99
             vars(self).setdefault("storages", []).append(weakref.ref(self.net.head.weight.untyped_storage()))
 
+        def on_train_start(self):
+            gc.disable()  # a GPU fills up long before Python collects
+
         def on_train_epoch_end(self):
-            gc.collect()
+            gc.enable()
             self.alive = sum(reference() is not None for reference in self.storages)
 
     assert compare(Swapping, target, data=batches([4] * 32)).model.alive <= 4
