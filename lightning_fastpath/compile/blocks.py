@@ -16,7 +16,7 @@ from lightning_fastpath._compat import dynamo
 from lightning_fastpath._compat.dispatch import tree_map_only
 from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph
 from lightning_fastpath.compile.verified_graphs import UnverifiedGraph, VerifiedGraphs
-from lightning_fastpath.core.log import log_swallowed
+from lightning_fastpath.core.log import demoting, log_swallowed
 from lightning_fastpath.core.patching import Swap, swapped
 from lightning_fastpath.core.precision import autocast, autocast_dtype
 from lightning_fastpath.errors import original
@@ -81,6 +81,7 @@ class BlockCompiler:
         }
         with (
             swapped(self._quiet),
+            demoting(dynamo.GRAPH_BREAK_LOGGER),
             dynamo.configured(settings, AOT_AUTOGRAD),
             # Torch's caches know our ops by name only.
             torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}fastpath{__version__}"),  # type: ignore[attr-defined]

@@ -1,6 +1,7 @@
 """The package's logger. At DEBUG it has each change of state, and each exception that was not passed on."""
 
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
@@ -34,3 +35,21 @@ def swallowing(kinds: type[Exception] | tuple[type[Exception], ...], what: str) 
         yield
     except kinds as error:
         log_swallowed(what, error)
+
+
+@contextmanager
+def demoting(name: str) -> Iterator[None]:
+    """Another logger's warnings, on this thread, become our debug messages."""
+    thread = threading.get_ident()
+
+    def passes(record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING or threading.get_ident() != thread:
+            return True
+        logger.debug("%s: %s", name, record.getMessage())
+        return False
+
+    logging.getLogger(name).addFilter(passes)
+    try:
+        yield
+    finally:
+        logging.getLogger(name).removeFilter(passes)

@@ -27,7 +27,9 @@ _NOISE_FACTOR = 4.0
 _DISCONTINUITY_FACTOR = 2.0  # others between the same two runs can cancel a part of the one that is looked for
 _MIN_SCALE_ERROR = 0.1  # that is allowed: one run can be too quiet by luck, and the distance catches what is quiet
 _FEW_ELEMENTS = 32
-_NEGLIGIBLE = 0.1  # beside the other tensors of its layer
+_NEGLIGIBLE = 0.1  # beside its sibling
+_ONLY_NOISE = 0.7  # of its own size
+_SIBLINGS = {"weight": "bias", "bias": "weight"}
 
 
 class Findings(NamedTuple):
@@ -89,17 +91,15 @@ class Noise:
         gap, is_rounded = _Gap.between(got, wanted), wanted.dtype.is_floating_point or wanted.dtype.is_complex
         own = self._gaps.get(name, _Gap(gap.size, 0.0))
         noise = max(own.distance, self._level * own.size, self._typical if got.shape.numel() < _FEW_ELEMENTS else 0.0)
-        # A gradient that is zero in exact arithmetic, such as that of a bias before a norm, is rounding error alone.
-        beside = self._layer_sizes.get(name.rpartition(".")[0], 0.0)
-        is_zero = own.size < min(_NEGLIGIBLE * beside, _NOISE_FACTOR * own.distance + self.step * beside)
-        allowed = _NOISE_FACTOR * noise + (self.step * (beside if is_zero else own.size) + self.floor) * is_rounded
+        beside = self._zero_beside(name)
+        allowed = _NOISE_FACTOR * noise + (self.step * (beside or own.size) + self.floor) * is_rounded
         pairs = list(self._pairs(name))
         allowed = max([allowed, *(_DISCONTINUITY_FACTOR * _distance_along(got, wanted, *pair) for pair in pairs)])
         if gap.distance > allowed:
             size = gap.size or 1.0
             excess = gap.distance / allowed if allowed else math.inf
             faults.append((excess, Code.VALUES_DIFFER(name, gap.distance / size, allowed / size)))
-        if is_zero or not is_rounded or not got.shape.numel():
+        if beside or not is_rounded or not got.shape.numel():
             return
         if not gap.size:
             doubts.append((0.0, Code.NOTHING_TO_COMPARE(name)))
@@ -139,13 +139,20 @@ class Noise:
     def _typical(self) -> float:
         return self._level * statistics.median([gap.size for gap in self._gaps.values()] or [0.0])
 
-    @cached_property
-    def _layer_sizes(self) -> dict[str, float]:
-        sizes: dict[str, float] = {}
-        for name, gap in self._gaps.items():
-            if name.endswith(".weight"):
-                sizes[name.rpartition(".")[0]] = gap.size
-        return sizes
+    def _zero_beside(self, name: str) -> float | None:
+        """For a gradient that is zero in exact arithmetic, as a bias's before a norm is: the size of its sibling's."""
+        layer, _, kind = name.rpartition(".")
+        own, sibling = self._gaps.get(name), self._gaps.get(f"{layer}.{_SIBLINGS.get(kind)}")
+        if own is None or sibling is None:
+            return None
+        is_negligible = own.size < min(
+            _NEGLIGIBLE * sibling.size, _NOISE_FACTOR * own.distance + self.step * sibling.size
+        )
+        # Amplified rounding would have reached the weight's gradient too.
+        is_only_noise = (
+            kind == "bias" and own.distance > _ONLY_NOISE * own.size and sibling.distance < _CONCLUSIVE * sibling.size
+        )
+        return sibling.size if is_negligible or is_only_noise else None
 
 
 def relative_difference(actual: Sketches, reference: Sketches) -> float:

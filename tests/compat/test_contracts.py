@@ -538,3 +538,7 @@ def test_torchs_own_marks_on_a_tensor_are_told_from_the_users():
     torch._dynamo.mark_dynamic(x, 0)
     assert vars(x) and all(name.startswith(tensors.OWN_MARKS) for name in vars(x))
     assert getattr(x.add_(1), tensors.VERSION) == 1
+
+
+def test_the_logger_of_breaks_that_a_backend_asks_for():
+    assert torch._dynamo.exc.log is logging.getLogger(dynamo.GRAPH_BREAK_LOGGER)

@@ -13,9 +13,10 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_fastpath import FastPath
 from lightning_fastpath.cudagraphs.constants import CaptureConstants
 from tests.guards.test_state import scaled
-from tests.training import CPU, ROOT, ConvNet, Target, Task, compare
+from tests.training import ROOT, ConvNet, Target, Task, compare, fit
 
 BAD_STEP = 5
 CHECKS = {  # each raises for a negative number
@@ -109,16 +110,21 @@ def test_only_the_models_code_is_told_of_a_capture_that_has_not_begun():
     assert answers == [True, False, False]
 
 
-def test_a_compile_logs_no_traceback(caplog, monkeypatch):
+def asking_for_a_break(graph, example_inputs):
+    raise torch._subclasses.fake_tensor.DataDependentOutputException(torch.ops.aten.item.default)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", asking_for_a_break])
+def test_a_compile_logs_no_traceback(caplog, backend):
     import transformers.utils.logging  # noqa: F401 (it adds `warning_once` to all loggers)
 
     torch.compiler.reset()
     logging.getLogger("torch._dynamo").addHandler(caplog.handler)
     try:
-        compare(Task, options={"backend": "aot_eager"}).assert_fast(CPU)
+        assert fit(Task, FastPath(backend=backend)).region()["fast_calls"]
     finally:
         logging.getLogger("torch._dynamo").removeHandler(caplog.handler)
-    assert not [record for record in caplog.records if record.exc_info]
+    assert not [record for record in caplog.records if record.exc_info or "Traceback" in record.getMessage()]
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ import torch
 import torchvision
 from torch import nn
 
+from lightning_fastpath import FastPath
 from lightning_fastpath.analysis.call import CallInputs, analyze_call
 from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.compile.spec import CallSpec, CompileConfig, Sample
@@ -18,6 +19,7 @@ from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.observer import tensors_in
 from lightning_fastpath.runtime.options import parse_options
 from lightning_fastpath.verify.verifier import Mismatch, Verifier
+from tests.training import Task, batches, fit
 
 FACTORS = (0.0, -1.0, 0.75, 1.25)
 
@@ -140,3 +142,17 @@ def test_faults_are_caught_where_end_to_end_they_would_not_be():
     verifier._blocks = {}
     with wrong_gradient(program, 0, 1.25):
         assert "could hide a fault" in str(verifier.check(program, program.forward).doubt)
+
+
+def test_a_check_that_could_hide_a_fault_is_reported_as_inconclusive():
+    def rounding_elsewhere(graph, example_inputs):
+        return lambda x, *rest: graph(x * 1.004, *rest)
+
+    def make():  # no blocks to check one by one
+        layers = [layer for _ in range(24) for layer in (nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU())]
+        return Task(nn.Sequential(nn.Flatten(), nn.Linear(108, 32), *layers, nn.Linear(32, 2)))
+
+    fast = fit(make, FastPath(backend=rounding_elsewhere), data=batches([16] * 4), precision="bf16-mixed")
+    assert (fast.region()["status"], fast.region()["verified"]) == ("active", False)
+    assert "inconclusive" in repr(fast.fastpath.report()) and "agreement" not in repr(fast.fastpath.report())
+    assert "could hide a fault" in fast.skipped("a conclusive verification")
