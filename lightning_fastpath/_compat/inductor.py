@@ -19,9 +19,13 @@ def option_names() -> list[str]:
 
 
 def compile_graph(graph: fx.GraphModule, example_inputs: list[Any], options: dict[str, Any]) -> Any:
+    from torch._dynamo.exc import SkipFrame
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(graph, example_inputs, config_patches=options)
+    try:
+        return compile_fx(graph, example_inputs, config_patches=options)
+    except SkipFrame as error:  # as for bf16 before Ampere. Dynamo would go on in eager, and keep the reason to itself
+        raise NotImplementedError(f"Inductor declines it on this device: {error}") from error
 
 
 def has_no_lowering(op: Any) -> bool:

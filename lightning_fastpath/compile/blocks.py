@@ -31,6 +31,8 @@ AOT_AUTOGRAD = {
     "graphsafe_rng_functionalization": False,  # it would seed its generators from the user's
 }
 _warn = warnings.warn
+# Lightning may wrap these to empty autocast's cache, which breaks the graph. In a region that cache is off.
+_GRAD_MODES: list[Swap] = [(vars(torch), name, getattr(torch.autograd, name)) for name in ("no_grad", "inference_mode")]
 
 
 def _in_precision(
@@ -80,7 +82,7 @@ class BlockCompiler:
             "skip_fsdp_guards": False,  # blocks share code, so it has to be told apart by their weights
         }
         with (
-            swapped(self._quiet),
+            swapped([*self._quiet, *_GRAD_MODES]),
             demoting(dynamo.GRAPH_BREAK_LOGGER),
             dynamo.configured(settings, AOT_AUTOGRAD),
             # Torch's caches know our ops by name only.

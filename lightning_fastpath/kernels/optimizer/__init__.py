@@ -61,7 +61,7 @@ class Group:
         from lightning_fastpath.kernels.optimizer import kernel
 
         kernel.gradient_squares[(self.programs,)](
-            self._table, self._owners, len(self.weights), scale, partials, self._aligned, BLOCK
+            self._table, self._owners, len(self.weights), scale, partials, self._aligned, BLOCK, enable_fp_fusion=True
         )
 
     def update(
@@ -87,16 +87,27 @@ class Group:
                 bool(options["nesterov"]),
                 store_nesterov,
             )
-            kernel.sgd[(self.programs,)](*common, rate, decay, *momentum, self._moments, *flags, num_warps=_WARPS)
+            kernel.sgd[(self.programs,)](
+                *common, rate, decay, *momentum, self._moments, *flags, num_warps=_WARPS, enable_fp_fusion=True
+            )
             return
         beta1, beta2 = map(float, options["betas"])
         logarithms = [math.log(beta) if beta else -math.inf for beta in (beta1, beta2)]
         kernel.count_steps[(math.ceil(count / 128),)](
-            self._table, count, adjustment.found_inf, self._corrections, *logarithms, self._moments, 128
+            self._table,
+            count,
+            adjustment.found_inf,
+            self._corrections,
+            *logarithms,
+            self._moments,
+            128,
+            enable_fp_fusion=True,
         )
         shrink, decay = (1 - rate * decay, 0.0) if options["decoupled_weight_decay"] else (1.0, decay)
         numbers = (rate, shrink, decay, 1 - beta1, beta2, 1 - beta2, float(options["eps"]))
-        kernel.adam[(self.programs,)](*common, self._corrections, *numbers, self._moments, *flags, num_warps=_WARPS)
+        kernel.adam[(self.programs,)](
+            *common, self._corrections, *numbers, self._moments, *flags, num_warps=_WARPS, enable_fp_fusion=True
+        )
 
     def _upload(self, values: Tensor) -> Tensor:
         return values.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else values
@@ -115,7 +126,7 @@ def clip_factor(groups: Sequence[Group], adjustment: Adjustment) -> Tensor | Non
     with torch.cuda.device_of(partials):
         for group, own in zip(groups, partials[:-1].split(counts), strict=True):
             group.measure(adjustment.scale, own)
-        kernel.clip_factor[(1,)](partials, sum(counts), max_norm, found_inf, 8192, num_warps=16)
+        kernel.clip_factor[(1,)](partials, sum(counts), max_norm, found_inf, 8192, num_warps=16, enable_fp_fusion=True)
     return None if max_norm is None else partials[-1:]
 
 
