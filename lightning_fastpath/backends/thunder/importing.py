@@ -13,7 +13,7 @@ import torch
 from lightning_fastpath._compat.autograd import native_apply
 from lightning_fastpath.errors import ConfigError, summarize
 
-WORKS_WITH = "lightning-thunder 0.2.6 on torch 2.11 to 2.14"
+WORKS_WITH = "lightning-thunder 0.2.6 on torch 2.11 to 2.16"
 _NAMED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")  # gone since torch 2.13
 
 
