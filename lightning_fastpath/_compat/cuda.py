@@ -18,6 +18,16 @@ def allocating_from(pool: Any, device_index: int) -> Iterator[None]:
         torch._C._cuda_endAllocateToPool(device_index, pool)
 
 
+@contextmanager
+def borrowing(pool: Any, device_index: int) -> Iterator[None]:
+    """Allocates on this thread from a pool that graphs hold, and leaves it to them."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device_index, pool)
+    try:
+        yield
+    finally:
+        leave_capture_pool(pool, device_index)
+
+
 def leave_capture_pool(pool: Any, device_index: int) -> None:
     """Do what ``capture_end`` leaves undone when it raises."""
     torch._C._cuda_endAllocateToPool(device_index, pool)

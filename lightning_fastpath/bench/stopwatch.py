@@ -15,8 +15,8 @@ from lightning_fastpath.metrics.batches import load_of
 from lightning_fastpath.metrics.environment import environment
 from lightning_fastpath.metrics.timing import peak_memory_gib, synchronized_time
 
-_MIN_WARM_UP_STEPS, _STEPS_WITH_EARLY_AUDITS = 96  # 64 calls from graphs, and the A/B test's eager turns. Later audits are timed
-_MAX_WARM_UP_STEPS = 5, 300
+_STEPS_WITH_EARLY_AUDITS = 96  # 64 calls from graphs, and the A/B test's eager turns. Later audits are timed
+_MIN_WARM_UP_STEPS, _MAX_WARM_UP_STEPS = 5, 300
 _STEPS_BEFORE_AB_TEST = 4
 _PROBE_STEPS = 3
 _ROUND_MS = 250

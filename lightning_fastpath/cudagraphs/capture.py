@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_fastpath._compat.cuda import allocating_from, device_wide_calls, leave_capture_pool
+from lightning_fastpath._compat.cuda import allocating_from, borrowing, device_wide_calls, leave_capture_pool
 from lightning_fastpath.core.allocation import allocated_bytes, make_workspaces
 from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.core.patching import swapped
@@ -63,6 +63,25 @@ def make_space(device: torch.device) -> int:
 
 
 @contextmanager
+def working_in(device: torch.device, pool: Any) -> Iterator[Callable[[], int]]:
+    """Eager work takes its memory from a pool of graphs. Gives a function for the bytes that it still holds there."""
+    current, own = torch.cuda.current_stream(device), _stream(device)  # a pool's blocks belong to the capture's stream
+    _renew_workspaces(device)
+    own.wait_stream(current)
+    allocated = allocated_bytes(device)
+    try:
+        with (
+            torch.cuda.device(device),
+            torch.cuda.stream(own),
+            _no_collection(),
+            borrowing(pool, torch.cuda.current_device()),
+        ):
+            yield lambda: allocated_bytes(device) - allocated
+    finally:
+        current.wait_stream(own)
+
+
+@contextmanager
 def returning_memory(device: torch.device) -> Iterator[None]:
     """For eager work that steady steps do not repeat: what it has made the allocator reserve is given back."""
     reserved = torch.cuda.memory_reserved(device) if device.type == "cuda" else None
@@ -92,6 +111,7 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
 @contextmanager
 def _on_capture_stream(device: torch.device) -> Iterator[None]:
     _renew_workspaces(device)
+    _stream(device).synchronize()
     with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
         yield
 
@@ -107,7 +127,6 @@ def _renew_workspaces(device: torch.device) -> None:
         with swallowing(RuntimeError, "the allocator has no pools"), allocating_from(pool, index):
             make_workspaces(device)
         make_workspaces(device)
-    _stream(device).synchronize()
 
 
 @cache

@@ -1,13 +1,16 @@
 """The memory pools that the graphs of one run share, and giving them up when eager needs the room."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
 
 from lightning_fastpath.core.log import logger
 from lightning_fastpath.cudagraphs import capture
+
+_TOLERATED_GROWTH = 32 << 20  # of a pool, by work that borrows it
 
 
 class Pool:
@@ -55,6 +58,7 @@ class GraphMemory:
         self._owners: weakref.WeakSet[Owner] = weakref.WeakSet()
         self._graphs: weakref.WeakSet[Graphs] = weakref.WeakSet()  # also those that only a pending call holds
         self._recaptures_next_step = False
+        self._unlendable: set[object] = set()  # the borrowers whose work does not suit a pool
 
     def add_owner(self, owner: Owner) -> None:
         self._owners.add(owner)
@@ -75,6 +79,26 @@ class GraphMemory:
         if held and capture.spare_bytes(self.device) < held:
             logger.debug("CUDA graphs are released: eager work needs their %d MiB", held >> 20)
             self._release()
+
+    @contextmanager
+    def lent_to(self, borrower: object) -> Iterator[None]:
+        """For a moment of eager work that keeps nothing. In an idle pool it needs no memory of its own."""
+        idle = [pool for pool in self._pools() if not pool.busy]
+        if self.device.type != "cuda" or not idle or borrower in self._unlendable:
+            with capture.returning_memory(self.device):
+                yield
+            return
+        pool, reserved = max(idle, key=lambda pool: pool.reserved_bytes), torch.cuda.memory_reserved(self.device)
+        is_clean = False
+        try:
+            with capture.working_in(self.device, pool.handle) as held:
+                yield
+                is_clean = not held()
+        finally:
+            # A replay would overwrite what is left there, and a pool never shrinks.
+            if not is_clean or torch.cuda.memory_reserved(self.device) > reserved + _TOLERATED_GROWTH:
+                self._unlendable.add(borrower)
+                self.evict()
 
     def evict(self) -> bool:
         """Give up all graphs, at no cost to their budget of captures. Returns whether there were any."""

@@ -1,9 +1,7 @@
 """A net under the guards: now and then a graph's call runs as real Python, and must issue what was captured."""
 
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -17,7 +15,6 @@ from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.pytree import flatten
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
-from lightning_fastpath.cudagraphs import capture
 from lightning_fastpath.cudagraphs.buffers import static_copies
 from lightning_fastpath.cudagraphs.graphs import CUDAGraphs
 from lightning_fastpath.cudagraphs.pools import GraphMemory
@@ -66,7 +63,14 @@ class Auditor:
 
     def baseline(self, spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs) -> Trace:
         """What the Python issues now, which is what ``graphs`` hold."""
-        return self._with_room(partial(_trace, spec, inputs, graphs))
+        try:
+            with self._memory.lent_to(spec.path):
+                return _trace(spec, inputs, graphs)
+        except torch.OutOfMemoryError as error:
+            log_swallowed("an audit needs the graphs' memory", error)
+        self._memory.evict()
+        with self._memory.lent_to(spec.path):
+            return _trace(spec, inputs, graphs)
 
     def is_due(self, spec: CallSpec) -> bool:
         """Ask once for each call."""
@@ -91,15 +95,6 @@ class Auditor:
             return Code.STALE_GRAPH(difference, self._last_good_step)
         self._round, self._last_good_step = schedule.round, schedule.step
         return None
-
-    def _with_room(self, trace: Callable[[], Trace]) -> Trace:
-        with capture.returning_memory(self._memory.device):
-            try:
-                return trace()
-            except torch.OutOfMemoryError as error:
-                log_swallowed("an audit needs the graphs' memory", error)
-            self._memory.evict()
-            return trace()
 
 
 def _trace(spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs) -> Trace:

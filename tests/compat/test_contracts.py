@@ -453,6 +453,8 @@ def test_allocations_go_to_a_pool_and_come_back():
         inside = torch.ones(4, device="cuda")
     assert (pool_of(inside), pool_of(torch.ones(4, device="cuda"))) == (tuple(pool), (0, 0))
     torch._C._cuda_beginAllocateCurrentThreadToPool(index, other := torch.cuda.graph_pool_handle())
+    with cuda.borrowing(pool, index):
+        assert pool_of(torch.ones(4, device="cuda")) == tuple(pool)
     cuda.leave_capture_pool(other, index)
     assert pool_of(torch.ones(4, device="cuda")) == (0, 0)
 

@@ -80,8 +80,7 @@ def test_an_update_bumps_the_version_of_all_that_it_writes(choice, name):
         def written(self):
             weight = self.net[1].weight
             state = self.trainer.optimizers[0].state.get(weight, {})
-            gradient = [weight.grad] * weight.is_cpu  # on a GPU torch's own clipping leaves its version as it is
-            return [weight, *gradient, *(value for key, value in state.items() if key != "step")]
+            return [weight, weight.grad, *(value for key, value in state.items() if key != "step")]
 
         def on_after_backward(self):
             self.pending = [(self.probe * each).sum() for each in self.written()]
@@ -95,7 +94,8 @@ def test_an_update_bumps_the_version_of_all_that_it_writes(choice, name):
         def on_train_start(self):
             self.probe = torch.ones((), device=self.device, requires_grad=True)
 
-    fast = compare_fused(partial(Watching, OPTIMIZERS[name]), choice, gradient_clip_val=0.05)
+    optimizer = partial(OPTIMIZERS[name], foreach=False)  # on a GPU, eager's foreach Adam leaves a version as it is
+    fast = compare_fused(partial(Watching, optimizer), choice, gradient_clip_val=0.05)
     first, *later = fast.model.seen
     assert later == [first + (2 if name == "adam" else 1)] * 4
 

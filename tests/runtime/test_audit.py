@@ -13,7 +13,7 @@ from lightning_fastpath.api import report
 from lightning_fastpath.errors import FallbackError
 from lightning_fastpath.runtime import audit, policy
 from tests.guards.test_state import scaled
-from tests.training import ConvNet, Task, batches, compare, fit, prepare_target
+from tests.training import ConvNet, Target, Task, batches, compare, fit, prepare_target
 
 EXTENSION = """
 #include <Python.h>
@@ -137,3 +137,34 @@ def test_audits_take_at_most_a_hundredth_of_a_long_run(seconds, monkeypatch):
             now += seconds
         now += 0.01
     assert len(rounds) > 2 and seconds <= 0.01 * 0.01 * (rounds[-1] - rounds[-2])
+
+
+@pytest.mark.gpu
+def test_an_audit_works_in_the_graphs_memory():
+    class Watching(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 7:
+                torch.cuda.reset_peak_memory_stats()
+                self.steady = torch.cuda.memory_reserved()
+
+        def on_train_end(self):
+            self.peak = torch.cuda.max_memory_reserved()
+
+    target = Target("cuda", graphs=True)
+    fast = compare(Watching, target, tolerance=1e-3, data=batches([16] * 12, side=256))
+    fast.assert_fast(target)
+    assert fast.model.peak <= fast.model.steady + (32 << 20)
+
+
+@pytest.mark.gpu
+def test_a_tensor_that_an_audit_leaves_behind_is_not_overwritten():
+    kept = []
+    remember = functools.cache(lambda: kept.append(torch.arange(4096.0, device="cuda")) or 1.0)
+
+    class Clearing(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 5:
+                remember.cache_clear()
+
+    fit(lambda: Clearing(scaled(lambda net: remember())), FastPath(backend="eager"), Target("cuda"))
+    assert len(kept) == 2 and torch.equal(kept[1], kept[0])
