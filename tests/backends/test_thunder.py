@@ -239,7 +239,7 @@ def test_mistakes_are_named_before_training(monkeypatch):
     with pytest.raises(ConfigError, match="Did you mean 'torchcompile'"):
         FastPath(backend="thunder", backend_options={"executors": "torch_compile"})
     monkeypatch.setitem(sys.modules, "thunder.dynamo.utils", None)
-    with pytest.raises(ConfigError, match=r"works with lightning-thunder 0\.2\.6 on torch 2\.11 to 2\.14"):
+    with pytest.raises(ConfigError, match=r"works with lightning-thunder 0\.2\.6 on torch 2\.11 to 2\.16"):
         importing.import_thunder.__wrapped__()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ConfigError, match="pip install lightning-thunder"):
