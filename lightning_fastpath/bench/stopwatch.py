@@ -110,7 +110,7 @@ class Stopwatch(Callback):
         memory = peak_memory_gib(self._device)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # what compiling has reserved is no part of a steady step
-        if self._plugin and any(region.cuda_graph for region in self._plugin.report().regions):
+        if any(region["cuda_graph"] for region in (self.plugin_report() or {}).get("regions", ())):
             yield from _skip(_STEPS_WITH_EARLY_AUDITS - steps)
         yield from self._size_rounds()
         return {
