@@ -19,7 +19,15 @@ from lightning_fastpath.analysis.outputs import Alias, find_aliases, find_ancest
 from lightning_fastpath.core import members
 from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
-from lightning_fastpath.core.pytree import OpaqueValue, Structure, constants, flatten, is_ordinary, plain_buffers
+from lightning_fastpath.core.pytree import (
+    OpaqueValue,
+    Structure,
+    constants,
+    flatten,
+    is_ordinary,
+    labels_of,
+    plain_buffers,
+)
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.guards.builder import GuardBuilder
 from lightning_fastpath.guards.guard import Guard
@@ -52,6 +60,7 @@ class CallAnalysis:
     state: list[Tensor] = field(default_factory=list)  # tensors that it updates, such as running statistics
     held: list[Tensor] = field(default_factory=list)  # other tensors that it read, whose addresses a graph keeps
     output_orders: list[tuple[int, ...]] = field(default_factory=list)
+    output_labels: list[dict[str, Structure]] = field(default_factory=list)
     differentiable_outputs: tuple[bool, ...] = ()
     obstacle: Reason | None = None
     graph_obstacle: Reason | None = None
@@ -196,6 +205,7 @@ def _inspect_result(analysis: CallAnalysis, result: Any, call: Any, inputs: Call
     if any(tensor.device.type != inputs.global_state.device_type for tensor in (*outputs, *tensors)):
         analysis.graph_obstacle = Code.PASSES_OTHER_DEVICE()
     analysis.output_orders = [output.dim_order() for output in outputs]
+    analysis.output_labels = list(map(labels_of, outputs))
     analysis.differentiable_outputs = tuple(output.requires_grad for output in outputs)
     return None
 

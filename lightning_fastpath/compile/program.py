@@ -22,7 +22,7 @@ from lightning_fastpath.core.allocation import allocated_bytes
 from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.patching import Swap, swapped
-from lightning_fastpath.core.pytree import Structure, flatten
+from lightning_fastpath.core.pytree import Structure, flatten, outline, unflatten
 from lightning_fastpath.rewrites.protocol import ConflictingEdits, Edit, resolve, tallied
 
 Gradients = Sequence[Tensor | None]
@@ -100,6 +100,12 @@ class Program:
         self._edits, self._compiler = edits, blocks.compiler if blocks else None
         self._before_call = [edit.before_call for edit in edits.values() if edit.before_call]
         self.inlined = blocks.inlined() if blocks else set()
+        self._labels = [
+            (index, key, label)
+            for index, labels in enumerate(spec.analysis.output_labels if blocks else ())
+            for key, label in labels.items()
+            if not spec.may_branch or outline(label) == label  # a number or a string might be another next time
+        ]
         self._stand_ins = blocks.swaps(device.type) if blocks else []
         mixins: dict[nn.Module, tuple[type, ...]] = {}
         for module, mixin in (pair for edit in edits.values() for pair in edit.mixins):
@@ -168,10 +174,13 @@ class Program:
         self._verified.note_forward()
         allocated = allocated_bytes(self.device)
         with self.in_force(self.global_state, binding.swaps), tallied() as counts:
-            outputs, output_structure = flatten(self.method(inputs, structure), resolve)
+            result = self.method(inputs, structure)
+            outputs, output_structure = flatten(result, resolve)
         self.kept_bytes = max(self.kept_bytes, allocated_bytes(self.device) - allocated)
         if [output.dim() for output in outputs] != list(map(len, self.output_orders)):
             raise RuntimeError("it returned other tensors than on the call that was analysed")
+        if self._restore_labels(outputs):
+            _, output_structure = flatten(result, resolve)
         self.counts = sum((Counter(edit.counts) for edit in self._edits.values()), counts)
         return DirectResult(self, binding, inputs, outputs, output_structure)
 
@@ -206,6 +215,13 @@ class Program:
         finally:
             for leaf in leaves:
                 leaf.grad = None
+
+    def _restore_labels(self, outputs: Sequence[Tensor]) -> bool:
+        """Dynamo steps over some decorators that label an output. A label that it has set once is left to it."""
+        self._labels = [(index, key, label) for index, key, label in self._labels if key not in vars(outputs[index])]
+        for index, key, label in self._labels:
+            vars(outputs[index])[key] = unflatten((), label)
+        return bool(self._labels)
 
     def _edited_weights(self) -> dict[int, Tensor]:
         """By the id of the parameter that each stands in for."""

@@ -98,6 +98,12 @@ def unflatten(tensors: Sequence[Tensor], structure: Structure) -> Any:
     return built
 
 
+def labels_of(tensor: Tensor) -> dict[str, Structure]:
+    """Its attributes that hold no tensor, such as the type that a library has checked it against."""
+    attributes = ((key, flatten(value)) for key, value in vars(tensor).items() if not key.startswith(OWN_MARKS))
+    return {key: structure for key, (tensors, structure) in attributes if not tensors}
+
+
 def outline(structure: Structure) -> Structure:
     """The structure without the numbers and strings that may change from call to call."""
     kind = structure[0]

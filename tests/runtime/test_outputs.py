@@ -1,6 +1,7 @@
 """What a step can see of a region's outputs and gradients is eager's."""
 
 import gc
+import types
 import weakref
 
 import pytest
@@ -111,6 +112,24 @@ def test_a_gradient_that_the_forward_pass_asks_for_arrives(target, kind):
             self.losses.append(self.watched.grad.sum())
 
     compare(lambda: Reading(Asking()), target, warns=1).assert_fast(target, "net.head")
+
+
+@pytest.mark.parametrize("sizes", [[4] * 8, range(2, 12)])
+def test_a_label_that_compiled_code_leaves_out_is_put_back(target, sizes):
+    class Labelling(ConvNet):
+        def forward(self, x):
+            out = super().forward(x)
+            if not torch.compiler.is_compiling():
+                out.kind = types.SimpleNamespace(is_logits=True)
+            return out
+
+    class Checking(Task):
+        def loss(self, x, y):
+            out = self.net(x)
+            return F.mse_loss(out, y) * out.kind.is_logits
+
+    fast = compare(lambda: Checking(Labelling(nn.Identity)), target, {"backend": "aot_eager"}, data=batches(sizes))
+    assert fast.region()["compiled_blocks"] and fast.region()["fast_calls"] >= 4
 
 
 def test_an_attribute_of_an_argument_reaches_the_region(target):
