@@ -217,7 +217,7 @@ class Program:
                 leaf.grad = None
 
     def _restore_labels(self, outputs: Sequence[Tensor]) -> bool:
-        """Dynamo steps over some decorators that label an output. A label that it has set once is left to it."""
+        """Compiled code can lose an attribute, such as a type checker's. One that it has set once is left to it."""
         self._labels = [(index, key, label) for index, key, label in self._labels if key not in vars(outputs[index])]
         for index, key, label in self._labels:
             vars(outputs[index])[key] = unflatten((), label)
