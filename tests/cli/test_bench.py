@@ -16,9 +16,10 @@ from lightning_fastpath.bench import jobs, profile, rounds, worker
 from lightning_fastpath.bench.process import WorkerError
 from lightning_fastpath.bench.stats.kernel_names import ranked_changes
 from lightning_fastpath.runs import Kernel, Run
+from lightning_fastpath.runtime.audit import Auditor
 from tests.cli import models
 from tests.cli.records import assert_refused, measurement, record, run
-from tests.training import ROOT
+from tests.training import ROOT, prepare_target
 
 MODELS = models.__file__
 SHORT = ("--rounds", 3, "--steps", 2, "--threads", 1)
@@ -107,6 +108,16 @@ def train(monkeypatch, tmp_path):
         return final.get("error") or script.answers[2:]
 
     return train
+
+
+def test_the_early_audits_pass_before_the_rounds(train, monkeypatch):
+    Path("small.py").write_text("from tests.training import *\ndef small(): return Task(), batches([4] * 200)\n")
+    prepare_target("simulated", monkeypatch)
+    monkeypatch.setattr(Auditor, "audit", lambda *_: audited.append(time.perf_counter()))
+    monkeypatch.setattr(profile, "yardstick_ms", lambda: rounds_began.append(time.perf_counter()) or 1.0)
+    audited, rounds_began = [], []
+    train("small", "round", file=Path("small.py").resolve(), options={"backend": "eager"}, device="cpu")
+    assert len(audited) == 6 and audited[-1] < rounds_began[0]
 
 
 @pytest.mark.parametrize(("function", "passes"), [("sleeper", 1), ("manual", 2)])
