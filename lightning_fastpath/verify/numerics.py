@@ -104,9 +104,10 @@ class Noise:
         if not gap.size:
             doubts.append((0.0, Code.NOTHING_TO_COMPARE(name)))
             return
-        spread = max(own.scale_error, own.chance, (own.distance / (own.size or gap.size)) ** 2)
+        level = own.distance / (own.size or gap.size)
+        spread = max(own.scale_error, own.chance, level**2)  # noise that replaces signal also shrinks it
         if got.shape.numel() < _FEW_ELEMENTS:
-            spread = max(spread, own.distance / (own.size or gap.size) / math.sqrt(got.shape.numel()))
+            spread = max(spread, level / math.sqrt(got.shape.numel()))
         jumps = (_DISCONTINUITY_FACTOR * _Gap.between(*pair).scale_error for pair in pairs)
         scale = max([_MIN_SCALE_ERROR, _NOISE_FACTOR * spread + self.floor / gap.size, *jumps])
         if gap.scale_error > scale:
@@ -114,9 +115,8 @@ class Noise:
             return
         # The program's own noise may have cancelled a part of its fault, but no more than the whole difference.
         share = gap.distance / gap.size
-        if (
-            possible := gap.scale_error + min(share, max(3 * gap.chance, 2 * own.scale_error) + share**2)
-        ) > _CONCLUSIVE:
+        possible = gap.scale_error + min(share, max(3 * gap.chance, 2 * own.scale_error) + share**2)
+        if possible > _CONCLUSIVE:
             doubts.append((possible, Code.TOO_NOISY(name, share)))
 
     def _pairs(self, name: str) -> Iterator[tuple[Sketch, Sketch]]:
