@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_fastpath.analysis.effects import OpEffects
 from lightning_fastpath.core.precision import dtype_name
+from lightning_fastpath.core.shapes import span
 
 Cause = tuple[str, str]
 
@@ -26,13 +27,8 @@ class InputHistory:
             elif tensor.stride() != strides:
                 seen = f"{list(strides)} and {list(tensor.stride())}"
                 yield "recompile", f"{name} comes with the strides {seen}, and each is compiled. Call .contiguous()"
-            if _has_gaps(tensor):
+            if span(tensor) > tensor.numel() > 0:
                 yield "copy", f"{name} is a slice with gaps, which most kernels copy first. Stack it in the loader"
-
-
-def _has_gaps(tensor: Tensor) -> bool:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return span > tensor.numel() > 0
 
 
 def causes_in(effects: OpEffects, expects_16_bits: bool) -> Iterator[Cause]:

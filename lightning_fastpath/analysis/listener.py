@@ -78,7 +78,7 @@ class CodeListener:
             self._guards.add_environment_variable(name)
         elif frame.f_globals.get("__name__") in ("torch.random", "torch.cuda.random"):
             self.handles_generator = True
-        elif code.co_name.startswith("register_") and code in _TENSOR_HOOKS:
+        elif code in _TENSOR_HOOKS:
             self.obstacle = Code.TENSOR_HOOK()
         elif not is_library(frame.f_globals.get("__name__")):
             with self._effects.inspecting():

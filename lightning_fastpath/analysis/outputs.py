@@ -9,6 +9,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_fastpath._compat.tensors import is_dense, is_view, storage_id
+from lightning_fastpath.core.shapes import span
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def find_aliases(outputs: Sequence[Tensor], inputs: Sequence[Tensor], kept: Iter
     aliases = {}
     # Whatever may be a source comes first.
     for index, output in sorted(
-        enumerate(outputs), key=lambda pair: (-_span(pair[1]), not pair[1].requires_grad, is_view(pair[1]))
+        enumerate(outputs), key=lambda pair: (-span(pair[1]), not pair[1].requires_grad, is_view(pair[1]))
     ):
         candidates = sources.setdefault(storage_id(output), [])
         same = [source for source, tensor in candidates if tensor is output]
@@ -73,14 +74,10 @@ def find_ancestors(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> dict[
     return dict(sorted(found.items(), key=lambda pair: len(pair[1])))
 
 
-def _span(tensor: Tensor) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
 def _is_view_of(view: Tensor, source: Tensor) -> bool:
     offset = view.storage_offset() - source.storage_offset()
     is_plain = view.dtype == source.dtype and not any(each.is_conj() or each.is_neg() for each in (view, source))
-    if not (is_plain and view.numel() and 0 <= offset <= _span(source) - _span(view)):
+    if not (is_plain and view.numel() and 0 <= offset <= span(source) - span(view)):
         return False
     if not view.requires_grad or not source.requires_grad:
         return not view.requires_grad

@@ -45,16 +45,10 @@ def _describe(
         if id(item) in found:
             return "tensor", found[id(item)][0], ()
         index, _ = found[id(item)] = len(found), item
-        attributes = (
-            [(key, value) for key, value in vars(item).items() if not key.startswith(OWN_MARKS)] if vars(item) else ()
-        )
-        return (
-            "tensor",
-            index,
-            tuple([(key, _describe(value, found, resolve, depth + 1)) for key, value in attributes])
-            if attributes
-            else (),
-        )
+        if not vars(item):
+            return "tensor", index, ()
+        described = [(key, _describe(value, found, resolve, depth + 1)) for key, value in _attributes(item)]
+        return "tensor", index, tuple(described)
     cls: type = type(item)
     if isinstance(item, _CONSTANTS + _FUNCTIONS):
         return "constant", cls, item
@@ -66,6 +60,10 @@ def _describe(
             pairs = [tuple([(k, _describe(v, found, resolve, depth + 1)) for k, v in part.items()]) for part in parts]
             return "object", cls, *pairs
     raise OpaqueValue(f"a {cls.__name__}")
+
+
+def _attributes(tensor: Tensor) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in vars(tensor).items() if not key.startswith(OWN_MARKS)]
 
 
 def plain_buffers(module: nn.Module) -> list[Tensor]:
@@ -100,7 +98,7 @@ def unflatten(tensors: Sequence[Tensor], structure: Structure) -> Any:
 
 def labels_of(tensor: Tensor) -> dict[str, Structure]:
     """Its attributes that hold no tensor, such as the type that a library has checked it against."""
-    attributes = ((key, flatten(value)) for key, value in vars(tensor).items() if not key.startswith(OWN_MARKS))
+    attributes = ((key, flatten(value)) for key, value in _attributes(tensor))
     return {key: structure for key, (tensors, structure) in attributes if not tensors}
 
 

@@ -1,4 +1,4 @@
-"""What Dynamo knows about the tensors of a traced graph."""
+"""The shapes of tensors, real ones and those of a traced graph."""
 
 from typing import Any
 
@@ -13,3 +13,8 @@ def example(node: Any) -> Tensor | None:
 
 def has_static_shape(tensor: Tensor) -> bool:
     return all(isinstance(size, int) for size in tensor.shape)
+
+
+def span(tensor: Tensor) -> int:
+    """The elements of memory from its first to its last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

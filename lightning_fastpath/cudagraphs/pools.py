@@ -68,8 +68,7 @@ class GraphMemory:
 
     def pool_for_capture(self) -> Pool:
         self.captures += 1
-        idle = [pool for pool in self._pools() if not pool.busy]
-        return max(idle, key=lambda pool: pool.reserved_bytes) if idle else Pool(capture.new_pool())
+        return self._largest_idle_pool() or Pool(capture.new_pool())
 
     def make_room(self) -> None:
         """Before eager work, which cannot use the pools: give them up if the device could not hold both."""
@@ -83,13 +82,12 @@ class GraphMemory:
     @contextmanager
     def lent_to(self, borrower: object) -> Iterator[None]:
         """For a moment of eager work that keeps nothing. In an idle pool it needs no memory of its own."""
-        idle = [pool for pool in self._pools() if not pool.busy]
-        if self.device.type != "cuda" or not idle or borrower in self._unlendable:
+        pool = self._largest_idle_pool()
+        if self.device.type != "cuda" or pool is None or borrower in self._unlendable:
             with capture.returning_memory(self.device):
                 yield
             return
-        pool, reserved = max(idle, key=lambda pool: pool.reserved_bytes), torch.cuda.memory_reserved(self.device)
-        is_clean = False
+        reserved, is_clean = torch.cuda.memory_reserved(self.device), False
         try:
             with capture.working_in(self.device, pool.handle) as held:
                 yield
@@ -132,6 +130,10 @@ class GraphMemory:
     def _evict(self) -> None:
         for owner in self._owners:
             owner.evict()
+
+    def _largest_idle_pool(self) -> Pool | None:
+        idle = [pool for pool in self._pools() if not pool.busy]
+        return max(idle, key=lambda pool: pool.reserved_bytes, default=None)
 
     def _pools(self) -> set[Pool]:
         return {pool for owner in self._owners for pool in owner.pools()}
