@@ -46,6 +46,7 @@ _LISTINGS = frozenset({"children", "named_children", "modules", "named_modules",
 _ANY_MEMBER = object()
 _PREFIX = re.compile(r"[a-zA-Z]\w+(?=$|[%{])")
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_GRAD_MODES = ("no_grad", "inference_mode")  # Lightning may wrap them anew in each step
 _MAX_ENTRIES = 10_000
 _MAX_ARRAY_BYTES = 1 << 16
 
@@ -162,9 +163,9 @@ class GuardBuilder:
         elif isinstance(value, types.ModuleType):
             if not is_library(value.__name__):
                 self._visit_namespace(vars(value), value.__name__)
-            elif value is torch:  # Lightning replaces some of its classes in each step
+            elif value is torch:
                 for name in [
-                    name for name, each in vars(value).items() if not isinstance(each, type) and name != "no_grad"
+                    name for name, each in vars(value).items() if not isinstance(each, type) and name not in _GRAD_MODES
                 ]:
                     self._when_named(name, functools.partial(self._follow, vars(value), name, value.__name__))
             elif value is nn.functional:  # libraries patch these, for quantization or their own kernels
