@@ -13,7 +13,10 @@ from lightning_fastpath.metrics import environment as machine
 from lightning_fastpath.metrics.timing import synchronized_time
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-_LIBRARIES = ("diffusers", "transformers", "timm", "vit-pytorch", "lightning-thunder", "nemo-toolkit")
+_LIBRARIES = (
+    "diffusers", "transformers", "peft", "timm", "torchvision", "torch-geometric", "vit-pytorch", "lightning-thunder",
+    "nemo-toolkit",
+)  # fmt: skip
 
 now = partial(synchronized_time, DEVICE)
 

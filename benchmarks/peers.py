@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import lightning_fastpath
-from benchmarks.workloads import Batch, Workload
+from benchmarks.base import Batch, Part, Workload
 from lightning_fastpath.errors import ConfigError
 
 Setup = tuple[L.LightningModule, dict[str, Any]]
@@ -34,13 +34,21 @@ def apex(workload: Workload) -> Setup:
 
 
 def compiled(workload: Workload) -> Setup:
-    _compile_parts(workload, "default")
+    _compile_parts(workload)
     return _with_fused_adamw(workload.module), {}
 
 
 def compiled_graphs(workload: Workload) -> Setup:
     workload.module.to(memory_format=torch.channels_last)
-    _compile_parts(workload, "reduce-overhead")
+    _compile_parts(workload, with_graphs=lambda part: part.graphs)
+    return _with_fused_adamw(workload.module), {"callbacks": [_NewGraphStep()]}
+
+
+def tuned(workload: Workload) -> Setup:
+    """Channels-last only where it is faster, and graphs only for the parts whose shapes are fixed."""
+    if workload.channels_last:
+        workload.module.to(memory_format=torch.channels_last)
+    _compile_parts(workload, with_graphs=lambda part: part.graphs and not part.dynamic)
     return _with_fused_adamw(workload.module), {"callbacks": [_NewGraphStep()]}
 
 
@@ -49,8 +57,10 @@ def expert(workload: Workload) -> Setup:
         raise Unavailable("a CUDA graph needs a GPU")
     if workload.varies:
         raise Unavailable("a CUDA graph needs fixed sizes")
+    if not hasattr(workload.module, "loss"):
+        raise Unavailable("its step is more than one loss and one update")
     _use_apex_norms(workload.module.to(memory_format=torch.channels_last))
-    _compile_parts(workload, "default")
+    _compile_parts(workload)
     return _WholeStepGraph(workload.module, workload.clip), {"benchmark": True, "gradient_clip_val": None}
 
 
@@ -59,6 +69,7 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
     "apex": apex,
     "compile": compiled,
     "compile-graphs": compiled_graphs,
+    "tuned": tuned,
     "expert": expert,
     "fastpath": fastpath,
     "fastpath-no-compiler": partial(fastpath, backend="eager"),
@@ -69,22 +80,37 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
 }
 
 
-def _compile_parts(workload: Workload, mode: str) -> None:
+def _compile_parts(workload: Workload, with_graphs: Callable[[Part], bool] = lambda part: False) -> None:
     torch._dynamo.config.specialize_float = True  # none of them changes, and symbolic ones slow it down
-    for path in workload.parts:
-        workload.module.get_submodule(path).compile(mode=mode, dynamic=workload.varies)
+    if hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # or transformers' layers stay eager
+    for part in workload.parts:
+        for module in part.modules(workload.module):
+            module.compile(mode="reduce-overhead" if with_graphs(part) else "default", dynamic=part.dynamic)
 
 
 def _adamw(module: nn.Module, **options: Any) -> torch.optim.AdamW:
     return torch.optim.AdamW([p for p in module.parameters() if p.requires_grad], lr=1e-4, fused=True, **options)
 
 
+def _fused(optimizer: torch.optim.Optimizer) -> torch.optim.AdamW:
+    (group,) = optimizer.param_groups
+    settings = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
+    return torch.optim.AdamW([p for p in group["params"] if p.requires_grad], fused=True, **settings)
+
+
 def _with_fused_adamw(module: L.LightningModule) -> L.LightningModule:
+    configure_unfused = module.configure_optimizers
+
+    def configure() -> list[torch.optim.AdamW]:
+        unfused = configure_unfused()
+        return [_fused(each) for each in (unfused if isinstance(unfused, list) else [unfused])]
+
     def clip(optimizer: Any, gradient_clip_val: float | None = None, **_: Any) -> None:
         if gradient_clip_val:  # by hand, because Lightning refuses to clip for a fused optimizer
             nn.utils.clip_grad_norm_(module.parameters(), gradient_clip_val, foreach=True)
 
-    module.configure_optimizers, module.configure_gradient_clipping = partial(_adamw, module), clip
+    module.configure_optimizers, module.configure_gradient_clipping = configure, clip
     return module
 
 
@@ -92,7 +118,8 @@ class _NewGraphStep(L.Callback):
     """Inductor's graphs replay only if nothing from the last step is still alive."""
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
-        trainer.optimizers[0].zero_grad()
+        for optimizer in trainer.optimizers:
+            optimizer.zero_grad()
         torch.compiler.cudagraph_mark_step_begin()
 
 

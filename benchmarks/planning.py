@@ -11,8 +11,8 @@ from typing import Any
 import lightning as L
 import torch
 
+from benchmarks.base import Supervised
 from benchmarks.common import environment, markdown, save
-from benchmarks.workloads import Supervised
 from lightning_fastpath import FastPath
 from lightning_fastpath.errors import FastPathWarning
 

@@ -1,18 +1,17 @@
 """The fit of one peer on one workload, which a worker of the harness calls."""
 
-import itertools
+from collections.abc import Callable
 from pathlib import Path
 
 import lightning as L
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from benchmarks.batches import NewBatches, batches_of, warm_up_steps
 from benchmarks.common import DEVICE
 from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS
-from lightning_fastpath.bench.stopwatch import Stopwatch
+from lightning_fastpath.bench.stopwatch import Answer, Stopwatch
 from lightning_fastpath.bench.target import load_function
-
-WARM_UP_PASSES = 5  # over batches whose sizes vary, so that graphs for each are in place
 
 
 def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: str | None) -> None:
@@ -20,11 +19,13 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
     L.seed_everything(0)
     with DEVICE:
         built = WORKLOADS[workload]()
-        batches = [built.make_batch() for _ in range(built.batches)]  # on the device, so that no loader is timed
+    batches = batches_of(built, DEVICE)
     module, extra = set_up(built)
-    stopwatch.warm_up_steps = len(batches) * (WARM_UP_PASSES if built.varies else 1)
+    stopwatch.warm_up_steps = warm_up_steps(built)
     if built.varies:
-        stopwatch.round_steps = len(batches)  # so that every round has the same sizes
+        stopwatch.round_steps = built.batches  # so that each peer's round has the same sizes
+    if isinstance(batches, NewBatches):
+        _before_each_round(stopwatch, batches.start_round)
     shared = {"precision": "bf16-mixed", "gradient_clip_val": built.clip, "logger": TensorBoardLogger(folder)}
     trainer = L.Trainer(
         devices=1,
@@ -34,4 +35,16 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
         enable_model_summary=False,
         **{**shared, **extra, "callbacks": [stopwatch, *extra.get("callbacks", [])]},
     )
-    trainer.fit(module, itertools.cycle(batches))
+    L.seed_everything(0)  # whatever a peer's set-up has drawn
+    trainer.fit(module, batches)
+
+
+def _before_each_round(stopwatch: Stopwatch, prepare: Callable[[], None]) -> None:
+    exchange = stopwatch._exchange
+
+    def exchange_and_prepare(answer: Answer) -> str:
+        if (request := exchange(answer)) in ("round", "profile"):
+            prepare()
+        return request
+
+    stopwatch._exchange = exchange_and_prepare

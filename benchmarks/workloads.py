@@ -1,42 +1,14 @@
 """The models and batches. All have random weights, and train with AdamW in bf16 autocast."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
-import lightning as L
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-Batch = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Workload:
-    module: L.LightningModule  # with a method `loss(batch)`
-    parts: tuple[str, ...]  # the sub-models that a peer compiles
-    make_batch: Callable[[], Batch]
-    clip: float | None = None  # the gradients' norm
-    batches: int = 4
-    varies: bool = False  # in size, from batch to batch
-
-
-class Supervised(L.LightningModule):
-    def __init__(self, model: nn.Module, loss: Callable[[nn.Module, Batch], Tensor]) -> None:
-        super().__init__()
-        self.model, self._loss = model.train(), loss
-
-    def loss(self, batch: Batch) -> Tensor:
-        return self._loss(self.model, batch)
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = self.loss(batch)
-        self.log("loss", loss)
-        return loss
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=1e-4)
+from benchmarks.base import Batch, Part, Supervised, Workload
+from benchmarks.everyday import EVERYDAY
 
 
 def diffusion(name: str) -> Workload:
@@ -47,8 +19,9 @@ def diffusion(name: str) -> Workload:
     size, samples, words = config.data.image_size, config.data.batch_size, module.text_encoder.config.vocab_size
     return Workload(
         module,
-        ("vae.encoder", "text_encoder", "unet"),
+        (Part("vae.encoder"), Part("text_encoder"), Part("unet")),
         lambda: {"image": torch.rand(samples, 3, size, size) * 2 - 1, "tokens": torch.randint(words, (samples, 77))},
+        channels_last=True,
     )
 
 
@@ -68,7 +41,7 @@ class _Encoding(nn.Module):
 def vae_encoder() -> Workload:
     whole = diffusion("sd-small")
     module = Supervised(_Encoding(whole.module.vae.encoder), _Encoding.loss)
-    return Workload(module, ("model.encoder",), whole.make_batch)
+    return Workload(module, (Part("model.encoder"),), whole.make_batch, channels_last=True)
 
 
 def gpt2() -> Workload:
@@ -77,7 +50,9 @@ def gpt2() -> Workload:
     model = GPT2LMHeadModel(GPT2Config(n_embd=1024, n_layer=24, n_head=16, use_cache=False))
     model.loss_type = "ForCausalLM"
     module = Supervised(model, lambda model, batch: model(batch["tokens"], labels=batch["tokens"]).loss)
-    return Workload(module, ("model",), lambda: {"tokens": torch.randint(model.config.vocab_size, (4, 1024))}, clip=1.0)
+    return Workload(
+        module, (Part("model"),), lambda: {"tokens": torch.randint(model.config.vocab_size, (4, 1024))}, clip=1.0
+    )
 
 
 def deepvit() -> Workload:
@@ -87,14 +62,14 @@ def deepvit() -> Workload:
         image_size=256, patch_size=32, num_classes=1000, dim=1024, depth=6, heads=16, mlp_dim=2048,
         dropout=0.1, emb_dropout=0.1,
     )  # fmt: skip
-    return Workload(Supervised(model, _classification_loss), ("model",), partial(_images, 64, 256))
+    return Workload(Supervised(model, _classification_loss), (Part("model"),), partial(_images, 64, 256))
 
 
 def resnet50() -> Workload:
     import timm
 
     module = Supervised(timm.create_model("resnet50"), _classification_loss)
-    return Workload(module, ("model",), partial(_images, 64, 224))
+    return Workload(module, (Part("model"),), partial(_images, 64, 224), channels_last=True)
 
 
 def t5_small() -> Workload:
@@ -106,7 +81,7 @@ def t5_small() -> Workload:
 
     model = T5ForConditionalGeneration(T5Config(decoder_start_token_id=0, use_cache=False))
     module = Supervised(model, lambda model, batch: model(**batch).loss)
-    return Workload(module, ("model",), make_batch, batches=32, varies=True)
+    return Workload(module, (Part("model", dynamic=True),), make_batch, batches=32, varies=True)
 
 
 def _classification_loss(model: nn.Module, batch: Batch) -> Tensor:
@@ -126,4 +101,5 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet50": resnet50,
     "t5-small": t5_small,
     "tiny": partial(diffusion, "tiny"),
+    **EVERYDAY,
 }

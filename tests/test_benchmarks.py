@@ -3,9 +3,13 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
+import lightning as L
 import pytest
+import torch
 
+from lightning_fastpath.bench.stopwatch import Stopwatch
 from lightning_fastpath.bench.workloads import PER_VARIANT
 from lightning_fastpath.runs import Run
 from tests.cli.records import run
@@ -153,3 +157,66 @@ def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
 )
 def test_each_smaller_benchmark_has_its_table_in_the_manual(name, page):
     assert importlib.import_module(f"benchmarks.{name}").table(recorded(name)) in (ROOT / f"docs/{page}.md").read_text()
+
+
+EVERYDAY = ["lora", "lora-any", "moe", "whisper", "wav2vec2", "detr", "faster-rcnn", "dino", "dcgan", "lstm", "gnn"]
+
+
+def small_workload(name):
+    from benchmarks.everyday import EVERYDAY
+
+    for library in ("peft", "scipy", "timm", "torch_geometric"):
+        pytest.importorskip(library)
+    torch.manual_seed(0)
+    return EVERYDAY[name](small=True)
+
+
+@pytest.mark.parametrize("name", EVERYDAY)
+def test_a_small_everyday_workload_trains(name):
+    from benchmarks.batches import batches_of
+
+    workload = small_workload(name)
+    module = workload.module
+    assert all(part.modules(module) for part in workload.parts)
+    before = [parameter.detach().clone() for parameter in module.parameters()]
+    trainer = L.Trainer(accelerator="cpu", precision="bf16-mixed", max_epochs=1, limit_train_batches=2, barebones=True)
+    trainer.fit(module, batches_of(workload, torch.device("cpu")))
+    assert all(parameter.isfinite().all() for parameter in module.parameters())
+    assert not all(map(torch.equal, before, module.parameters()))
+
+
+def test_each_round_has_new_batches_whatever_the_length_of_the_warm_up(monkeypatch, tmp_path):
+    from benchmarks import training
+
+    def sizes_in_rounds(warm_up_steps):
+        sizes, rounds, requests = [], [], iter(["round", "round", "finish"])
+
+        class Sizes(L.Callback):
+            def on_train_batch_start(self, trainer, module, batch, batch_idx):
+                sizes.append((batch.num_nodes, batch.num_edges))
+
+        def exchange(answer):
+            if "losses" in answer:
+                assert len(answer["losses"]) == warm_up_steps
+            else:
+                rounds.append(sizes[-stopwatch.round_steps :])
+            return next(requests)
+
+        monkeypatch.setitem(training.WORKLOADS, "gnn", lambda: replace(small_workload("gnn"), batches=3))
+        monkeypatch.setitem(training.PEERS, "eager", lambda workload: (workload.module, {"callbacks": [Sizes()]}))
+        monkeypatch.setattr(training, "warm_up_steps", lambda workload: warm_up_steps)
+        stopwatch = Stopwatch(exchange, None)
+        training.fit(stopwatch, str(tmp_path), "gnn", "eager", None)
+        return rounds
+
+    first, second = sizes_in_rounds(warm_up_steps=5)
+    assert len({*first, *second}) == 6 and sizes_in_rounds(warm_up_steps=18) == [first, second]
+
+
+def test_the_tuned_peer_keeps_the_settings_of_two_optimizers(monkeypatch):
+    from benchmarks import peers
+
+    monkeypatch.setattr(peers, "_compile_parts", lambda *_, **__: None)  # it sets the compiler's globals
+    module, _ = peers.tuned(small_workload("dcgan"))
+    settings = [(each.defaults["fused"], each.defaults["betas"]) for each in module.configure_optimizers()]
+    assert settings == [(True, (0.5, 0.999))] * 2
