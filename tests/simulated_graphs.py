@@ -46,7 +46,9 @@ class Graph(list):
     def replay(self):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for op, args, kwargs, recorded in self:
-                for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
+                with torch.set_grad_enabled("rnn" in op.name()):  # only then does it fill its workspace
+                    result = op(*args, **kwargs)
+                for old, new in zip(tree_leaves(recorded), tree_leaves(result), strict=True):
                     if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
         for block in set(self.pool.values()).difference(self.spared):
@@ -59,14 +61,26 @@ class Tape(TorchDispatchMode):
         self.pool, self.graphs, self.overwritten = pool, [Graph(pool)], []
 
     def cut(self):
-        self.graphs[-1].end()
+        self.finish()
         self.graphs.append(Graph(self.pool))
+
+    def finish(self):
+        self.graphs[-1].end()
+
+    def run(self, graphs):
+        """Recording has computed their values already."""
+
+    def pooled_copy(self, tensor):
+        copy = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        if copy.numel():
+            self.graphs[-1].blocks.add(self.pool.setdefault(storage_id(copy), Block(copy)))
+        return copy
 
     @classmethod
     def ignore_compile_internals(cls):
         return True
 
-    def pinned(self, tensor):
+    def reference(self, tensor):
         """An alias that keeps the present memory and shape, as a recorded address would."""
         if (block := self.pool.get(storage_id(tensor))) is None:
             return tensor.data
@@ -81,14 +95,14 @@ class Tape(TorchDispatchMode):
         operands = tensors_in((args, kwargs))
         if op._schema.is_mutable or "batch_norm" in str(op):
             self.overwritten += [(each.data, each.clone()) for each in operands if storage_id(each) not in self.pool]
-        before = tree_map_only(torch.Tensor, self.pinned, (args, kwargs))
+        before = tree_map_only(torch.Tensor, self.reference, (args, kwargs))
         result = op(*args, **kwargs)
         known = set(map(storage_id, operands))
         for tensor in tensors_in(result):
             if (key := storage_id(tensor)) not in known and key not in self.pool and tensor.is_cpu and tensor.numel():
                 self.graphs[-1].blocks.add(self.pool.setdefault(key, Block(tensor)))
         if not op.is_view and torch.Tag.inplace_view not in op.tags and op is not torch.ops.aten._unsafe_view.default:
-            self.graphs[-1].append((op, *before, tree_map_only(torch.Tensor, self.pinned, result)))
+            self.graphs[-1].append((op, *before, tree_map_only(torch.Tensor, self.reference, result)))
         return result
 
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"  # keys of a module's __dict__
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", *BACKWARD_HOOKS)
 MODULE_CALL = nn.Module._call_impl.__code__  # it runs once for each call of a module, which is its `self`
 
 parameter_table = attrgetter(PARAMETERS)

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath._compat.fsdp import Slot
-from lightning_fastpath._compat.modules import HOOKS
+from lightning_fastpath._compat.modules import BACKWARD_HOOKS
 from lightning_fastpath._compat.tensors import is_view, storage_id
+from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.backward import BackwardAnalysis
 from lightning_fastpath.analysis.effects import DtypeReadProbe, OpEffects, OpProbe, autograd_nodes, note_hidden_work
 from lightning_fastpath.analysis.listener import CodeListener
 from lightning_fastpath.analysis.outputs import Alias, find_aliases, find_ancestors
+from lightning_fastpath.analysis.touches import TouchProbe
 from lightning_fastpath.core import members
+from lightning_fastpath.core.calls import Profile
 from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.pytree import (
@@ -29,8 +32,10 @@ from lightning_fastpath.core.pytree import (
     plain_buffers,
 )
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.core.stores import Store
 from lightning_fastpath.guards.builder import GuardBuilder
 from lightning_fastpath.guards.guard import Guard
+from lightning_fastpath.guards.stores import Proposal, propose_stores
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,14 @@ class CallInputs:
     structure: Structure
     global_state: GlobalState
     device: torch.device  # the model's
-    given: tuple[Any, Any, Any]  # before flattening: (args, kwargs, unsharded parameters)
+    given: tuple[Any, ...]  # before flattening: (args, kwargs, unsharded parameters, *states of the stores)
 
     @classmethod
-    def of(cls, args: Any, kwargs: Any, device: torch.device, unsharded: Sequence[Slot] = ()) -> "CallInputs":
+    def of(
+        cls, args: Any, kwargs: Any, device: torch.device, unsharded: Sequence[Slot] = (), stores: Sequence[Store] = ()
+    ) -> "CallInputs":
         """Raises OpaqueValue if an argument may hide tensors or state."""
-        given = (args, kwargs, [holder[name] for holder, name in unsharded])
+        given = (args, kwargs, [holder[name] for holder, name in unsharded], *map(Store.state, stores))
         return cls(*flatten(given), GlobalState.current(device.type), device, given)
 
 
@@ -69,6 +76,9 @@ class CallAnalysis:
     storages: frozenset[int] = frozenset()  # of the tensors that `guard` covers
     unfollowed: str | None = None  # something that it used, and that no guard can look into
     backward: BackwardAnalysis = field(default_factory=BackwardAnalysis)
+    profile: Profile = field(default_factory=Profile)
+    proposal: Proposal | None = None  # stores that would lift the obstacle
+    read_stores: list[Store] = field(default_factory=list)  # whose tensors should have been inputs
 
     @property
     def has_blind_spot(self) -> bool:
@@ -80,9 +90,13 @@ class CallAnalysis:
 
 
 def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = False) -> tuple[Any, CallAnalysis]:
-    """Make the call once. ``label`` is the module's path, and ``strict`` keeps a probe's exception to raise from."""
+    """Make the call once. Its result is for ``Method.deliver``.
+
+    ``label`` is the module's path, and ``strict`` keeps a probe's exception to raise from.
+    """
     module, function, call = method.module, getattr(method.module, method.name), inputs.given
-    guards = GuardBuilder(method.unsharded)
+    guards, contents, touched = GuardBuilder(method.unsharded, method.stores), method.contents(), TouchProbe()
+    on_host = [host.is_on_host(tensor, inputs.device.type) for tensor in inputs.tensors]
     analysis = CallAnalysis(guards.guard, guards.unnamed, OpEffects(strict))
     buffers, tracked = [], [tensor.requires_grad for tensor in inputs.tensors]
     with analysis.effects.inspecting():
@@ -94,9 +108,11 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
         probes.enter_context(inputs.global_state.restored())  # without autocast's cache, which would hide weights
         if inputs.global_state.autocast:
             probes.enter_context(DtypeReadProbe(analysis.effects))
+        if method.stores or any(on_host):
+            probes.enter_context(touched)
         probes.enter_context(OpProbe(analysis.effects, inputs.global_state.device_type))
         probes.enter_context(listener.listening())
-        result = function(*call[0], **call[1])
+        result = method.run(call[0], call[1], contents)
 
     analysis.called = listener.called
     with analysis.effects.inspecting():
@@ -104,29 +120,53 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
             outputs = flatten(result)[0]
             nodes = autograd_nodes(outputs, inputs.tensors)
             note_hidden_work(analysis.effects, nodes, buffers)
+        touched.ids.update(map(id, outputs))
+        analysis.effects.host.inputs = [
+            index for index, each in enumerate(inputs.tensors) if on_host[index] and id(each) in touched.ids
+        ]
         analysis.obstacle = (
             _hooks(analysis, module, label)
             or analysis.effects.obstacle
             or guards.obstacle
+            or _read_stores(analysis, method.stores, contents, touched.ids)
+            or _changed_state(analysis, guards)
             or _sort_tensors(analysis, module, inputs, guards, bool(method.unsharded))
-            or _inspect_result(analysis, result, call, inputs)
+            or _inspect_result(analysis, result, (*call[:3], *map(Store.state, method.stores)), inputs)
             or _new_leaf(outputs, inputs.tensors, tracked)
             or _other_device(analysis.effects, inputs.device)
             or listener.obstacle
         )
-        if analysis.obstacle is None and (changed := guards.guard.changed() or guards.untouched.changed()):
-            analysis.obstacle = Code.CHANGES_STATE(changed)
         if analysis.obstacle is None:
             analysis.storages, analysis.unfollowed = frozenset(guards.storages), guards.unfollowed
             _relate_outputs(analysis, outputs, inputs.tensors, guards.guard.tensors)
             analysis.backward.observe_functions(nodes, module, guards, set(analysis.effects.written))
     analysis.obstacle = analysis.obstacle or analysis.effects.obstacle
-    if listener.handles_generator and analysis.effects.draws_random:
-        analysis.graph_obstacle = Code.RESEEDS()
-    analysis.graph_obstacle = analysis.graph_obstacle or analysis.effects.graph_obstacle or guards.graph_obstacle
-    analysis.effects.release_tensors()
+    effects = analysis.effects
+    if listener.handles_generator and effects.draws_random:
+        effects.host.is_present = effects.host.rewinds_random = True
+        analysis.graph_obstacle = Code.RESEEDS() if listener.seeds else analysis.graph_obstacle
+    analysis.graph_obstacle = analysis.graph_obstacle or effects.graph_obstacle or guards.graph_obstacle
+    analysis.profile = effects.work.profile()
+    effects.release_tensors()
     guards.close()
     return result, analysis
+
+
+def _changed_state(analysis: CallAnalysis, guards: GuardBuilder) -> Reason | None:
+    if changed := guards.guard.changed():
+        was_read = analysis.effects.outside.__contains__
+        visited = guards.containers.values()
+        analysis.proposal = propose_stores(guards.guard, visited, guards.codes, lambda each: was_read(storage_id(each)))
+    return Code.CHANGES_STATE(changed) if (changed := changed or guards.untouched.changed()) else None
+
+
+def _read_stores(
+    analysis: CallAnalysis, stores: Sequence[Store], contents: Sequence[Any], ids: set[int]
+) -> Reason | None:
+    for store, content in zip(stores, contents, strict=True):
+        if not store.is_read and not ids.isdisjoint(map(id, flatten(content)[0])):
+            analysis.read_stores.append(store)
+    return Code.CHANGES_STATE(analysis.read_stores[0].label) if analysis.read_stores else None
 
 
 def _new_leaf(outputs: list[Tensor], inputs: list[Tensor], tracked: list[bool]) -> Reason | None:
@@ -147,7 +187,7 @@ def _other_device(effects: OpEffects, device: torch.device) -> Reason | None:
 
 def _hooks(analysis: CallAnalysis, module: nn.Module, label: str) -> Reason | None:
     for path, member in module.named_modules(prefix=label):
-        if id(member) in analysis.called and any(getattr(member, name) for name in HOOKS):
+        if id(member) in analysis.called and any(getattr(member, name) for name in BACKWARD_HOOKS):
             return Code.MODULE_HOOKS(path)
     return None
 
@@ -187,9 +227,21 @@ def _sort_tensors(
         analysis.graph_obstacle = Code.UNGUARDED_TENSOR()
     if sharded:
         analysis.graph_obstacle = Code.SHARDED()
-    if any(tensor.device.type != inputs.global_state.device_type for tensor in effects.outside.values()):
-        analysis.graph_obstacle = Code.READS_OTHER_DEVICE()
+    _note_host_tensors(analysis, inputs, given)
     return None
+
+
+def _note_host_tensors(analysis: CallAnalysis, inputs: CallInputs, given: set[int]) -> None:
+    """A kernel is given their values, not their addresses."""
+    effects = analysis.effects
+    on_host = {key: each for key, each in effects.outside.items() if host.is_on_host(each, inputs.device.type)}
+    if on_host.keys() & effects.written.keys() or any(tensor.requires_grad for tensor in on_host.values()):
+        analysis.graph_obstacle = Code.HOST_STATE()
+        return
+    own = {key: each.detach() for key, each in on_host.items() if key not in given}
+    effects.host.tensors = [each.new_empty(0).set_(each.untyped_storage()) for each in own.values()]
+    for tensor in (*effects.host.tensors, *(inputs.tensors[index] for index in effects.host.inputs)):
+        effects.note_data_read(host.digest(tensor))
 
 
 def _inspect_result(analysis: CallAnalysis, result: Any, call: Any, inputs: CallInputs) -> Reason | None:
@@ -202,8 +254,8 @@ def _inspect_result(analysis: CallAnalysis, result: Any, call: Any, inputs: Call
         return Code.CHANGES_ARGUMENT()
     if not outputs:
         return Code.NO_TENSOR_RESULT()
-    if any(tensor.device.type != inputs.global_state.device_type for tensor in (*outputs, *tensors)):
-        analysis.graph_obstacle = Code.PASSES_OTHER_DEVICE()
+    if any(each.requires_grad and host.is_on_host(each, inputs.device.type) for each in (*outputs, *tensors)):
+        analysis.graph_obstacle = Code.HOST_STATE()
     analysis.output_orders = [output.dim_order() for output in outputs]
     analysis.output_labels = list(map(labels_of, outputs))
     analysis.differentiable_outputs = tuple(output.requires_grad for output in outputs)

@@ -26,7 +26,7 @@ class Constants:
     """Follows the whole numbers that torch's own operators make from no other tensor."""
 
     def __init__(self) -> None:
-        self.answers: dict[Place, Any] = {}
+        self.answers: dict[Place, Any] = {}  # None for a line that also reads other values
         self._storages: dict[int, StorageWeakRef] = {}  # the reference keeps the id from being used again
 
     def note_operator(self, op: Any, inputs: Sequence[Tensor], results: Iterable[Tensor]) -> None:
@@ -52,7 +52,10 @@ class Constants:
 
     def settles(self, tensor: Tensor, value: Any) -> bool:
         """Whether this line of code will read the same value in every call."""
-        return storage_id(tensor) in self._storages and self.answers.setdefault(asking_place(), value) == value
+        place = asking_place()
+        if storage_id(tensor) not in self._storages or self.answers.setdefault(place, value) != value:
+            self.answers[place] = None
+        return self.answers[place] is not None
 
 
 def asking_place() -> Place:

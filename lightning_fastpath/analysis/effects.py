@@ -13,8 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_fastpath._compat import dispatch
 from lightning_fastpath._compat.autograd import in_backward
+from lightning_fastpath._compat.rnn import CUDNN_RNN
 from lightning_fastpath._compat.tensors import is_view, storage_id
+from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.constants import Constants
+from lightning_fastpath.analysis.host import HostWork
+from lightning_fastpath.analysis.work import WorkLog
 from lightning_fastpath.core.observer import ObserverMode, tensors_in
 from lightning_fastpath.core.pytree import is_ordinary
 from lightning_fastpath.core.reasons import Code, Reason
@@ -23,8 +27,6 @@ Copies = list[tuple[Tensor, Tensor]]
 
 aten = torch.ops.aten
 _MATMULS = {*dispatch.CONVOLUTIONS, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
-_COPIES = (dispatch.TO_COPY.overloadpacket, aten.copy_)
-_READS_BACK = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
 
@@ -41,10 +43,16 @@ class OpEffects:
     devices: set[torch.device] = field(default_factory=set)
     draws_random: bool = False
     draws_random_maps: bool = False  # in the shape of an image, where the layout decides which element gets what
+    draws_in_attention: bool = False  # where each kernel has masks of its own
+    cudnn_attention_calls: int = 0
     slow_attention: bool = False
     reads_values: bool = False  # into Python, where they may steer the code
     reads_data: bool = False  # and not only values that are the same in every call
+    asks_about_capture: bool = False
     constants: Constants = field(default_factory=Constants)
+    host: HostWork = field(default_factory=HostWork)
+    work: WorkLog = field(default_factory=WorkLog)
+    made: set[int] = field(default_factory=set)  # the ids of the tensors that operators have returned
     obstacle: Reason | None = None  # why the call cannot be repeated or replaced
     graph_obstacle: Reason | None = None
 
@@ -56,18 +64,23 @@ class OpEffects:
         except Exception as error:
             self.obstacle = Code.ANALYSIS_FAILED.caught(error, self.keeps_errors)
 
-    def note_data_read(self) -> None:
+    def note_data_read(self, value: object) -> None:
         self.reads_values = self.reads_data = True
+        self.work.note_read(value)
 
     def include_other_path(self, other: "OpEffects") -> None:
         """Later calls may take either."""
         self.reads_values |= other.reads_values
         self.draws_random_maps |= other.draws_random_maps
+        self.draws_in_attention |= other.draws_in_attention
+        self.host.draws_random |= other.host.draws_random
 
     def release_tensors(self) -> None:
         """They include the batch."""
         self.outside.clear()
         self.trainable.clear()
+        self.made.clear()
+        self.work = WorkLog()
 
 
 class MatmulProbe(ObserverMode):
@@ -91,8 +104,7 @@ class WriteProbe(ObserverMode):
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if isinstance(op, dispatch.OpOverload):
-            arguments = dict(zip(_argument_names(op), args, strict=False), **kwargs)
-            self.storages.update(map(storage_id, filter(is_ordinary, _written(op, arguments))))
+            self.storages.update(map(storage_id, filter(is_ordinary, written_by(op, args, kwargs))))
 
 
 def autograd_nodes(outputs: list[Tensor], inputs: list[Tensor]) -> set[Any]:
@@ -110,7 +122,7 @@ def autograd_nodes(outputs: list[Tensor], inputs: list[Tensor]) -> set[Any]:
 def note_hidden_work(effects: OpEffects, nodes: set[Any], buffers: Copies) -> None:
     """Triton kernels and C extensions go past the probe. Autograd shows their weights, and copies their writes."""
     for node in nodes:
-        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+        if isinstance(leaf := getattr(node, "variable", None), Tensor) and id(leaf) not in effects.made:
             effects.trainable[id(leaf)] = leaf
             effects.outside.setdefault(storage_id(leaf), leaf)
             effects.uses.setdefault(storage_id(leaf), [None])
@@ -147,7 +159,8 @@ class OpProbe(ObserverMode):
             with dispatch.DisableTorchFunction(), effects.inspecting():
                 self._note_memory(op, arguments, inputs, outputs)
                 self._note_effects(op, arguments, inputs, outputs)
-                self._note_reads(op, arguments, inputs, outputs, result)
+                self._note_reads(op, args, kwargs, inputs, result)
+                effects.constants.note_operator(op, inputs, (*outputs, *_written(op, arguments)))
 
     def _note_memory(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         effects = self._effects
@@ -157,11 +170,14 @@ class OpProbe(ObserverMode):
                 if (storage := storage_id(tensor)) not in self._created:
                     effects.outside.setdefault(storage, tensor)
                     effects.uses.setdefault(storage, []).append(cast_to)
-                    if tensor.requires_grad and not is_view(tensor):  # the walk over autograd finds a view's weight
+                    # The walk over autograd finds a view's weight.
+                    if tensor.requires_grad and not is_view(tensor) and id(tensor) not in effects.made:
                         effects.trainable[id(tensor)] = tensor
         for tensor in _written(op, arguments):
-            if (storage := storage_id(tensor)) not in self._created:
+            is_new_alias = torch.Tag.inplace_view in op.tags and id(tensor) in effects.made  # as `set_` makes one
+            if (storage := storage_id(tensor)) not in self._created and not is_new_alias:
                 effects.written.setdefault(storage, []).append(tensor)
+        effects.made.update(set(map(id, outputs)).difference(map(id, inputs)))
         self._created.update(storage for storage in map(storage_id, outputs) if storage not in effects.outside)
 
     def _note_effects(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -169,6 +185,8 @@ class OpProbe(ObserverMode):
         if op.overloadpacket in _MATMULS:
             effects.matmul_dtypes.add(inputs[1].dtype)
         effects.devices.update(tensor.device for tensor in (*inputs, *outputs))
+        effects.work.note_operator(op, outputs)
+        effects.cudnn_attention_calls += "cudnn_attention" in op.name()
         effects.slow_attention |= op is dispatch.MATH_ATTENTION_SOFTMAX
         if op.overloadpacket in dispatch.EMBEDDINGS and arguments.get("sparse"):
             effects.obstacle = Code.SPARSE_GRADIENTS()
@@ -181,23 +199,29 @@ class OpProbe(ObserverMode):
             )
             if arguments.get("generator") is not None:
                 effects.obstacle = Code.OWN_GENERATOR()
-            if outputs[0].device.type != self._device_type:
-                effects.graph_obstacle = Code.HOST_RANDOM()
+            effects.draws_in_attention |= "attention" in op.name()
+            if host.is_on_host(outputs[0], self._device_type):
+                effects.host.is_present = effects.host.draws_random = True
+            if op is CUDNN_RNN:
+                effects.graph_obstacle = Code.RNN_DROPOUT()
+                effects.work.note_uncapturable()
 
-    def _note_reads(
-        self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor], result: Any
-    ) -> None:
-        effects = self._effects
-        effects.constants.note_operator(op, inputs, (*outputs, *_written(op, arguments)))
-        if op is dispatch.LINALG_CHECK:
-            effects.note_data_read()
-        if any(tag in op.tags for tag in _READS_BACK) and op is not aten.index.Tensor:
+    def _note_reads(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], result: Any) -> None:
+        effects, outputs = self._effects, tensors_in(result)
+        on_host = [host.is_on_host(tensor, self._device_type) for tensor in (*inputs, *outputs)]
+        if op is dispatch.READ_SCALAR and effects.constants.settles(inputs[0], result):
             effects.reads_values = True
-            effects.reads_data |= op is not dispatch.READ_SCALAR or not effects.constants.settles(inputs[0], result)
-        if op.overloadpacket in _COPIES and len({t.device for t in inputs + outputs}) > 1:
-            effects.note_data_read()
-            if arguments.get("non_blocking"):  # a blocking copy is refused during capture; this one would not be
-                effects.graph_obstacle = Code.HOST_COPY()
+        elif host.reads_back(op, args, kwargs):
+            effects.note_data_read(result if type(result) is bool else host.fingerprint(result))
+        elif host.copies_to_host(op, args, result):
+            effects.note_data_read(host.digest(outputs[0]))
+        if host.cannot_be_traced(op, args):
+            effects.work.note_untraceable()
+        is_mixed = not all(on_host) and any(
+            flag and (tensor.dim() or op in host.COPIES) for tensor, flag in zip(inputs, on_host, strict=False)
+        )
+        is_literal = op is aten.lift_fresh.default and not inputs[0].is_cpu
+        effects.host.is_present |= is_mixed or is_literal or host.waits_inside(op, args)
 
 
 class DtypeReadProbe(TorchFunctionMode):
@@ -221,6 +245,10 @@ class DtypeReadProbe(TorchFunctionMode):
 @cache
 def _argument_names(op: Any) -> tuple[str, ...]:
     return tuple(argument.name for argument in dispatch.schema_arguments(op))
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    return _written(op, dict(zip(_argument_names(op), args, strict=False), **kwargs))
 
 
 def _written(op: Any, arguments: dict[str, Any]) -> Iterator[Tensor]:

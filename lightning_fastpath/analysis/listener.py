@@ -9,11 +9,15 @@ from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import Tensor
 
+from lightning_fastpath._compat.dispatch import DisableTorchFunction, without_modes
 from lightning_fastpath._compat.modules import MODULE_CALL
 from lightning_fastpath._compat.tensors import VERSION
+from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.effects import OpEffects
+from lightning_fastpath.analysis.work import Mark
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.guards.builder import GuardBuilder
 from lightning_fastpath.guards.libraries import is_library
@@ -21,6 +25,7 @@ from lightning_fastpath.guards.libraries import is_library
 _TENSOR_HOOKS = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_hook.__code__)
 _NATIVE_HOOKS = ("retain_grad", "register_hook", "register_prehook")  # the last two are a node's
 _ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
+_CAPTURE_QUERY = torch.cuda.is_current_stream_capturing.__code__
 _OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "datetime", "_socket"})
 
 
@@ -29,7 +34,8 @@ class CodeListener:
 
     def __init__(self, guards: GuardBuilder, effects: OpEffects, follows_modules: bool = True) -> None:
         self.called: dict[int, int] = {}  # the ids of the modules that ran, with their outputs' sizes
-        self.handles_generator = False
+        self.handles_generator = self.seeds = False
+        self._marks: list[Mark] = []  # of the module calls that are under way
         self.obstacle: Reason | None = None
         self._guards, self._effects, self._follows_modules = guards, effects, follows_modules
 
@@ -65,19 +71,25 @@ class CodeListener:
         if event == "call":
             self._function_starts(frame)
         elif event == "return" and frame.f_code is MODULE_CALL:
-            self.called[id(frame.f_locals["self"])] = value.numel() if type(value) is Tensor else 0
+            self.called[id(module := frame.f_locals["self"])] = value.numel() if type(value) is Tensor else 0
+            self._effects.work.note_module(module, self._marks.pop())
         elif event == "c_call" and self.obstacle is None:
             self._native_call(frame.f_globals.get("__name__"), value)
 
     def _function_starts(self, frame: FrameType) -> None:
         code = frame.f_code
-        if code is MODULE_CALL and self._follows_modules:
-            with self._effects.inspecting():
-                self._guards.add_member(frame.f_locals["self"])
+        if code is MODULE_CALL:
+            self._marks.append(self._effects.work.mark())
+            if self._follows_modules:
+                with self._effects.inspecting():
+                    self._guards.add_member(frame.f_locals["self"])
+        elif code is _CAPTURE_QUERY:
+            self._effects.asks_about_capture |= not is_library(frame.f_back and frame.f_back.f_globals.get("__name__"))
         elif code is _ENVIRONMENT_READ and isinstance(name := frame.f_locals["key"], str):
             self._guards.add_environment_variable(name)
         elif frame.f_globals.get("__name__") in ("torch.random", "torch.cuda.random"):
             self.handles_generator = True
+            self.seeds |= "seed" in code.co_name
         elif code in _TENSOR_HOOKS:
             self.obstacle = Code.TENSOR_HOOK()
         elif not is_library(frame.f_globals.get("__name__")):
@@ -88,13 +100,18 @@ class CodeListener:
         home, is_users = _home_of(function), not is_library(caller)
         self._effects.constants.note_native_call(function.__name__, home)
         if is_users and function.__name__ in ("tolist", "numpy"):
-            self._effects.note_data_read()
+            self._values_are_exported(getattr(function, "__self__", None))
         if is_users and function.__name__ in _NATIVE_HOOKS:
             self.obstacle = Code.TENSOR_HOOK()
         if is_users and not is_library(home):
             self._guards.note_unfollowed(function.__qualname__)
         if (is_users or caller == "logging") and (function is print or home in _OUTSIDE_WORLD):
             self.obstacle = Code.CALLS_OUTSIDE(function.__qualname__)
+
+    def _values_are_exported(self, tensor: object) -> None:
+        if isinstance(tensor, Tensor) and tensor.is_cpu:  # any other is copied first, which the dispatcher sees
+            with self._effects.inspecting(), DisableTorchFunction(), without_modes():
+                self._effects.note_data_read(host.digest(tensor))
 
 
 def _home_of(function: Any) -> str | None:

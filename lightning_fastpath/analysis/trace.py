@@ -1,14 +1,14 @@
 """The operators that a call issues, with their constants and the flow of data between them."""
 
-import hashlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_fastpath._compat.dispatch import DisableTorchFunction
+from lightning_fastpath._compat.dispatch import DisableTorchFunction, OpOverload, without_modes
 from lightning_fastpath._compat.tensors import storage_id
+from lightning_fastpath.analysis import host
 from lightning_fastpath.core.observer import ObserverMode
 from lightning_fastpath.core.pytree import Structure, is_ordinary
 from lightning_fastpath.core.reasons import Code, Reason
@@ -27,6 +27,7 @@ class Trace(ObserverMode):
         super().__init__()
         self._operators: list[object] = []
         self._hashes: list[int] = []
+        self._reads: list[tuple[int, object]] = []  # what the host has learnt, after how many operators
         self._structure: Structure = ()
         self._outside = outside
         self._origins: dict[int, object] = {storage_id(each): f"input {index}" for index, each in enumerate(inputs)}
@@ -34,15 +35,23 @@ class Trace(ObserverMode):
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         with DisableTorchFunction():
             if op is _NEW_CONSTANT:  # a graph would keep the value that `torch.tensor` has just been given
-                described = hashlib.sha1(repr(result.tolist()).encode(), usedforsecurity=False).digest()
                 self._origins[storage_id(result)] = len(self._hashes)
-                self._add(op, described)
+                self._add(op, host.digest(result))
                 return
             used: list[int] = []
-            self._add(op, self._describe((args, *kwargs.items()), used))
+            arguments = self._describe((args, *kwargs.items()), used)
+            if host.copies_to_host(op, args, result):
+                self.note_export(result)
+            self._add(op, arguments)
+            if isinstance(op, OpOverload) and host.reads_back(op, args, kwargs):
+                self._reads.append((len(self._hashes), host.fingerprint(result)))
             for place, tensor in enumerate(result if isinstance(result, list | tuple) else [result]):
                 if isinstance(tensor, Tensor) and is_ordinary(tensor) and (storage := storage_id(tensor)) not in used:
                     self._origins[storage] = len(self._hashes), place
+
+    def note_export(self, tensor: Tensor) -> None:
+        with without_modes():
+            self._reads.append((len(self._hashes), host.digest(tensor)))
 
     def note_result(self, outputs: Sequence[Tensor], structure: Structure) -> None:
         self._structure = structure
@@ -52,7 +61,12 @@ class Trace(ObserverMode):
         self._origins = {}
 
     def difference(self, captured: "Trace") -> Reason | None:
-        if self._hashes == captured._hashes:
+        """After it has read another value, the call may do anything."""
+        reads = zip(self._reads, captured._reads, strict=False)
+        end = next((now[0] for now, then in reads if now[0] == then[0] and now != then), None)
+        if self._hashes[:end] == captured._hashes[:end]:
+            if end is not None:
+                return Code.OTHER_VALUES()
             return None if self._structure == captured._structure else Code.OTHER_STRUCTURE()
         pairs = zip(self._hashes, captured._hashes, strict=False)
         index = next((index for index, (now, then) in enumerate(pairs) if now != then), -1)

@@ -80,6 +80,8 @@ class BlockCompiler:
             "optimize_ddp": False,
             "rewrite_assert_with_torch_assert": False,  # on a GPU that one cannot be caught, and ends the process
             "skip_fsdp_guards": False,  # blocks share code, so it has to be told apart by their weights
+            "skip_nnmodule_hook_guards": False,  # and by their hooks
+            "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # what a checkpoint stores a second time is dropped
         }
         with (
             swapped([*self._quiet, *_GRAD_MODES]),

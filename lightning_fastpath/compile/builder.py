@@ -12,7 +12,7 @@ from lightning_fastpath.backends import create_compiler
 from lightning_fastpath.compile.blocks import BlockCompiler
 from lightning_fastpath.compile.program import Blocks, Program
 from lightning_fastpath.compile.spec import CallSpec, CompileConfig
-from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph, compile_subgraph
+from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph, compile_subgraph, unless_on_host
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.partition.blocks import find_blocks, find_shell
@@ -66,6 +66,8 @@ class ProgramBuilder:
             analysis.effects.draws_random_maps,
             _has_one_path(spec, config),
             config.cuda_graph,
+            planned_attention=analysis.effects.cudnn_attention_calls * spec.dynamic,
+            draws_in_attention=analysis.effects.draws_in_attention,
         )
         edits: dict[str, Edit] = {}
         declined: dict[str, str] = {}
@@ -90,10 +92,13 @@ class ProgramBuilder:
         backend, options = spec.options.backend, spec.options.backend_options
         passes = tuple(edit.graph_pass for edit in edits.values() if edit.graph_pass)
         settings = (spec.dynamic, spec.may_branch, fullgraph)
-        key = (backend if isinstance(backend, str) else id(backend), repr(options), passes, *settings)
+        draws_on_host = spec.analysis.effects.host.draws_random
+        key = (backend if isinstance(backend, str) else id(backend), repr(options), passes, draws_on_host, *settings)
         if key not in self._compilers:
             compiler = create_compiler(backend, options)
             compile_one = partial(compile_subgraph, compiler=compiler, passes=passes) if compiler else None
+            if compile_one and draws_on_host:
+                compile_one = partial(unless_on_host, compile_one)
             self._compilers[key] = BlockCompiler(compile_one, *settings) if compile_one else None
         return self._compilers[key]
 
@@ -112,4 +117,7 @@ def _blocks(spec: CallSpec, compiler: BlockCompiler) -> Blocks:
     repeated = [] if compiler.fullgraph else find_blocks(method.module, called)
     blocks = [Method(block, "forward") for block in repeated if id(block) in called]
     holders = [Method(each, "forward") for each in find_shell(method.module, repeated, called)]
-    return Blocks(compiler, [*blocks, method] if holders or not blocks else blocks, holders)
+    traced = [*blocks, method] if holders or not blocks else blocks
+    stepped_over = [each for each in spec.modules if id(each) in spec.analysis.profile.untraceable]
+    traced = [each for each in traced if each.module not in stepped_over]
+    return Blocks(compiler, traced, [*holders, *(Method(each, "forward") for each in stepped_over)])

@@ -6,7 +6,7 @@ thrown away without touching a gradient or firing a hook, DDP's included.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Protocol
@@ -88,7 +88,7 @@ class Program:
     ) -> None:
         """``edits`` are by the name of their rewrite."""
         self.method, self.global_state, self.device = spec.method, spec.global_state, device
-        self.output_orders = spec.analysis.output_orders
+        self.output_orders, self.state, self.is_dynamic = spec.analysis.output_orders, spec.state, spec.dynamic
         self.trainable = [each for each in parameters if each.requires_grad and spec.global_state.grad_enabled]
         self._verified = VerifiedGraphs()
         self.is_fullgraph = blocks is not None and blocks.compiler.fullgraph
@@ -99,6 +99,7 @@ class Program:
         self.used_outputs: tuple[bool, ...] | None = None  # the only ones that it can differentiate. None: any
         self._edits, self._compiler = edits, blocks.compiler if blocks else None
         self._before_call = [edit.before_call for edit in edits.values() if edit.before_call]
+        self._around = [edit.around for edit in edits.values() if edit.around]
         self.inlined = blocks.inlined() if blocks else set()
         self._labels = [
             (index, key, label)
@@ -187,7 +188,9 @@ class Program:
     @contextmanager
     def in_force(self, global_state: GlobalState, swaps: list[Swap]) -> Iterator[None]:
         compiling = self._compiler.settings(self._verified) if self._compiler else nullcontext()
-        with global_state.restored(), swapped(swaps), compiling:
+        with global_state.restored(), swapped(swaps), compiling, ExitStack() as stack:
+            for context in self._around:
+                stack.enter_context(context())
             try:
                 for module, _, mixed in self._classes:
                     object.__setattr__(module, "__class__", mixed)
@@ -279,7 +282,11 @@ class DirectResult:
         self.outputs, self._inputs, self._binding = [], [], Binding([], [])
         program, global_state = self._program, replace(self._program.global_state, autocast=None)
         # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
-        with program.in_force(global_state, swaps) if self._needs_edits else global_state.restored():
+        # What those parts store then is dropped, as it is by a replay.
+        with (
+            program.in_force(global_state, swaps) if self._needs_edits else global_state.restored(),
+            program.method.stores_holding(program.method.contents()),
+        ):
             found = program.differentiate([output for output, _ in pairs], [gradient for _, gradient in pairs], leaves)
         return [None if index in self._unreached else gradient for index, gradient in enumerate(found)]
 

@@ -65,6 +65,8 @@ class CallSpec:
         """Whether to try it first as one graph of compiled code."""
         if not self.dynamic or self.method.unsharded or not self.method.is_unpatched:
             return False
+        if self.analysis.profile.untraceable or self.analysis.effects.host.draws_random:  # as layer drop does
+            return False
         called = self.analysis.called
         return not find_blocks(self.method.module, called) or is_best_fullgraph(self.modules, called)
 

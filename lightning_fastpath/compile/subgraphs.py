@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx
 
 from lightning_fastpath._compat import dynamo
@@ -14,6 +15,7 @@ from lightning_fastpath.backends import GraphCompiler
 from lightning_fastpath.backends.checks import checking_operators
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.backends.traced import has_checkpoint, runnable
+from lightning_fastpath.core.shapes import example
 from lightning_fastpath.rewrites.protocol import GraphPass
 
 _serial_numbers = itertools.count()
@@ -52,3 +54,17 @@ def compile_subgraph(subgraph: Subgraph, compiler: GraphCompiler, passes: Sequen
         return CompiledSubgraph(Compiled(subgraph.as_traced, checking))
     counts = sum((graph_pass(subgraph.module) for graph_pass in passes), Counter[str]())
     return CompiledSubgraph(compiler(subgraph.module, subgraph.example_inputs), counts)
+
+
+def unless_on_host(compile_one: Callable[[Subgraph], CompiledSubgraph], subgraph: Subgraph) -> CompiledSubgraph:
+    """For a region that draws on the host. A replay repeats that work, which it could not see in compiled code."""
+    if any(map(_is_on_host, subgraph.module.graph.nodes)):
+        return CompiledSubgraph(Compiled(subgraph.as_traced, {"code that uses random numbers from the host"}))
+    return compile_one(subgraph)
+
+
+def _is_on_host(node: fx.Node) -> bool:
+    value = example(node)
+    # That is how Dynamo passes a Python float.
+    is_float = node.op == "placeholder" and value is not None and value.dtype == torch.float64 and not value.dim()
+    return value is not None and value.is_cpu and not is_float

@@ -1,5 +1,6 @@
 """Tracing and compiling, each by a pass over the sample that leaves no trace in the model or the random state."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -13,6 +14,9 @@ from lightning_fastpath.core.pytree import Structure
 from lightning_fastpath.core.snapshot import Snapshot
 
 Forward = Callable[[list[torch.Tensor], Structure], ForwardResult]
+
+# They are about the compiler, which the user has not called. The report has what follows from them.
+_COMPILERS_WARNINGS = r"Dynamo |Error detected in \w+\. Traceback|TensorFloat32 tensor cores|\s*Online softmax"
 
 
 def trace(builder: ProgramBuilder, spec: CallSpec, config: CompileConfig, sample: Sample) -> list[Subgraph]:
@@ -36,7 +40,8 @@ def compile_program(program: Program, spec: CallSpec, sample: Sample) -> None:
     contexts: list[Callable[[], AbstractContextManager[None]]] = [*program.dry_runs, nullcontext]
     for context in contexts:
         try:
-            with context():
+            with context(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", _COMPILERS_WARNINGS)
                 run_sample(program, program.forward, sample)
         finally:
             before.restore()

@@ -1,7 +1,9 @@
 """A method of a module, called with flattened arguments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from types import MethodType
 from typing import Any
 
@@ -9,21 +11,53 @@ from torch import Tensor, nn
 
 from lightning_fastpath._compat.fsdp import Slot
 from lightning_fastpath._compat.modules import parameter_table
-from lightning_fastpath.core.patching import Swap
+from lightning_fastpath._compat.rnn import KEEP_FLAT_WEIGHTS, weight_list_swaps
+from lightning_fastpath.core.patching import Swap, swapped
 from lightning_fastpath.core.pytree import Structure, unflatten
+from lightning_fastpath.core.static_weights import StaticWeights
+from lightning_fastpath.core.stores import Store
 
 
 @dataclass(frozen=True)
 class Method:
-    """A module's method. Its calls are flattened from (args, kwargs, unsharded parameters)."""
+    """A module's method. Its calls are flattened from (args, kwargs, unsharded parameters, *states of its stores).
+
+    Calling it leaves the stores as they were. ``deliver`` takes what it returned, and makes the call count.
+    """
 
     module: nn.Module
     name: str
     unsharded: tuple[Slot, ...] = ()  # FSDP's parameters come and go with each call, so they are treated as inputs
+    stores: tuple[Store, ...] = ()
+    static_weights: StaticWeights | None = None
 
     def __call__(self, tensors: Sequence[Tensor], structure: Structure) -> Any:
-        args, kwargs, _ = unflatten(tensors, structure)
-        return getattr(self.module, self.name)(*args, **kwargs)
+        args, kwargs, _, *contents = unflatten(tensors, structure)
+        return self.run(args, kwargs, contents)
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any], contents: Sequence[Any]) -> Any:
+        with swapped([KEEP_FLAT_WEIGHTS] if self.rnns else ()), self.stores_holding(contents) as changes:
+            result = getattr(self.module, self.name)(*args, **kwargs)
+            return (result, [change() for change in changes]) if changes else result
+
+    def deliver(self, returned: Any) -> Any:
+        if not self.stores:
+            return returned
+        for store, change in zip(self.stores, returned[1], strict=True):
+            store.apply(change)
+        return returned[0]
+
+    def contents(self) -> list[Any]:
+        return [store.content() for store in self.stores]
+
+    @contextmanager
+    def stores_holding(self, contents: Sequence[Any]) -> Iterator[list[Callable[[], Any]]]:
+        with ExitStack() as stack:
+            yield [stack.enter_context(store.holding(each)) for store, each in zip(self.stores, contents, strict=True)]
+
+    @cached_property
+    def rnns(self) -> list[nn.RNNBase]:
+        return [member for member in self.module.modules() if isinstance(member, nn.RNNBase)]
 
     @property
     def is_unpatched(self) -> bool:
@@ -40,9 +74,10 @@ class Method:
 
     def parameter_swaps(self, substitutes: Mapping[int, Tensor]) -> list[Swap]:
         """Puts each substitute wherever the parameter with that id is registered."""
-        return [
+        swaps: list[Swap] = [
             (table, name, substitutes[id(parameter)])
             for table in map(parameter_table, self.module.modules())
             for name, parameter in table.items()
             if id(parameter) in substitutes
         ]
+        return swaps + [swap for rnn in self.rnns for swap in weight_list_swaps(rnn, substitutes)]

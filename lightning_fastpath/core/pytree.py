@@ -5,6 +5,7 @@ Unlike torch's pytree it opens plain objects too, such as a dataclass or a distr
 
 import enum
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -28,18 +29,36 @@ class OpaqueValue(Exception):
     """A value that may hide tensors or state."""
 
 
+class _Unread(Tensor):
+    """Stands in for an old tensor that the analysed call replaced without a look at it."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise RuntimeError("it reads a stored tensor that it only replaced when it was analysed")
+
+
+_UNREAD = torch.empty(0).as_subclass(_Unread)
+
+
 def flatten(value: Any, resolve: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> tuple[list[Tensor], Structure]:
     """The distinct tensors in ``value``, each passed through ``resolve``, and how to build it again."""
     found: dict[int, tuple[int, Tensor]] = {}
-    structure = _describe(value, found, resolve, 0)
+    structure = _describe(value, found, resolve, ())
     return [tensor for _, tensor in found.values()], structure
 
 
+def without_tensors(value: Any) -> Any:
+    """A copy in which any use of a tensor raises. Flattened, it has none."""
+    return unflatten((), flatten(value, lambda _: _UNREAD)[1])
+
+
 def _describe(
-    item: Any, found: dict[int, tuple[int, Tensor]], resolve: Callable[[Tensor], Tensor], depth: int
+    item: Any, found: dict[int, tuple[int, Tensor]], resolve: Callable[[Tensor], Tensor], around: tuple[Any, ...]
 ) -> Structure:
+    """``around`` has an entry for each level above the item: the object, or None for a sequence or tensor."""
     if isinstance(item, Tensor):
-        item = resolve(item)
+        if (item := resolve(item)) is _UNREAD:
+            return ("unread",)
         if not is_ordinary(item):
             raise OpaqueValue(f"a sparse, nested or subclassed tensor ({type(item).__name__})")
         if id(item) in found:
@@ -47,17 +66,22 @@ def _describe(
         index, _ = found[id(item)] = len(found), item
         if not vars(item):
             return "tensor", index, ()
-        described = [(key, _describe(value, found, resolve, depth + 1)) for key, value in _attributes(item)]
+        described = [(key, _describe(value, found, resolve, (*around, None))) for key, value in _attributes(item)]
         return "tensor", index, tuple(described)
     cls: type = type(item)
     if isinstance(item, _CONSTANTS + _FUNCTIONS):
         return "constant", cls, item
-    if depth < _MAX_DEPTH:
+    if cls is weakref.ref:  # such as that from a graph batch's storage back to the batch
+        for level, each in enumerate(around):
+            if each is not None and each is item():
+                return "reference", level
+    elif len(around) < _MAX_DEPTH:
         if cls is list or (isinstance(item, tuple) and not getattr(item, "__dict__", None)):
-            return "sequence", cls, tuple([_describe(entry, found, resolve, depth + 1) for entry in item])
+            around = (*around, None)
+            return "sequence", cls, tuple([_describe(entry, found, resolve, around) for entry in item])
         if _is_plain_class(cls):
-            parts = (item if isinstance(item, dict) else {}, getattr(item, "__dict__", {}))
-            pairs = [tuple([(k, _describe(v, found, resolve, depth + 1)) for k, v in part.items()]) for part in parts]
+            parts, around = (item if isinstance(item, dict) else {}, getattr(item, "__dict__", {})), (*around, item)
+            pairs = [tuple([(k, _describe(v, found, resolve, around)) for k, v in part.items()]) for part in parts]
             return "object", cls, *pairs
     raise OpaqueValue(f"a {cls.__name__}")
 
@@ -75,24 +99,29 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def unflatten(tensors: Sequence[Tensor], structure: Structure) -> Any:
+def unflatten(tensors: Sequence[Tensor], structure: Structure, around: tuple[Any, ...] = ()) -> Any:
     kind = structure[0]
     if kind == "tensor":
         tensor = tensors[structure[1]]
         for key, entry in structure[2]:
-            vars(tensor).setdefault(key, unflatten(tensors, entry))
+            vars(tensor).setdefault(key, unflatten(tensors, entry, (*around, None)))
         return tensor
     if kind == "constant":
         return structure[2]
+    if kind == "unread":
+        return _UNREAD
+    if kind == "reference":
+        return weakref.ref(around[structure[1]])
     cls = structure[1]
     if kind == "sequence":
-        items = [unflatten(tensors, entry) for entry in structure[2]]
+        items = [unflatten(tensors, entry, (*around, None)) for entry in structure[2]]
         return cls._make(items) if hasattr(cls, "_make") else cls(items)
     built = cls.__new__(cls)
+    around, base = (*around, built), OrderedDict if isinstance(built, OrderedDict) else dict
     for key, entry in structure[2]:
-        (OrderedDict if isinstance(built, OrderedDict) else dict).__setitem__(built, key, unflatten(tensors, entry))
+        base.__setitem__(built, key, unflatten(tensors, entry, around))
     for key, entry in structure[3]:
-        vars(built)[key] = unflatten(tensors, entry)
+        vars(built)[key] = unflatten(tensors, entry, around)
     return built
 
 

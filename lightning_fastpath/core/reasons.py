@@ -59,6 +59,8 @@ class Code(Enum):
     SINGLE_LAYER = "one layer is not worth a region"
     HOLDS_UNTOUCHED = "{} is left untouched, so the other parts run one by one"
     HOLDS_FSDP_UNITS = "FSDP gathers its parts one by one"
+    HAS_FIXED_PART = "its sizes vary, and those of {} do not, so its parts run one by one"
+    HAS_VARYING_READS = "it reads values on the host that keep changing, so the parts that do not run one by one"
     REPLACED = "it was removed, or replaced too often"
 
     # Where a region is called
@@ -78,7 +80,7 @@ class Code(Enum):
     RETURNS_LEAF = "it returns a new leaf tensor that needs a gradient"
     NO_TENSOR_RESULT = "it returns no tensor"
     ANALYSIS_FAILED = "it could not be inspected ({})"
-    MODULE_HOOKS = "{} has hooks"
+    MODULE_HOOKS = "{} has backward hooks"
     TENSOR_HOOK = "it registers a hook on a tensor"
     OUTPUT_HOOK = "the step hooks an output that the others may depend on"
     CHANGES_STATE = "it changes {}"
@@ -122,22 +124,24 @@ class Code(Enum):
     )
     OTHER_OPERATOR = "it calls {} where it called {}"
     OTHER_ARGUMENTS = "it gives other arguments to {}"
-    WAITS_FOR_DEVICE = "it waits for the device, as .item() does"
+    WAITS_FOR_DEVICE = "it waits for the device in code that is no operator of torch's"
+    VALUES_VARY = "it reads values on the host, as .item() does, and they keep changing"
+    OTHER_VALUES = "the host has read other values than when the graph was captured"
+    NEEDS_ANALYSIS = "a size or path is due for a graph of its own"
     CAPTURE_FAILED = "capture failed: {}"
     LATER_CAPTURE_FAILED = "a later capture failed ({})"
-    HOST_RANDOM = "it draws random numbers on the host"
-    HOST_COPY = "it copies between host and device"
-    RESEEDS = "it seeds or rewinds the random state, as an activation checkpoint with dropout does"
+    RESEEDS = "it seeds the random state"
+    RNN_DROPOUT = "cuDNN draws an RNN's dropout from a state of its own, which cannot be rewound"
     UNGUARDED_TENSOR = "it reads a tensor by a route that cannot be guarded"
     LARGE_ARRAY = "it reads the array {}, which is too large to guard"
     LARGE_CONTAINER = "it reads {}, which is too large to guard"
     SHARDED = "it would keep a whole copy of the weights that FSDP has sharded"
-    READS_OTHER_DEVICE = "it reads a tensor on another device"
-    PASSES_OTHER_DEVICE = "it takes or returns a tensor on another device"
-    DYNAMIC_WITHOUT_FULLGRAPH = (
-        "its input sizes or Python attributes keep changing, and it is not one piece of compiled code"
-    )
+    HOST_STATE = "it trains or updates a tensor on the host"
     SHAPES_SELDOM_RECUR = "its input sizes or Python attributes keep changing, and seldom come back"
+    PADDING_WOULD_GAIN = (
+        "its input sizes keep changing, and seldom come back. Padding {} to a multiple of {} would add {:.0%} to its "
+        "inputs, and a graph takes {:.3g} ms for a call that takes {:.3g} ms without"
+    )
     NO_ROOM_FOR_SHAPES = "the device has no room for graphs beside the calls of new sizes"
     SHAPE_WARM_UP_FAILED = "a size could not be warmed up ({})"
     NO_FREE_GRAPH = "no graph was free, and no more could be captured"

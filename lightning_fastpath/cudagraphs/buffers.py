@@ -12,15 +12,25 @@ def static_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [_with_same_strides(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in tensors]
 
 
+def with_static_strides(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies of only those whose static copy has other strides. Then one compiled graph serves both."""
+    return [each if each.is_contiguous() or _keeps_strides(each) else static_copies([each])[0] for each in tensors]
+
+
 def _with_same_strides(tensor: Tensor) -> Tensor:
-    """A copy that keeps small gaps, such as those of ``tokens[:, 1:]``, since compiled code is tied to them."""
+    if not _keeps_strides(tensor):
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def _keeps_strides(tensor: Tensor) -> bool:
+    """Small gaps are kept, such as those of ``tokens[:, 1:]``, since compiled code is tied to them."""
     span = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < span:  # its elements overlap
-            return tensor.clone()
+            return False
         span += stride * (size - 1)
-    fits = 0 < span <= 2 * tensor.numel()
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) if fits else tensor.clone()
+    return 0 < span <= 2 * tensor.numel()
 
 
 def weak_ref_tensor(tensor: Tensor) -> Tensor:

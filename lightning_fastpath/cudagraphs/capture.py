@@ -3,17 +3,19 @@
 import gc
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_fastpath._compat.cuda import allocating_from, borrowing, device_wide_calls, leave_capture_pool
 from lightning_fastpath.core.allocation import allocated_bytes, make_workspaces
 from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.core.patching import swapped
+from lightning_fastpath.cudagraphs.buffers import weak_ref_tensor
 
 
 class Recording:
@@ -36,6 +38,22 @@ class Recording:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The CUDA Graph is empty")
                 _end(self.graphs[-1], self._device, self._pool)
+
+    def run(self, graphs: Sequence[torch.cuda.CUDAGraph]) -> None:
+        """While none is open."""
+        for graph in graphs:
+            graph.replay()
+        _stream(self._device).synchronize()
+
+    def pooled_copy(self, tensor: Tensor) -> Tensor:
+        """While none is open."""
+        with borrowing(self._pool, torch.cuda.current_device()):
+            pooled = tensor.new_empty_strided(tensor.shape, tensor.stride())
+        return pooled.copy_(tensor)
+
+    def reference(self, tensor: Tensor) -> Tensor:
+        """By which a replay finds it. A tensor on the host is in no pool, so it is held."""
+        return tensor.detach() if tensor.is_cpu else weak_ref_tensor(tensor)
 
 
 @contextmanager

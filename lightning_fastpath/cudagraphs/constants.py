@@ -4,20 +4,21 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from lightning_fastpath._compat.dispatch import LINALG_CHECK, READ_SCALAR, TO_COPY
+from lightning_fastpath._compat.dispatch import READ_SCALAR, OpOverload
 from lightning_fastpath._compat.tensors import assert_async
+from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.constants import Place, asking_place
 from lightning_fastpath.analysis.effects import OpEffects
-from lightning_fastpath.core.observer import ObserverMode, tensors_in
+from lightning_fastpath.analysis.host import HostWork
+from lightning_fastpath.core.observer import ObserverMode
 from lightning_fastpath.core.patching import swapped
 
-aten = torch.ops.aten
-_WAITING = (aten.nonzero.default, aten.masked_select.default, aten.equal.default, aten.lift_fresh.default, LINALG_CHECK)
 _BROKEN = "FastPath: a value that it took for constant has changed. Set `cuda_graphs=False`."
 
 
@@ -25,6 +26,17 @@ _BROKEN = "FastPath: a value that it took for constant has changed. Set `cuda_gr
 class CaptureConstants:
     is_capturing: bool = False
     values: Mapping[Place, Any] = field(default_factory=dict)
+    host: HostWork = field(default_factory=HostWork)
+
+    @classmethod
+    def as_in_eager(cls, effects: OpEffects) -> "CaptureConstants":
+        work = replace(effects.host, is_present=effects.host.is_present or effects.reads_data)
+        return cls(False, effects.constants.answers, work)
+
+    @classmethod
+    def in_a_capture(cls, effects: OpEffects) -> "CaptureConstants":
+        """Some libraries then avoid their reads by another path."""
+        return cls(True, effects.constants.answers, effects.host)
 
     def on_capturing(self) -> AbstractContextManager[None]:
         """For the runs before it too, so that the path of the capture is the one that was compiled and verified."""
@@ -45,26 +57,19 @@ class CaptureConstants:
             yield
 
 
-def constants_to_try(effects: OpEffects) -> list[CaptureConstants]:
-    """Some libraries avoid their reads by another path in a capture. It is often slower, so eager's own goes first."""
-    as_in_eager = [] if effects.reads_data else [CaptureConstants(values=effects.constants.answers)]
-    return as_in_eager + [CaptureConstants(is_capturing=True)] * effects.reads_values
+class ReadProbe(ObserverMode):
+    """Notes whether the host reads anything but the capture constants."""
 
-
-class WaitProbe(ObserverMode):
-    """Notes an operator that would wait for the device. In a capture CUDA refuses that by spoiling the capture."""
-
-    def __init__(self, constants: CaptureConstants) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.waits, self._values = False, constants.values
+        self.reads = False
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        if op is READ_SCALAR:
-            self.waits |= args[0].is_cuda and self._values.get(asking_place()) is None
-        elif op in _WAITING:
-            self.waits |= args[0].is_cuda
-        elif op in (TO_COPY, aten.copy_.default) and not kwargs.get("non_blocking") and not any(args[2:]):
-            self.waits |= {tensor.is_cuda for tensor in (*tensors_in(args), result)} == {True, False}
+        if isinstance(op, OpOverload):
+            self.reads |= host.reads_back(op, args, kwargs) or host.copies_to_host(op, args, result)
+
+    def note_export(self, _: Tensor) -> None:
+        self.reads = True
 
 
 class _ConstantReads(ObserverMode):

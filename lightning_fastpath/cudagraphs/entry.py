@@ -6,7 +6,6 @@ Inputs are copied in, and outputs and gradients are copied out, so nothing that 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from lightning_fastpath.compile.program import Gradients, copy_in_order
 from lightning_fastpath.core.pytree import Structure
 from lightning_fastpath.cudagraphs.gradients import GradientWriter
 from lightning_fastpath.cudagraphs.pools import Pool
+from lightning_fastpath.cudagraphs.steps import Replayable
 from lightning_fastpath.kernels.convert import Converter
 
 
@@ -23,7 +23,7 @@ from lightning_fastpath.kernels.convert import Converter
 class BackwardGraph:
     """One stage of a backward pass."""
 
-    graph: Any
+    graph: Replayable
     indices: list[int]  # of the gradients that it completes
     present: list[bool]  # which of those exist
     input_gradients: Converter
@@ -44,9 +44,9 @@ class CUDAGraphEntry:
     """
 
     pool: Pool
-    forward_graph: Any
+    forward_graph: Replayable | None
     backward_graphs: list[BackwardGraph]
-    allocating_graphs: list[Any]  # they only made the buffers, and are never replayed
+    allocating_graphs: list[Replayable]  # they only made the buffers, and are never replayed
     inputs: list[Tensor]
     outputs: list[Tensor]
     output_gradients: list[Tensor | None]
@@ -60,6 +60,7 @@ class CUDAGraphEntry:
             with torch.no_grad():
                 for static, tensor in zip(self.inputs, tensors, strict=True):
                     static.copy_(tensor)
+            assert self.forward_graph is not None
             self.forward_graph.replay()
             result = ReplayResult(self, list(map(copy_in_order, self.outputs, self.output_orders)))
         self.pool.hold_for(result if self.backward_graphs else None)

@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from lightning_fastpath import kernels
 from lightning_fastpath._compat.autograd import gradient_hooks, in_accumulating_backward, post_accumulate_hooks
 from lightning_fastpath._compat.distributed import is_distributed
-from lightning_fastpath._compat.tensors import storage_use_count, use_count
+from lightning_fastpath._compat.tensors import foreach_add_, storage_use_count, use_count
 from lightning_fastpath.kernels.convert import Converter
 
 _gradient, _needs_gradient = attrgetter("grad"), attrgetter("requires_grad")
@@ -59,8 +59,11 @@ class GradientWriter:
 
     def deliver(self) -> Sequence[Tensor | None]:
         """What autograd still has to be given for each parameter."""
-        if not self._may_set_directly():
+        if not self._may_bypass_autograd():
             return self._convert()
+        present = list(map(_gradient, self._parameters))
+        if not all(map(is_, present, repeat(None))):
+            return self._add_to(present)
         if self._copies and self._holders() == self._idle:
             self._convert.refill(self._buffers)
         else:
@@ -78,7 +81,17 @@ class GradientWriter:
     def release(self) -> None:
         self._buffers, self._copies, self._idle = [], [], []
 
-    def _may_set_directly(self) -> bool:
+    def _add_to(self, present: list[Any]) -> Sequence[Tensor | None]:
+        """After another call's backward pass, or an earlier batch's. Autograd would launch one kernel for each."""
+        gradients = self._convert()
+        if not all(
+            type(each) is Tensor and each.layout is torch.strided and not each.requires_grad for each in present
+        ):
+            return gradients
+        foreach_add_(present, gradients)
+        return [None] * len(gradients)
+
+    def _may_bypass_autograd(self) -> bool:
         if self._accumulators and self._accumulators.are_hooked():
             self._accumulators = None  # for good: held, they would keep a hook that in eager ends with its step
         return (
@@ -86,7 +99,6 @@ class GradientWriter:
             and in_accumulating_backward()
             and not is_distributed()
             and all(map(_needs_gradient, self._parameters))  # one may have been frozen since the forward pass
-            and all(map(is_, map(_gradient, self._parameters), repeat(None)))
             and not any(any(map(hooks, self._parameters)) for hooks in _hooks)
         )
 

@@ -1,27 +1,31 @@
 """Captures a program's forward and backward pass, once for each call that waits for its backward pass."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from lightning_fastpath._compat.cuda import other_allocator
+from lightning_fastpath._compat.cuda import is_refused_synchronization, other_allocator
 from lightning_fastpath._compat.distributed import is_distributed
 from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath.compile.program import DirectResult, Gradients, Program
-from lightning_fastpath.compile.spec import CallSpec, Sample
+from lightning_fastpath.compile.spec import Sample
 from lightning_fastpath.core.allocation import reserve_in_one_piece
+from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.pytree import Structure
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs import capture
+from lightning_fastpath.cudagraphs.breaks import FOUND_TO_WAIT, GraphBreaks
 from lightning_fastpath.cudagraphs.buffers import static_copies, weak_ref_tensor, weak_ref_tensors
 from lightning_fastpath.cudagraphs.constants import CaptureConstants
 from lightning_fastpath.cudagraphs.entry import BackwardGraph, CUDAGraphEntry, ReplayResult
 from lightning_fastpath.cudagraphs.gradients import GradientWriter, converter
 from lightning_fastpath.cudagraphs.pools import GraphMemory, Pool
 from lightning_fastpath.cudagraphs.stages import cutting
+from lightning_fastpath.cudagraphs.steps import Replayable, StepRecorder
 
 
 def why_no_graphs(device_type: str) -> Reason | None:
@@ -44,24 +48,23 @@ class CUDAGraphs:
         memory.add_owner(self)
 
     def idle_entry(self) -> CUDAGraphEntry | None:
-        """For a new call."""
-        self.calls += 1
         for entry in self.entries:
             if not entry.pool.busy:
                 return entry
         return None
 
     def capture(self, tensors: Sequence[Tensor], structure: Structure) -> CUDAGraphEntry:
-        """It computes nothing. The program must have run at this shape, so that nothing is left to compile."""
+        """The program must have run at this shape, so that nothing is left to compile. No state is changed."""
         self.captures += 1
-        pool, device = self._memory.pool_for_capture(), self._memory.device
-        reserved = capture.make_space(device)
-        with named_range("capture"), self.constants.on_capturing():
-            entry = self._record(pool, tensors, structure)
-        pool.grow(capture.make_space(device) - reserved)
-        self._memory.add_graphs(entry)
-        self.entries.append(entry)
-        return entry
+        while True:
+            known, work = len(FOUND_TO_WAIT), self.constants.host
+            try:
+                return self._capture_once(tensors, structure)
+            except RuntimeError as error:
+                if not is_refused_synchronization(error) or (work.is_present and len(FOUND_TO_WAIT) == known):
+                    raise
+                log_swallowed("an operator waits for the device, so the graph is captured again around it", error)
+            self.constants = replace(self.constants, host=replace(work, is_present=True))
 
     def replay(self, tensors: Sequence[Tensor], structure: Structure) -> ReplayResult:
         """With no limit on captures."""
@@ -78,23 +81,42 @@ class CUDAGraphs:
         self.captures -= len(self.entries)
         self.release()
 
+    def _capture_once(self, tensors: Sequence[Tensor], structure: Structure) -> CUDAGraphEntry:
+        pool, device = self._memory.pool_for_capture(), self._memory.device
+        before, reserved = Snapshot(self.program.state, device), capture.make_space(device)
+        try:
+            with named_range("capture"), self.constants.on_capturing():
+                entry = self._record(pool, tensors, structure)
+            pool.grow(capture.make_space(device) - reserved)
+        finally:
+            before.restore()  # all before a break has really run
+        self._memory.add_graphs(entry)
+        self.entries.append(entry)
+        return entry
+
     def _record(self, pool: Pool, tensors: Sequence[Tensor], structure: Structure) -> CUDAGraphEntry:
-        program, has_backward = self.program, any(self.used_outputs)
-        with capture.recording(program.device, pool.handle) as recorder:
+        program, has_backward, work = self.program, any(self.used_outputs), self.constants.host
+        recorder = StepRecorder(program.device, pool.handle)
+        breaks = GraphBreaks(recorder, work)
+        breaking = breaks.in_force if work.is_present else nullcontext
+        with recorder.capturing():
             reserve_in_one_piece(program.device, program.kept_bytes - pool.reserved_bytes)
             inputs = static_copies(tensors)
-            recorder.cut()
-            with self.constants.on_values():
+            allocating = [recorder.cut()]
+            breaks.expect_same_host_tensors(inputs)
+            with breaking(), self.constants.on_values():
                 result = program.forward(inputs, structure, capturing=True)
-            recorder.cut()
+            forward = recorder.cut()
             used = zip(result.outputs, self.used_outputs, strict=has_backward)
-            gradients = [torch.empty_like(output) if flag else None for output, flag in used]
-        input_buffers, output_buffers = list(map(weak_ref_tensor, inputs)), list(map(weak_ref_tensor, result.outputs))
+            gradients = [torch.zeros_like(output) if flag else None for output, flag in used]
+            allocating.append(recorder.end())
+        input_buffers, output_buffers = _buffers(inputs, program.device), _buffers(result.outputs, program.device)
+        backward = self._record_backward(recorder, breaking, result, input_buffers, gradients) if has_backward else []
         return CUDAGraphEntry(
             pool=pool,
-            forward_graph=recorder.graphs.pop(1),
-            backward_graphs=self._record_backward(pool, result, input_buffers, gradients) if has_backward else [],
-            allocating_graphs=recorder.graphs,
+            forward_graph=forward,
+            backward_graphs=backward,
+            allocating_graphs=allocating,
             inputs=input_buffers,
             outputs=output_buffers,
             output_gradients=weak_ref_tensors(gradients) if has_backward else [],
@@ -104,40 +126,44 @@ class CUDAGraphs:
         )
 
     def _record_backward(
-        self, pool: Pool, result: DirectResult, inputs: list[Tensor], output_gradients: Gradients
+        self,
+        recorder: StepRecorder,
+        breaking: Callable[[], AbstractContextManager[None]],
+        result: DirectResult,
+        inputs: list[Tensor],
+        output_gradients: Gradients,
     ) -> list[BackwardGraph]:
-        trainable = self.program.trainable
-        sizes = [parameter.nbytes for parameter in trainable]
-        with (
-            capture.recording(self.program.device, pool.handle) as recorder,
-            cutting(result.aliases if is_distributed() else [], sizes, recorder.cut) as stage_of,
-        ):
-            found = result.raw_backward(output_gradients)
+        trainable, graphs = self.program.trainable, list[Replayable]()
+        sizes, aliases = [parameter.nbytes for parameter in trainable], result.aliases if is_distributed() else []
+        with recorder.capturing():
+            with cutting(aliases, sizes, lambda: graphs.append(recorder.cut())) as stage_of, breaking():
+                found = result.raw_backward(output_gradients)
+            graphs.append(recorder.end())
         gradients, owners = weak_ref_tensors(found), [*inputs, *trainable]
-        stages: list[list[int]] = [[] for _ in recorder.graphs]
+        stages: list[list[int]] = [[] for _ in graphs]
         for index in range(len(gradients)):
             stages[stage_of.get(index - len(inputs), -1)].append(index)
 
-        def stage(graph: Any, indices: list[int]) -> BackwardGraph:
+        def stage(graph: Replayable, indices: list[int]) -> BackwardGraph:
             pairs = [(index, gradient) for index in indices if (gradient := gradients[index]) is not None]
             of_inputs = [(gradient, owners[index]) for index, gradient in pairs if index < len(inputs)]
             of_parameters = [(gradient, owners[index]) for index, gradient in pairs if index >= len(inputs)]
-            # A fullgraph program has graphs for many shapes, and each would keep its own set of gradients.
-            writer = GradientWriter(of_parameters, reuses=not self.program.is_fullgraph)
+            # A dynamic program has graphs for many shapes, and each would keep its own set of gradients.
+            writer = GradientWriter(of_parameters, reuses=not self.program.is_dynamic)
             present = [gradients[index] is not None for index in indices]
             return BackwardGraph(graph, indices, present, converter(of_inputs), writer)
 
-        return [stage(*pair) for pair in zip(recorder.graphs, stages, strict=True)]
+        return [stage(*pair) for pair in zip(graphs, stages, strict=True)]
 
 
-def capture_program(
-    program: Program, spec: CallSpec, sample: Sample, memory: GraphMemory, constants: CaptureConstants
-) -> CUDAGraphs:
+def _buffers(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """One on the host is in no pool, so it is held."""
+    return [weak_ref_tensor(each) if each.device.type == device.type else each.detach() for each in tensors]
+
+
+def capture_program(program: Program, sample: Sample, memory: GraphMemory, constants: CaptureConstants) -> CUDAGraphs:
     """Its first graphs. Nothing is compared, and the model and the random state are left as they were."""
-    graphs, before = CUDAGraphs(program, memory, sample.used_outputs, constants), Snapshot(spec.state, program.device)
-    try:
-        program.before_call()
-        graphs.capture(sample.inputs.tensors, sample.inputs.structure)
-    finally:
-        before.restore()
+    graphs = CUDAGraphs(program, memory, sample.used_outputs, constants)
+    program.before_call()
+    graphs.capture(sample.inputs.tensors, sample.inputs.structure)
     return graphs

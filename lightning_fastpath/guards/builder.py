@@ -28,15 +28,18 @@ from torch import Tensor, nn
 from lightning_fastpath._compat.dynamo import distributions_validate
 from lightning_fastpath._compat.fsdp import Slot
 from lightning_fastpath._compat.modules import BUFFERS, HOOKS, MODULES, PARAMETERS
+from lightning_fastpath._compat.rnn import WEIGHT_LISTS
 from lightning_fastpath._compat.tensors import OWN_MARKS, storage_id, version
 from lightning_fastpath.core.calls import join_path
 from lightning_fastpath.core.patching import Interceptor
 from lightning_fastpath.core.pytree import is_native, is_ordinary
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.core.stores import Container, Store
 from lightning_fastpath.guards import readers
 from lightning_fastpath.guards.guard import Guard
 from lightning_fastpath.guards.imports import imported_by
 from lightning_fastpath.guards.libraries import is_library, is_library_container
+from lightning_fastpath.guards.stores import Visited
 
 _MEMBERS = (PARAMETERS, BUFFERS, MODULES)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_MEMBERS}
@@ -52,7 +55,7 @@ _MAX_ARRAY_BYTES = 1 << 16
 
 
 class GuardBuilder:
-    def __init__(self, unsharded: Sequence[Slot]) -> None:
+    def __init__(self, unsharded: Sequence[Slot], stores: Sequence[Store] = ()) -> None:
         self.guard = Guard()
         self.untouched = Guard()  # a call must not change it, but it may change between calls, as a generator does
         self.unnamed = Guard()
@@ -62,7 +65,12 @@ class GuardBuilder:
         self.derived_tensors: dict[int, str] = {}  # by storage: those with an autograd history
         self.storages: set[int] = set()  # of all guarded tensors
         self.unfollowed: str | None = None  # the first thing that may keep state out of any guard's reach
-        self._unsharded = {(id(holder), name) for holder, name in unsharded}  # inputs, not state
+        self.codes: list[types.CodeType] = []
+        self.containers: dict[int, Visited] = {}
+        self._inputs = {
+            (id(holder), key) for holder, key in (*unsharded, *(each.entry for each in stores))
+        }  # not state
+        self._filled = {id(each.find()) for each in stores if isinstance(each, Container)}
         self._unsharded_holders = {id(holder) for holder, _ in unsharded}
         self._names = self.guard.names
         self._names.add("forward")
@@ -105,6 +113,7 @@ class GuardBuilder:
     def close(self) -> None:
         """What waits for a name refers back to the builder, and would keep the guard alive until a collection."""
         self._waiting.clear()
+        self.containers.clear()
 
     def _note_name(self, name: Any) -> None:
         self._names.add(name)
@@ -115,6 +124,7 @@ class GuardBuilder:
         if id(code) in self._seen:
             return
         self._seen[id(code)] = code
+        self.codes.append(code)
         strings = [constant for constant in code.co_consts if isinstance(constant, str)]  # for getattr
         if "getattr" in code.co_names:
             self._prefixes += tuple(found[0] for each in strings if (found := _PREFIX.match(each)))
@@ -146,15 +156,31 @@ class GuardBuilder:
             self._waiting[name].append(follow)
 
     def _follow(self, holder: dict[Any, Any], key: Any, label: str) -> None:
-        self.guard.add_entry(holder, key, label)
-        self._queue.append((dict.get(holder, key), join_path(label, str(key))))
+        if (id(holder), key) not in self._inputs:
+            self.guard.add_entry(holder, key, label)
+            self._enter(holder, key, dict.get(holder, key), label)
+
+    def _enter(self, holder: dict[Any, Any], key: Any, value: Any, label: str) -> None:
+        if isinstance(value, list | dict):
+            self._visited(value).entry = holder, key
+        self._queue.append((value, join_path(label, str(key))))
+
+    def _visited(self, container: Any) -> Visited:
+        if id(container) not in self.containers:
+            content = dict(dict.items(container)) if isinstance(container, dict) else list(container)
+            self.containers[id(container)] = Visited(container, content)
+        return self.containers[id(container)]
 
     def _read(self, read: Callable[[], Any], label: str) -> None:
         self.guard.add_reader(read, label)
         self._queue.append((read(), label))
 
     def _visit(self, value: Any, label: str) -> None:
-        if _is_atom(value) or id(value) in self._seen:
+        if _is_atom(value) or id(value) in self._filled:
+            return
+        if isinstance(value, list | dict):
+            self._visited(value).labels.append(label)
+        if id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
@@ -315,13 +341,15 @@ class GuardBuilder:
         own_strings = {each for each in attributes.values() if type(each) is str}  # for getattr(self, self.mode)
         for name, attribute in list(attributes.items()):
             if is_module and name in HOOKS:
-                self.guard.add_length(attribute, f"{label}.{name}")
+                self._visit_hooks(attribute, f"{label}.{name}")
+            elif name in WEIGHT_LISTS and isinstance(value, nn.RNNBase):  # they only repeat its parameters
+                self.guard.add_entry(attributes, name, label)
             elif is_module and name in _MEMBERS:
                 self._visit_members(attribute, label, by_name=name == MODULES and not is_library(cls.__module__))
-            elif not (is_module and name in _BOOKKEEPING) and (id(attributes), name) not in self._unsharded:
+            elif not (is_module and name in _BOOKKEEPING) and (id(attributes), name) not in self._inputs:
                 # Every attribute is guarded, since getattr can compute a name. Only named ones are followed.
                 self.guard.add_entry(attributes, name, label)
-                follow = functools.partial(self._queue.append, (attribute, join_path(label, str(name))))
+                follow = functools.partial(self._enter, attributes, name, attribute, label)
                 if follows_all or name in own_strings:
                     follow()
                 elif not _is_atom(attribute):
@@ -329,12 +357,17 @@ class GuardBuilder:
                     if type(attribute) in (list, dict, collections.deque):
                         self.unnamed.add_length(attribute, join_path(label, str(name)))
 
+    def _visit_hooks(self, table: dict[int, Any], label: str) -> None:
+        self.guard.add_length(table, label)
+        if table:  # not by their keys, which are new each time that a step registers the same hooks
+            self._read(functools.partial(tuple, table.values()), label)
+
     def _visit_members(self, table: dict[str, Any], label: str, by_name: bool) -> None:
         self._seen[id(table)] = table
         if id(table) not in self._unsharded_holders:
             self.guard.add_length(table, label)
         for name, member in table.items():
-            if (id(table), name) in self._unsharded:
+            if (id(table), name) in self._inputs:
                 continue
             self.guard.add_entry(table, name, label)
             if by_name:  # a part that the call never names, such as a decoder, is not worth guarding

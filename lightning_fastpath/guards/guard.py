@@ -8,12 +8,13 @@ from itertools import compress, count, repeat
 from operator import attrgetter, is_, is_not, ne
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_fastpath._compat.tensors import read_only_address
 from lightning_fastpath.core.patching import ABSENT, swapped
 
-_NUMBERS = (int, float, str, bytes)
+_VALUES = (int, float, str, bytes, range, torch.Size, torch.device)
 _needs_gradient = attrgetter("requires_grad")
 
 
@@ -97,7 +98,7 @@ class Guard:
             and list(map(type, self._objects)) == self._types
             and self._readings_hold()
         )
-        return unchanged or self.changed() is None  # the slow way accepts an equal number in place of the same one
+        return unchanged or self.changed() is None  # the slow way accepts an equal value in place of the same one
 
     def changed(self) -> str | None:
         """The name of something that differs from the record."""
@@ -114,6 +115,18 @@ class Guard:
                     return entry
         return next(compress(self._memory, map(ne, map(self._address, self._tensors), self._tensor_facts[0])), None)
 
+    def assignments(self) -> Iterator[tuple[tuple[dict[Any, Any], Any], str, Any]]:
+        """Each entry that has another value now: its dict and key, its name, and the recorded value."""
+        seen = set()
+        for index in compress(count(), map(is_not, self._current_values(), self._values)):
+            holder, key, then = self._dicts[index], self._keys[index], self._values[index]
+            if (id(holder), key) not in seen and not _same(dict.get(holder, key, ABSENT), then):
+                seen.add((id(holder), key))
+                yield (holder, key), f"{self._labels[id(holder)]}.{key}".lstrip("."), then
+
+    def moved_tensors(self) -> Iterator[Tensor]:
+        return compress(self._tensors, map(ne, map(self._address, self._tensors), self._tensor_facts[0]))
+
     def as_of_now(self) -> "Guard":
         """A copy with the present values, to which later additions do not extend."""
         now = copy.copy(self)
@@ -129,10 +142,8 @@ class Guard:
             yield self._changed_values() or self._changed_size() or self._changed_tensor(facts=1)
 
     def _changed_values(self) -> str | None:
-        for index in compress(count(), map(is_not, self._current_values(), self._values)):
-            holder, key = self._dicts[index], self._keys[index]
-            if not _same(dict.get(holder, key, ABSENT), self._values[index]):
-                return f"{self._labels[id(holder)]}.{key}".lstrip(".")
+        for _, label, _ in self.assignments():
+            return label
         for read, now, then in zip(self._readers, self._current_readings(), self._readings, strict=True):
             if not _same(now, then):
                 return self._labels[id(read)]
@@ -162,7 +173,11 @@ class Guard:
 
     def refresh(self) -> None:
         """Record the present values of the same facts. A shallow copy keeps the old ones."""
-        self._values = list(self._current_values())
+        now, then = list(self._current_values()), self._values
+        for index in list(compress(count(), map(is_not, now, then))):
+            if type(then[index]) in (list, dict) and _same(now[index], then[index]):
+                now[index] = then[index]  # other facts follow the contents of this one, and not of an equal one
+        self._values = now
         if any(self._empty):
             self._containers = [*self._containers, *filter(len, self._empty)]
             self._empty = [container for container in self._empty if not len(container)]
@@ -210,6 +225,8 @@ def _same(now: Any, then: Any) -> bool:
         return True
     if type(now) is not type(then):
         return False
-    if type(now) is tuple:
+    if type(now) in (tuple, list):
         return len(now) == len(then) and (all(map(is_, now, then)) or all(map(_same, now, then)))
-    return type(now) in _NUMBERS and now == then
+    if type(now) is dict:
+        return list(now) == list(then) and all(map(_same, now.values(), then.values()))
+    return type(now) in _VALUES and now == then

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from lightning_fastpath._compat.fsdp import holds_units, named_children, submodule
-from lightning_fastpath._compat.modules import module_table
+from lightning_fastpath._compat.modules import parameter_table
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import Call, join_path
@@ -63,22 +63,34 @@ def partition_calls(
     return Partition(tuple(regions.values()), tuple(dict.fromkeys(skipped)))
 
 
-def worthwhile_parts(root: nn.Module, call: Call, skipped: list[Decision]) -> list[Call]:
-    """The inner calls, less the single layers if those are many."""
-    calls = _inner_calls(root, call)
-    layers = dict.fromkeys(inner for inner in calls if not module_table(submodule(root, inner.module_path)))
-    if len(layers) <= _MAX_LAYER_REGIONS:
+def worthwhile(root: nn.Module, calls: list[Call], skipped: list[Decision], beside: Sequence[Call] = ()) -> list[Call]:
+    """The calls, less the single layers if those are many, together with those of the regions ``beside`` them."""
+
+    def is_layer(call: Call) -> bool:
+        return sum(any(parameter_table(each)) for each in submodule(root, call.module_path).modules()) <= 1
+
+    layers = dict.fromkeys(filter(is_layer, calls))
+    if len(layers) + sum(map(is_layer, beside)) <= _MAX_LAYER_REGIONS:
         return calls
     skipped += [Code.SINGLE_LAYER().decision(layer.path, "everything") for layer in layers]
-    return [inner for inner in calls if inner not in layers]
+    return [call for call in calls if call not in layers]
 
 
-def _inner_calls(root: nn.Module, call: Call) -> list[Call]:
+def inner_calls(root: nn.Module, call: Call) -> list[Call]:
     """The calls that stand in for ``call`` when it cannot be a region as a whole."""
     if call.children:
-        return list(call.children)
+        return list(dict.fromkeys([*call.children, *_passed_over(root, call)]))
     children = named_children(submodule(root, call.module_path))
     return [inner for name, _ in children for inner in _entry_points(root, Call(join_path(call.module_path, name)))]
+
+
+def _passed_over(root: nn.Module, call: Call) -> Iterator[Call]:
+    """The other members of the lists that it has called into. Layer drop may have left them out of the first step."""
+    paths = (next(parents(child.module_path), "") for child in call.children if child.method == "forward")
+    for path in dict.fromkeys(paths):
+        if path and isinstance(layers := submodule(root, path), nn.ModuleList):
+            calls = (Call(join_path(path, name)) for name, _ in named_children(layers))
+            yield from (each for each in calls if _entry_points(root, each) == [each])
 
 
 def _beneath_root(call: Call) -> Sequence[Call]:
@@ -92,7 +104,7 @@ def _entry_points(root: nn.Module, call: Call) -> list[Call]:
     module = submodule(root, call.module_path)
     if not members.has_parameters(module):
         return []
-    return [call] if call.method != "forward" or members.has_forward(module) else _inner_calls(root, call)
+    return [call] if call.method != "forward" or members.has_forward(module) else inner_calls(root, call)
 
 
 def _uncalled(root: nn.Module, calls: Sequence[Call]) -> Iterator[Call]:
@@ -157,9 +169,9 @@ def _around(root: nn.Module, call: Call, untouched: _Untouched, skipped: list[De
         return
     inside = min(untouched.entered_by(call), default=None)
     if inside is not None:
-        reason, parts = Code.HOLDS_UNTOUCHED(inside), _inner_calls(root, call)
+        reason, parts = Code.HOLDS_UNTOUCHED(inside), inner_calls(root, call)
     elif holds_units(submodule(root, call.module_path)):
-        reason, parts = Code.HOLDS_FSDP_UNITS(), worthwhile_parts(root, call, skipped)
+        reason, parts = Code.HOLDS_FSDP_UNITS(), worthwhile(root, inner_calls(root, call), skipped)
     else:
         yield call
         return

@@ -11,6 +11,7 @@ _IN_ORDER = (
     "group_norm:FusedGroupNorm",
     "frozen_weights:FrozenWeights",
     "attention:AttentionShapes",
+    "attention_planning:UnplannedAttention",
     "gated_activation:GatedActivation",
     "sibling_linears:SiblingLinears",
     "padded_heads:PaddedHeads",

@@ -30,6 +30,8 @@ class Site:
     graph: bool  # it will be captured
     earlier: frozenset[str] = frozenset()  # the rewrites already applied
     module_layouts: Mapping[nn.Module, torch.memory_format] = field(default_factory=dict)  # from their edits
+    planned_attention: int = 0  # calls of cuDNN's attention, if their sizes vary
+    draws_in_attention: bool = False
 
     @property
     def ambient(self) -> GlobalState:
@@ -54,6 +56,7 @@ class Edit:
     dry_run: Callable[[], AbstractContextManager[None]] | None = None  # around a first pass, which is thrown away
     declined: Mapping[str, str] = field(default_factory=dict)  # what it leaves out, and why
     layouts: Mapping[nn.Module, torch.memory_format] = field(default_factory=dict)  # that its mixins give to modules
+    around: Callable[[], AbstractContextManager[None]] | None = None  # each forward and backward pass
 
 
 class ConflictingEdits(Exception):

@@ -7,6 +7,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_fastpath._compat.profiler import named_range
+from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.call import CallInputs
 from lightning_fastpath.analysis.trace import Trace
 from lightning_fastpath.compile.builder import eager_program
@@ -90,6 +91,8 @@ class Auditor:
             difference = Code.CHANGES_STATE(changed)
             guard.roll_back()
         schedule.note_audit(time.perf_counter() - began)
+        if difference == Code.OTHER_VALUES():  # this call is not one for these graphs
+            return difference
         if difference:
             schedule.open_round()  # other regions may read the same state
             return Code.STALE_GRAPH(difference, self._last_good_step)
@@ -104,7 +107,12 @@ def _trace(spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs) -> Trace:
     with_backward = analysis.backward.guard is not None and any(graphs.used_outputs)
     keeping = nullcontext() if with_backward else saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
     try:
-        with graphs.constants.on_capturing(), graphs.constants.on_values(), keeping:
+        with (
+            graphs.constants.on_capturing(),
+            graphs.constants.on_values(),
+            keeping,
+            host.hearing_exports(trace.note_export),
+        ):
             if with_backward:
                 program = eager_program(spec, device)
                 with trace, torch.autograd.set_multithreading_enabled(False):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.patching import Interceptor, intercepting, swapped
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.partition.calls import CallObserver
-from lightning_fastpath.partition.regions import RegionSpec, partition_calls, worthwhile_parts
+from lightning_fastpath.partition.regions import RegionSpec, inner_calls, partition_calls, worthwhile
 from lightning_fastpath.records import Decision, RewriteRecord
 from lightning_fastpath.report import Report
 from lightning_fastpath.runtime import policy, reporting
@@ -136,11 +137,11 @@ class Engine:
         self._add(partition.regions)
         self._list_running()
 
-    def _add(self, specs: Sequence[RegionSpec], parent_obstacle: Reason | None = None) -> None:
+    def _add(self, specs: Sequence[RegionSpec], whole: Region | None = None) -> None:
         for spec in specs:
             if spec.call not in self._regions:
                 method = Method(submodule(self._root, spec.call.module_path), spec.call.method)
-                self._regions[spec.call] = Region(self._context, spec, method, parent_obstacle)
+                self._regions[spec.call] = Region(self._context, self._root, spec, method, whole)
                 logger.debug("%s: Dispatching (a region since step %d)", spec.call.path, self._steps)
         self._last_added_in = self._steps
 
@@ -178,9 +179,14 @@ class Engine:
             self._list_running()
 
     def _add_parts_of_split_regions(self) -> None:
-        split = [(region.spec, region.state.reason) for region in self._running if isinstance(region.state, Split)]
-        for spec, obstacle in split:
-            calls = worthwhile_parts(self._root, spec.call, self._skipped)
-            self._add([RegionSpec(call, spec.options, expected=False) for call in calls], obstacle)
-        if split:
-            self._list_running()
+        split = {region: region.state for region in self._running if isinstance(region.state, Split)}
+        if not split:
+            return
+        calls = {region: state.parts or inner_calls(self._root, region.spec.call) for region, state in split.items()}
+        running = [region.spec.call for region in self._running if region not in split]
+        chosen = set(worthwhile(self._root, list(chain(*calls.values())), self._skipped, running))
+        for region, parts in calls.items():
+            self._add(
+                [RegionSpec(call, region.spec.options, expected=False) for call in parts if call in chosen], region
+            )
+        self._list_running()

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_fastpath.analysis.call import CallAnalysis, CallInputs, analyze_call
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.spec import CallSpec, Sample
+from lightning_fastpath.core.calls import Profile
 from lightning_fastpath.core.log import StateMachine
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
@@ -20,7 +21,7 @@ from lightning_fastpath.runtime.policy import Action, CallFacts, Stats
 from lightning_fastpath.runtime.prepare import Prepared, prepare
 from lightning_fastpath.runtime.recompute import SavedCall
 from lightning_fastpath.runtime.region_log import RegionLog, joined
-from lightning_fastpath.runtime.runners import CUDAGraphRunner, DirectRunner, Ran, Runner
+from lightning_fastpath.runtime.runners import CUDAGraphRunner, DirectRunner, NotRun, Ran, Runner
 from lightning_fastpath.runtime.shapes import ShapeGraphRunner
 from lightning_fastpath.runtime.states import Active, Cold, Disabled, EntryState, Failures, Invalidated, Probing
 
@@ -28,9 +29,9 @@ Eager = Callable[[], Any]  # makes the user's own call
 
 
 class CacheEntry:
-    def __init__(self, name: str, context: Context, log: RegionLog, spec: CallSpec, step: int) -> None:
-        self.spec, method = spec, spec.method
-        self.guard = structure_guard(method.module, bool(method.unsharded)) if spec.dynamic else spec.analysis.guard
+    def __init__(self, name: str, context: Context, log: RegionLog, spec: CallSpec, step: int, known: Failures) -> None:
+        self.spec, self._known = spec, known
+        self.guard = structure_guard(spec.method) if spec.dynamic else spec.analysis.guard
         # With several outputs that could get a gradient, only a real backward pass can tell which do.
         differentiable = spec.differentiable_outputs
         self.stats = Stats(step, step, used_outputs=differentiable if sum(differentiable) <= 1 else None)
@@ -46,6 +47,11 @@ class CacheEntry:
     @property
     def is_decided(self) -> bool:
         return isinstance(self._machine.state, (Active, Disabled))
+
+    def take_diverging_calls(self) -> tuple[Profile, ...]:
+        """Once: two that read other values, if the entry has given up its graphs for that."""
+        profiles, self._shape_graphs.diverging = self._shape_graphs.diverging, ()
+        return profiles
 
     def matches(self) -> bool:
         """Whether the Python state is the one that it is for."""
@@ -96,17 +102,22 @@ class CacheEntry:
     def _run(self, inputs: CallInputs, eager: Eager) -> Any:
         state = self._machine.state
         assert isinstance(state, (Active, Probing))
-        outcome = state.runner.forward(self.spec, inputs)
+        return self._finish(state.runner.forward(self.spec, inputs), inputs, eager)
+
+    def _finish(self, outcome: Ran | NotRun, inputs: CallInputs, eager: Eager) -> Any:
         if isinstance(outcome, Ran):
-            if isinstance(state, Active):
+            if isinstance(self._machine.state, Active):
                 self._count(outcome)
             if outcome.reason:
                 self._learn(outcome.reason)
             save = partial(SavedCall, outcome, self.spec, inputs, self._on_backward)
             weights = self._context.static_graph.owners(outcome.program.trainable)
             return attach(outcome, self.spec, inputs, weights, save)
-        if policy.action_instead(outcome.reason, self.stats) is Action.PREPARE:
-            return self._prepare(inputs, eager)
+        match policy.action_instead(outcome.reason, self.stats):
+            case Action.PREPARE:
+                return self._prepare(inputs, eager)
+            case Action.ADD_GRAPH:
+                return self._add_graph(inputs, eager)
         result = eager()  # first: if the exception was the user's own, this raises it, and the entry stays as it is
         self._learn(outcome.reason)
         return result
@@ -137,24 +148,28 @@ class CacheEntry:
             self._transition(Probing(runner, self.stats.steps), "several outputs could get a gradient")
         return self._run(inputs, eager)
 
+    def _add_graph(self, inputs: CallInputs, eager: Eager) -> Any:
+        self._context.note_one_off_work()
+        self._context.memory.make_room()
+        result, analysis = self._analyze_and_undo(inputs)
+        return self._finish(self._shape_graphs.add(self.spec, analysis, inputs), inputs, eager) if analysis else result
+
     def _prepare(self, inputs: CallInputs, eager: Eager) -> Any:
-        context, stats, method = self._context, self.stats, self.spec.method
+        context, stats = self._context, self.stats
         stats.preparations += 1
         context.note_one_off_work()
         self._shape_graphs.release()
         context.memory.evict_for_preparation()
-        if self.spec.may_branch:  # preparing repeats the call, so this very call must be shown to be repeatable
-            before = Snapshot(self.spec.state, context.device)
-            result, analysis = analyze_call(method, self.spec.module_path, inputs, self.spec.options.strict)
-            if not self._adopt(analysis) or not before.covers(analysis.state):
+        if self.spec.may_branch:
+            result, analysis = self._analyze_and_undo(inputs)
+            if analysis is None:
                 return result
-            del result
-            before.restore()
+            self._adopt(analysis)
         sample = Sample(inputs, stats.used_outputs or self.spec.differentiable_outputs)
         if (options := context.tuning.options_for(context, self.spec, sample)) is None:
             return eager()
         self.spec, earlier = replace(self.spec, options=options), self.state
-        known = earlier.failures if isinstance(earlier, Active | Invalidated) else Failures()
+        known = earlier.failures if isinstance(earlier, Active | Invalidated) else self._known
         outcome, failures = prepare(context, self.spec, sample, known)
         stats.verified_shapes.add(_shapes(inputs))
         if isinstance(outcome, Disabled):
@@ -168,25 +183,34 @@ class CacheEntry:
         self._transition(Active(runner, outcome, failures), ", ".join(how))
         return self._run(inputs, eager)
 
-    def _adopt(self, analysis: CallAnalysis) -> bool:
-        if analysis.obstacle:
-            self.stats.obstructed += 1
-            if policy.is_lasting(analysis.obstacle, self.stats.obstructed):
-                self._transition(Disabled((Code.UNTOUCHED(analysis.obstacle),)))
-            return False
-        self.stats.obstructed = 0
+    def _analyze_and_undo(self, inputs: CallInputs) -> tuple[Any, CallAnalysis | None]:
+        """Only a call that is shown to be repeatable may be repeated. Any other stands, and its result is given."""
+        spec, stats = self.spec, self.stats
+        before = Snapshot(spec.state, self._context.device)
+        result, analysis = analyze_call(spec.method, spec.module_path, inputs, spec.options.strict)
+        stats.obstructed = stats.obstructed + 1 if analysis.obstacle else 0
+        if not analysis.obstacle and before.covers(analysis.state):
+            before.restore()
+            return None, analysis
+        result = spec.method.deliver(result)
+        if not analysis.obstacle:
+            self._adopt(analysis)  # so that the next snapshot covers its state
+        elif policy.is_lasting(analysis.obstacle, stats.obstructed):
+            self._transition(Disabled((Code.UNTOUCHED(analysis.obstacle),)))
+        return result, None
+
+    def _adopt(self, analysis: CallAnalysis) -> None:
         analysis.effects.include_other_path(self.spec.analysis.effects)
         self.spec = replace(self.spec, analysis=analysis)
         if not self.spec.dynamic:
             self.guard = analysis.guard
-        return True
 
     def _runner_for(self, prepared: Prepared) -> Runner:
         if prepared.graphs:
             return CUDAGraphRunner(prepared.graphs, self._auditor)
-        if prepared.capturable_subgraph is None:
+        if prepared.later_graphs is None:
             return DirectRunner(prepared.program)
-        self._shape_graphs.use(prepared.program, prepared.capturable_subgraph, self.spec)
+        self._shape_graphs.use(prepared.program, prepared.later_graphs)
         return self._shape_graphs
 
 

@@ -52,7 +52,7 @@ def attach(
         outputs = result.take_outputs()
     for index, alias in aliases.items():
         outputs[index] = alias.of([*inputs.tensors, *outputs])
-    return unflatten(outputs, result.structure)
+    return spec.method.deliver(unflatten(outputs, result.structure))
 
 
 class BackwardState:

@@ -25,14 +25,17 @@ MAX_STATIC_ENTRIES = 8  # of one dynamic key: calls that differ only in shapes, 
 MAX_RECENT_ENTRIES = 3  # more new ones within RARE steps mean that they never settle
 PATIENCE = 3  # steps that a region which has run fast may be obstructed for, before it is split
 MAX_REPLACEMENTS = 8  # of the module at a region's path
+MAX_STORE_EXTENSIONS = 4  # times that more of its state becomes outputs
 MAX_WARM_UP_STEPS = 16
 
 # CUDA graphs
-MAX_PENDING_CALLS = 4  # of one entry, that wait for their backward pass
+MAX_PENDING_CALLS = 128  # of one entry, that wait for their backward pass
 FIRST_CAPTURES = 8
 CALLS_PER_EXTRA_CAPTURE = 50
 MAX_SHAPES = 256
 SHAPE_WINDOW, MIN_REPEATS = 16, 12  # graphs start when so many of the last calls had a shape that was seen before
+MAX_PATHS = 4  # with a graph, for each shape
+MAX_MISSES = 6  # of the last SHAPE_WINDOW calls, for which the host read values that no graph has
 HEADROOM = 3  # the graphs' pool, the calls of new shapes beside it, and as much again
 
 # Audits
@@ -51,6 +54,7 @@ class Action(Enum):
     DELEGATE = auto()  # to the dynamic entry
     PROBE = auto()
     PREPARE = auto()
+    ADD_GRAPH = auto()
     RUN = auto()
     DISABLE = auto()
 
@@ -102,20 +106,22 @@ def _is_common(stats: Stats, call: CallFacts) -> bool:
     if call.dynamic is None:
         sightings, interval = 1, RARE
     else:
-        has_graphs = isinstance(call.dynamic, Active) and call.dynamic.prepared.capturable_subgraph is not None
+        has_graphs = isinstance(call.dynamic, Active) and call.dynamic.prepared.later_graphs is not None
         sightings, interval = SIGHTINGS, DOMINANT if has_graphs else COMMON
     return stats.steps > sightings and stats.steps * interval > call.step - stats.first_step
 
 
 def action_instead(reason: Reason, stats: Stats) -> Action:
     """For a call that the runner has not run, or has undone."""
+    if reason.code is Code.NEEDS_ANALYSIS:
+        return Action.ADD_GRAPH
     is_due = reason.code is Code.UNVERIFIED_PATH and stats.preparations < MAX_PREPARATIONS
     return Action.PREPARE if is_due else Action.EAGER
 
 
 def state_after(state: EntryState, reason: Reason) -> EntryState:
     """Once a runner has reported ``reason``."""
-    if reason.code in (Code.NO_FREE_GRAPH, Code.UNVERIFIED_PATH, Code.MISPLACED_NOISE):
+    if reason.code in (Code.NO_FREE_GRAPH, Code.OTHER_VALUES, Code.UNVERIFIED_PATH, Code.MISPLACED_NOISE):
         return state
     if isinstance(state, Active):
         if reason.code in (Code.LATER_CAPTURE_FAILED, Code.STALE_GRAPH):
@@ -147,7 +153,15 @@ def is_idle(stats: Stats, step: int) -> bool:
 
 
 def may_capture(pending_calls: int, captures: int, calls: int) -> bool:
-    return pending_calls < MAX_PENDING_CALLS and captures < FIRST_CAPTURES + calls // CALLS_PER_EXTRA_CAPTURE
+    return pending_calls < MAX_PENDING_CALLS and may_capture_path(captures - pending_calls, calls)
+
+
+def may_capture_path(captures: int, calls: int) -> bool:
+    return captures < FIRST_CAPTURES + calls // CALLS_PER_EXTRA_CAPTURE
+
+
+def misses_too_often(misses: int) -> bool:
+    return misses >= MAX_MISSES
 
 
 def may_capture_shape(repeats: int, captured: int, calls: int) -> bool:

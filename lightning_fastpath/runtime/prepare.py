@@ -1,7 +1,7 @@
 """Finds the fastest way to run a call that agrees with eager: build, compile, verify, capture, and verify again."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -11,22 +11,36 @@ from torch import Tensor
 
 from lightning_fastpath._compat.cuda import is_refused_synchronization
 from lightning_fastpath._compat.profiler import named_range
+from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.effects import MatmulProbe
 from lightning_fastpath.backends import NO_COMPILER, backend_name
+from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.program import DirectResult, Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
-from lightning_fastpath.compile.warm_up import compile_program
-from lightning_fastpath.core.log import log_swallowed
+from lightning_fastpath.compile.warm_up import Forward, compile_program, run_sample
+from lightning_fastpath.core.log import log_swallowed, swallowing
 from lightning_fastpath.core.pytree import Structure
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs import capture, graphs
+from lightning_fastpath.cudagraphs.breaks import OtherValues
 from lightning_fastpath.cudagraphs.buffers import static_copies
-from lightning_fastpath.cudagraphs.constants import CaptureConstants, WaitProbe, constants_to_try
+from lightning_fastpath.cudagraphs.constants import CaptureConstants, ReadProbe
 from lightning_fastpath.cudagraphs.graphs import CUDAGraphs, capture_program
+from lightning_fastpath.metrics.timing import synchronized_time
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.states import Disabled, Failures
 from lightning_fastpath.verify.verifier import Mismatch, Verdict, Verifier
+
+
+@dataclass(frozen=True)
+class LaterGraphs:
+    """Of a program that can branch. One call has been verified from a graph, and others may get theirs."""
+
+    verified: Hashable  # its operators and its compiled code
+    used: tuple[bool, ...]  # the outputs that get a gradient
+    direct_ms: float
+    graph_ms: float
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,7 @@ class Prepared:
     dtypes: frozenset[torch.dtype] = frozenset()  # of its matmuls
     verdict: Verdict = field(default_factory=Verdict)
     graphs: CUDAGraphs | None = None
-    capturable_subgraph: int | None = None  # of a dynamic program, whose CUDA graphs come later
+    later_graphs: LaterGraphs | None = None
     faults: tuple[Reason, ...] = ()  # what was wanted and did not work
     declined: Mapping[str, Reason] = field(default_factory=dict)  # what "auto" left out
 
@@ -71,12 +85,13 @@ class _Preparation:
 
     def run(self) -> Prepared | Disabled:
         spec, has_compiler = self._spec, backend_name(self._spec.options.backend) != NO_COMPILER
-        wants_graph = not spec.dynamic and self._may_capture(self._known.capture)
+        wants_graphs = self._may_capture(self._known.capture)
         try:
+            constants = self._constants_for_one_graph() if wants_graphs else None
             verifier = Verifier(spec, self._sample, self._context.device)
         except Exception as error:  # the eager call that follows raises it again if it is the user's own
             return self._disabled(Code.REFERENCE_FAILED.caught(error, spec.options.strict))
-        best = FULLGRAPH if has_compiler and spec.prefers_fullgraph else CompileConfig(has_compiler, wants_graph)
+        best = FULLGRAPH if has_compiler and spec.prefers_fullgraph else CompileConfig(has_compiler, bool(constants))
         build = self._build(best)
         rewrites, layout, demanded = build.rewrites, build.layout_rewrites, build.demanded
         del build  # its copies of the weights must not outlive its attempt
@@ -84,24 +99,27 @@ class _Preparation:
             if config in self._failed:
                 continue
             try:
-                prepared = self._with_graph(config, verifier) if wants_graph else None
+                prepared = self._with_graph(config, verifier, constants) if constants else None
                 if prepared is None:
-                    wants_graph = False
-                    prepared = self._verified(config, verifier)
+                    wants_graphs &= self._known.capture is None
+                    constants = None
+                    prepared = self._verified(config, verifier, has_static_inputs=wants_graphs)
             except Exception as error:
                 self._failed[config] = self._explain(error)
                 continue
             self._declined.update(self._build(prepared.config).declined)
-            if spec.dynamic:
+            if wants_graphs and not prepared.graphs:
                 prepared = self._with_later_graphs(prepared, verifier)
             self._note_fallbacks(best, prepared, optional=layout - demanded)
             return replace(prepared, faults=tuple(self._faults), declined=self._declined)
         return self._disabled(Code.UNTOUCHED(next(iter(self._failed.values()))))
 
-    def _verified(self, config: CompileConfig, verifier: Verifier, told: CaptureConstants | None = None) -> Prepared:
+    def _verified(
+        self, config: CompileConfig, verifier: Verifier, has_static_inputs: bool, told: CaptureConstants | None = None
+    ) -> Prepared:
         """Build, compile and verify. ``told`` is what the capture that follows will tell the code."""
         program, sample, probe = self._build(config).program, self._sample, MatmulProbe()
-        if config.cuda_graph:  # compiled code is tied to strides, so it has to meet inputs like the graph's own
+        if has_static_inputs:  # compiled code is tied to strides, so it has to meet inputs like the graph's own
             sample = replace(sample, inputs=replace(sample.inputs, tensors=static_copies(sample.inputs.tensors)))
 
         def forward(_: list[Tensor], structure: Structure) -> DirectResult:
@@ -118,58 +136,83 @@ class _Preparation:
             program.seal()
         return Prepared(program, config, program.last_subgraph is not None, frozenset(probe.dtypes), verdict)
 
-    def _with_graph(self, config: CompileConfig, verifier: Verifier) -> Prepared | None:
-        """None if the program is right, but cannot be replayed."""
-        for constants in constants_to_try(self._spec.analysis.effects):
-            prepared = self._verified(replace(config, cuda_graph=True), verifier, constants)
-            captured = self._captured(prepared, verifier, constants)
-            if isinstance(captured, Prepared):
-                prepared.program.seal()
-                return captured
-            obstacle = captured
-        self._may_capture(obstacle, expected=obstacle.code is Code.WAITS_FOR_DEVICE)
-        return None
+    def _constants_for_one_graph(self) -> CaptureConstants | None:
+        """None if shapes, or values that the host reads, can lead down other paths."""
+        spec, effects = self._spec, self._spec.analysis.effects
+        if spec.dynamic or not effects.reads_data:
+            return None if spec.dynamic else CaptureConstants.as_in_eager(effects)
+        if not effects.asks_about_capture or effects.host.inputs or effects.host.tensors:
+            return None
+        told, probe, inputs = CaptureConstants.in_a_capture(effects), ReadProbe(), self._sample.inputs
+        before = Snapshot(spec.state, self._context.device)
+        try:
+            with told.on_capturing(), probe, told.on_values(), host.hearing_exports(probe.note_export):
+                eager_program(spec, self._context.device).forward(inputs.tensors, inputs.structure)
+        finally:
+            before.restore()
+        return None if probe.reads else told
 
-    def _captured(self, prepared: Prepared, verifier: Verifier, constants: CaptureConstants) -> Prepared | Reason:
+    def _with_graph(self, config: CompileConfig, verifier: Verifier, constants: CaptureConstants) -> Prepared | None:
+        """None if one graph does not do."""
+        try:
+            prepared = self._verified(replace(config, cuda_graph=True), verifier, True, constants)
+        except Mismatch as mismatch:
+            if not constants.is_capturing:
+                raise
+            log_swallowed("its path for a capture differs from eager's own", mismatch)
+            return None
+        if (captured := self._captured(prepared, verifier, constants)) is not None:
+            prepared.program.seal()
+        return captured
+
+    def _with_later_graphs(self, prepared: Prepared, verifier: Verifier) -> Prepared:
+        """Find out whether the program can be replayed. The graph is not kept: its shape may never come back."""
+        program, analysis = prepared.program, self._spec.analysis
+        verified = analysis.profile.path, program.last_subgraph
+        with torch.compiler.set_stance("fail_on_recompile"):
+            captured = self._captured(prepared, verifier, CaptureConstants.as_in_eager(analysis.effects))
+        if captured and captured.graphs:
+            graph_ms = self._time(program, captured.graphs.replay)
+            captured.graphs.release()
+            direct_ms = self._time(
+                program, lambda tensors, structure: program.forward(static_copies(tensors), structure)
+            )
+            prepared = replace(
+                prepared, later_graphs=LaterGraphs(verified, self._sample.used_outputs, direct_ms, graph_ms)
+            )
+        del captured
+        capture.make_space(self._context.device)
+        return prepared
+
+    def _captured(self, prepared: Prepared, verifier: Verifier, constants: CaptureConstants) -> Prepared | None:
         """Capture, and verify the replay."""
         try:
-            if self._spec.analysis.effects.reads_values and self._waits(prepared.program, constants):
-                return Code.WAITS_FOR_DEVICE()
-            cuda_graphs = capture_program(prepared.program, self._spec, self._sample, self._context.memory, constants)
+            cuda_graphs = capture_program(prepared.program, self._sample, self._context.memory, constants)
             verdict = verifier.check_replay(prepared.program, cuda_graphs.replay)
         except Exception as error:
             cause = self._explain(error)
-            waits = replace(Code.WAITS_FOR_DEVICE(), error=cause.error)
-            return waits if is_refused_synchronization(error) else Code.CAPTURE_FAILED(cause)
+            if isinstance(error, OtherValues):
+                obstacle = Code.VALUES_VARY()
+            elif is_refused_synchronization(error):
+                obstacle = replace(Code.WAITS_FOR_DEVICE(), error=cause.error)
+            else:
+                obstacle = Code.CAPTURE_FAILED(cause)
+            self._known = replace(self._known, capture=obstacle)
+            self._may_capture(obstacle, expected=obstacle.code is not Code.CAPTURE_FAILED)
+            return None
         return replace(
             prepared, graphs=cuda_graphs, verdict=verdict._replace(doubt=prepared.verdict.doubt or verdict.doubt)
         )
 
-    def _waits(self, program: Program, constants: CaptureConstants) -> bool:
-        before, probe = Snapshot(self._spec.state, program.device), WaitProbe(constants)
+    def _time(self, program: Program, forward: Forward) -> float:
+        """In milliseconds, for the report alone."""
+        before, began = Snapshot(self._spec.state, program.device), synchronized_time(program.device)
         try:
-            program.before_call()
-            with constants.on_capturing(), probe:
-                program.forward(static_copies(self._sample.inputs.tensors), self._sample.inputs.structure)
+            with swallowing(OtherValues, "a call that is timed has read other values"):
+                run_sample(program, forward, self._sample)
+            return (synchronized_time(program.device) - began) * 1e3
         finally:
             before.restore()
-        return probe.waits
-
-    def _with_later_graphs(self, prepared: Prepared, verifier: Verifier) -> Prepared:
-        """Find out whether a dynamic program can be replayed. The graph is not kept: its shape may never come back."""
-        obstacle = self._known.capture or (None if prepared.config.fullgraph else Code.DYNAMIC_WITHOUT_FULLGRAPH())
-        if not self._may_capture(obstacle):
-            return prepared
-        subgraph = prepared.program.last_subgraph
-        with torch.compiler.set_stance("fail_on_recompile"):
-            captured = self._captured(prepared, verifier, CaptureConstants())
-        if isinstance(captured, Reason):
-            self._may_capture(captured)
-        else:
-            prepared = replace(prepared, capturable_subgraph=subgraph)
-        del captured
-        capture.make_space(self._context.device)
-        return prepared
 
     def _may_capture(self, obstacle: Reason | None, expected: bool = True) -> bool:
         spec = self._spec

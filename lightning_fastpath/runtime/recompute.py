@@ -46,6 +46,8 @@ class SavedCall:
         program, method, create_graph = self._program, self._program.method, torch.is_grad_enabled()
         logger.debug("%s: a backward pass is recomputed in eager (%s)", type(method.module).__name__, str(cause))
         with named_range("recompute in eager"), swapped(all_lifted(method.module)), ExitStack() as stack:
+            if method.static_weights:
+                stack.enter_context(method.static_weights.in_force())
             with self._as_it_was(cause), program.global_state.restored():
                 owners = [_stand_in(each, create_graph) for each in (*self._inputs, *program.trainable)]
                 inputs, weights = owners[: len(self._inputs)], owners[len(self._inputs) :]
@@ -57,6 +59,7 @@ class SavedCall:
                 stack.enter_context(swapped(method.unsharded_swaps(inputs, self._structure)))
                 outputs, _ = flatten(method(inputs, self._structure))
             stack.enter_context(self._leaving_no_trace())
+            stack.enter_context(method.stores_holding(method.contents()))
             stopped: list[Tensor | None] = [None] * len(ends)
             for place, end in enumerate(outputs[index] for index in ends):
                 if end.grad_fn is not None:

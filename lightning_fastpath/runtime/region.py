@@ -4,35 +4,50 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from lightning_fastpath._compat.fsdp import is_sharded, weight_slots
-from lightning_fastpath.analysis.call import CallInputs, analyze_call
+from lightning_fastpath.analysis.call import CallAnalysis, CallInputs, analyze_call
 from lightning_fastpath.analysis.causes import InputHistory, causes_in
 from lightning_fastpath.compile.spec import CallSpec
+from lightning_fastpath.core.calls import Profile
 from lightning_fastpath.core.log import StateMachine, logger
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.pytree import OpaqueValue, Structure, listed_text
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.partition.regions import RegionSpec
+from lightning_fastpath.partition.splitting import MANY_CHOICES, Splitter, reads_vary
 from lightning_fastpath.runtime import policy
 from lightning_fastpath.runtime.cache import EntryCache, Key, dynamic_key, static_key
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.ddp import early_all_reduce
 from lightning_fastpath.runtime.entry import CacheEntry, Eager
+from lightning_fastpath.runtime.moving_state import MovingState, with_static_rnn_weights
 from lightning_fastpath.runtime.region_log import RegionLog
-from lightning_fastpath.runtime.states import Active, Dispatching, Dropped, RegionState, Split
+from lightning_fastpath.runtime.states import Active, Dispatching, Dropped, Failures, RegionState, Split
 from lightning_fastpath.runtime.surroundings import why_eager_here
 
 
 class Region:
-    def __init__(self, context: Context, spec: RegionSpec, method: Method, parent_obstacle: Reason | None) -> None:
-        """``parent_obstacle`` has split the region that this is a part of. The user has been warned of it."""
-        self.spec, self.method, self.path = spec, method, spec.call.path
-        self.was_called = False
-        self.cache, self.log = EntryCache(), RegionLog(self.path, spec.options.strict)
-        self._context, self._parent_obstacle = context, parent_obstacle
-        self._machine: StateMachine[RegionState] = StateMachine(self.path, Dispatching())
+    def __init__(
+        self, context: Context, root: nn.Module, spec: RegionSpec, method: Method, whole: "Region | None"
+    ) -> None:
+        """``whole`` has been split into this region and others."""
         self._sharded = is_sharded(method.module)
-        self._inputs = InputHistory()
+        self._wants_graphs = spec.options.cuda_graphs is not False and not (
+            self._sharded or graphs.why_no_graphs(context.device.type)
+        )
+        self.spec, self.path = spec, spec.call.path
+        self.method = with_static_rnn_weights(method) if self._wants_graphs else method
+        self.was_called = False
+        self.cache = EntryCache()
+        self.log: RegionLog = RegionLog(self.path, spec.options.strict, whole.log if whole else None)
+        self._context, self._root = context, root
+        self._parent_obstacle = whole.state.reason if whole and isinstance(whole.state, Split) else None
+        self._machine: StateMachine[RegionState] = StateMachine(self.path, Dispatching())
+        self._inputs, self._moving = InputHistory(), MovingState()
+        self._profiles: dict[Key, tuple[Key, Profile]] = {}  # by dynamic key: of the last analysed call, with its key
         self._analyses = self._obstructed = 0
         self._text: list[str] | None = None
 
@@ -62,13 +77,21 @@ class Region:
         return reason is None and not self._context.static_graph.must_wait()
 
     def call(self, step: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.method.static_weights is None:
+            return self._dispatch(step, args, kwargs)
+        with self.method.static_weights.in_force() as note_result:
+            return note_result(self._dispatch(step, args, kwargs))
+
+    def _dispatch(self, step: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cache, eager = self.cache, partial(self._eager, args, kwargs)
         for entry in cache.entries:
             if policy.is_idle(entry.stats, step):
                 entry.release_graphs()
+            if len(profiles := entry.take_diverging_calls()) == 2 and self._split_around_reads(*profiles):
+                return eager()
         method = replace(self.method, unsharded=weight_slots(self.method.module)) if self._sharded else self.method
         try:
-            inputs = CallInputs.of(args, kwargs, self._context.device, method.unsharded)
+            inputs = CallInputs.of(args, kwargs, self._context.device, method.unsharded, method.stores)
         except OpaqueValue as opaque:
             self._meet_obstacle(Code.OPAQUE_ARGUMENT(str(opaque)), step)
             return eager()
@@ -101,28 +124,68 @@ class Region:
         if self._takes_new_text(inputs.structure):
             self._meet_obstacle(Code.TAKES_TEXT(), step)
             return eager()
+        if moved := self._moving.before_analysis(method, step):
+            self._start_over(moved)
+            return eager()
         self._analyses += 1
         self.cache.forget_outdated()
         context.note_one_off_work()
         context.memory.make_room()
-        result, analysis = analyze_call(method, module_path, inputs, options.strict)
+        returned, analysis = analyze_call(method, module_path, inputs, options.strict)
+        result = method.deliver(returned)
         if analysis.obstacle:
             self._obstructed += 1
             self.log.note_analysis(analysis.effects.matmul_dtypes, [])
-            if policy.is_lasting(analysis.obstacle, self._obstructed):
+            if storing := self._moving.after_side_effect(self.method, analysis):
+                self._start_over(storing)
+            elif policy.is_lasting(analysis.obstacle, self._obstructed):
                 self._meet_obstacle(analysis.obstacle, step)
             return result
         self._obstructed = 0
+        self._moving.note_analysis(analysis, step)
         expects_16_bits = context.device.type == "cuda" or inputs.global_state.autocast is not None
         causes = [*self._inputs.causes(inputs.tensors), *causes_in(analysis.effects, expects_16_bits)]
         self.log.note_analysis(analysis.effects.matmul_dtypes, causes)
         dynamic = policy.needs_dynamic_entry(self.cache.steps_of_similar_entries(key), step)
-        spec = CallSpec(method, module_path, options, inputs.global_state, analysis, dynamic)
-        name = f"{self.path}, entry {self._analyses - 1}"
-        shapes = "any shape" if dynamic else [list(tensor.shape) for tensor in inputs.tensors]
-        logger.debug("%s: Cold (analysed in step %d, for %s)", name, step, shapes)
-        self.cache.add(key, CacheEntry(name, context, self.log, spec, step))
+        known = self._compare_with_last(analysis, key, dynamic) if self._wants_graphs else Failures()
+        if known is not None:
+            spec = CallSpec(method, module_path, options, inputs.global_state, analysis, dynamic)
+            name = f"{self.path}, entry {self._analyses - 1}"
+            shapes = "any shape" if dynamic else [list(tensor.shape) for tensor in inputs.tensors]
+            logger.debug("%s: Cold (analysed in step %d, for %s)", name, step, shapes)
+            self.cache.add(key, CacheEntry(name, context, self.log, spec, step, known))
         return result
+
+    def _compare_with_last(self, analysis: CallAnalysis, key: Key, dynamic: bool) -> Failures | None:
+        """Decides on a split before anything is compiled. None if there is to be no entry for this call."""
+        now, earlier = analysis.profile, self._profiles.get(dynamic_key(key))
+        self._profiles[dynamic_key(key)] = key, now
+        if earlier is None:
+            return None if now.numbers_read or len(now.whole.choices) >= MANY_CHOICES else Failures()
+        has_same_sizes, then = earlier[0] == key, earlier[1]
+        # Where sizes vary, the parts might have no graphs either, so many branches alone are left to the run time.
+        if reads_vary(then.whole, now.whole) and (has_same_sizes or then.whole.values != now.whole.values):
+            if self._split_around_reads(then, now):
+                return None
+            return Failures(capture=Code.VALUES_VARY() if has_same_sizes else None)
+        if dynamic and not has_same_sizes:
+            fixed, parts = Splitter(self._root, self.spec.call, then, now).around_fixed_sizes()
+            if parts:
+                self._retire(Split(Code.HAS_FIXED_PART(fixed[0].path), parts))
+                return None
+        return Failures()
+
+    def _split_around_reads(self, first: Profile, second: Profile) -> bool:
+        if parts := Splitter(self._root, self.spec.call, first, second).around_reads():
+            self._retire(Split(Code.HAS_VARYING_READS(), parts))
+        return bool(parts)
+
+    def _start_over(self, method: Method) -> None:
+        """Calls have other inputs and outputs from here on, so no entry could match."""
+        stored = ", ".join(store.label for store in method.stores) or "nothing"
+        moving = len(method.static_weights.tensors) if method.static_weights else 0
+        logger.debug("%s: it stores %s, and %d of its weights move", self.path, stored, moving)
+        self.method, self.cache, self._obstructed = method, EntryCache(), 0
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(entry.stats.has_replayed for entry in self.cache.entries):

@@ -11,12 +11,14 @@ from lightning_fastpath.errors import FallbackError, FastPathWarning
 
 
 class RegionLog:
-    def __init__(self, path: str, strict: bool) -> None:
+    def __init__(self, path: str, strict: bool, whole: "RegionLog | None" = None) -> None:
+        """``whole`` is that of the region which was split into this one and others."""
         self.fast_calls = self.graph_replays = 0
         self.notes: dict[Reason, None] = {}  # why some calls ran slower than the rest
         self.causes: dict[Cause, None] = {}
         self.eager_dtypes: set[torch.dtype] = set()
-        self._path, self._strict, self._has_warned = path, strict, False
+        self._path, self._strict = path, strict
+        self.warned_of: list[Reason] = whole.warned_of if whole else []
 
     def count_fast_call(self, replayed: bool) -> None:
         self.fast_calls += 1
@@ -32,9 +34,9 @@ class RegionLog:
         self.causes.update(dict.fromkeys(causes))
 
     def fall_back(self, *faults: Reason) -> None:
-        """Warn, once for each region, or with ``strict=True`` raise."""
-        if self._strict or not self._has_warned:
-            self._has_warned = True
+        """Warn, once for a region and all its parts, or with ``strict=True`` raise."""
+        if self._strict or not self.warned_of:
+            self.warned_of.extend(faults)
             self.warn(*faults)
 
     def warn(self, *faults: Reason) -> None:

@@ -28,7 +28,7 @@ def record(region: Region) -> RegionRecord:
     as_wanted = blocks > 0 or wanted == NO_COMPILER
     met_unverified = prepared.program.met_unverified_path or Code.UNVERIFIED_PATH() in log.notes
     uncompiled = Code.UNVERIFIED_PATH() if met_unverified else Code.OUT_OF_COMPILES()
-    has_shape_graphs = prepared.capturable_subgraph is not None and entry.stats.has_replayed
+    has_shape_graphs = prepared.later_graphs is not None and entry.stats.has_replayed
     return RegionRecord(
         path=region.path,
         backend=wanted if blocks else NO_COMPILER,
@@ -76,7 +76,7 @@ def _skipped_by(entry: CacheEntry, is_main: bool) -> Iterator[tuple[str, Reason]
             yield "a conclusive verification", doubt
         if state.program.met_unverified_path:
             yield _SOME_CALLS, Code.UNVERIFIED_PATH()
-        if isinstance(state.runner, ShapeGraphRunner) and not entry.stats.has_replayed:
+        if isinstance(state.runner, ShapeGraphRunner) and (state.runner.has_given_up or not entry.stats.has_replayed):
             yield "cuda_graphs", state.runner.why_no_graph
         if entry.stats.last_recompute:
             yield "some backward passes", entry.stats.last_recompute

@@ -11,6 +11,7 @@ from lightning_fastpath.compile.spec import CallSpec
 from lightning_fastpath.compile.verified_graphs import UnverifiedGraph
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
+from lightning_fastpath.cudagraphs.breaks import OtherValues
 from lightning_fastpath.cudagraphs.graphs import CUDAGraphs
 from lightning_fastpath.guards.guard import Guard
 from lightning_fastpath.runtime import policy
@@ -49,21 +50,23 @@ class CUDAGraphRunner:
 
     def forward(self, spec: CallSpec, inputs: CallInputs) -> Ran | NotRun:
         graphs, program, analysis = self._graphs, self._program, spec.analysis
-        if (
-            self._auditor.is_due(spec)
-            and self._captured
-            and (stale := self._auditor.audit(spec, inputs, graphs, self._captured))
-        ):
+        # A capture follows the values of its call, which have to lead down the path that was analysed.
+        is_due = self._auditor.is_due(spec) or (analysis.effects.reads_data and graphs.idle_entry() is None)
+        if is_due and self._captured and (stale := self._auditor.audit(spec, inputs, graphs, self._captured)):
             return NotRun(stale)
         before = Snapshot(analysis.state, program.device, analysis.effects.draws_random)
         try:
             self._captured = self._captured or self._auditor.baseline(spec, inputs, graphs)
             program.before_call()
+            graphs.calls += 1
             if (entry := graphs.idle_entry()) is None:
                 if not policy.may_capture(len(graphs.entries), graphs.captures, graphs.calls):
                     return NotRun(Code.NO_FREE_GRAPH())
                 entry = graphs.capture(inputs.tensors, inputs.structure)
             return Ran(program, entry.replay(inputs.tensors), before, analysis.guard, replayed=True)
+        except OtherValues:
+            before.restore()
+            return NotRun(Code.OTHER_VALUES())
         except Exception as error:
             reason = Code.LATER_CAPTURE_FAILED.caught(error, spec.options.strict)
         before.restore()

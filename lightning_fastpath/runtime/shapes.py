@@ -1,134 +1,171 @@
-"""CUDA graphs for a program with dynamic shapes: one for each shape, once shapes keep coming back.
+"""CUDA graphs for a program that can branch: one for each shape that comes back, and each path that values choose.
 
-No shape is analysed on its own. The program is a single compiled graph, so a call that runs the same subgraph as a
-verified call did takes that call's path, and is covered by its guard.
+Each has an analysis and a guard of its own. It needs no verification of its own if it runs the operators and the
+compiled code of a call that has been verified from a graph.
 """
 
-import copy
 from collections import OrderedDict, deque
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
-from lightning_fastpath.analysis.call import CallInputs
+from lightning_fastpath.analysis.call import CallAnalysis, CallInputs
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import CallSpec
-from lightning_fastpath.core.reasons import Code
+from lightning_fastpath.core.calls import Profile
+from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs import capture
-from lightning_fastpath.cudagraphs.buffers import static_copies
+from lightning_fastpath.cudagraphs.buffers import static_copies, with_static_strides
 from lightning_fastpath.cudagraphs.constants import CaptureConstants
 from lightning_fastpath.cudagraphs.graphs import CUDAGraphs
 from lightning_fastpath.cudagraphs.pools import GraphMemory
-from lightning_fastpath.runtime import policy
+from lightning_fastpath.runtime import padding, policy
 from lightning_fastpath.runtime.audit import Auditor
+from lightning_fastpath.runtime.prepare import LaterGraphs
 from lightning_fastpath.runtime.runners import CUDAGraphRunner, DirectRunner, NotRun, Ran
 
 
 @dataclass
 class _Shape:
-    subgraph: int | None = None  # the compiled code that its last direct call ran
-    runner: CUDAGraphRunner | None = None
+    paths: list[tuple[CallSpec, CUDAGraphRunner]] = field(default_factory=list)  # the last one that fitted is first
     refused: bool = False
 
 
 class ShapeGraphRunner:
-    """Replays a shape that has a graph, and runs any other directly. It outlives each program that it is given."""
+    """Replays a call that a graph fits, and runs any other directly. It outlives each program that it is given."""
 
     _program: Program
     _direct: DirectRunner
+    _later: LaterGraphs
 
     def __init__(self, memory: GraphMemory, auditor: Auditor) -> None:
-        self.why_no_graph = Code.SHAPES_SELDOM_RECUR()
+        self.diverging: tuple[Profile, ...] = ()  # two calls that read other values, once graphs are given up for that
         self._memory, self._auditor = memory, auditor
-        self._shapes: OrderedDict[Hashable, _Shape] = OrderedDict()
+        self._shapes: OrderedDict[Any, _Shape] = OrderedDict()
         self._repeats: deque[bool] = deque(maxlen=policy.SHAPE_WINDOW)
-        self._capturable: dict[int | None, CallSpec] = {}  # by subgraph
+        self._misses: deque[bool] = deque(maxlen=policy.SHAPE_WINDOW)  # of the calls whose shape had a graph
+        self._profiles: deque[Profile] = deque(maxlen=2)
+        self._verified: set[Hashable] = set()
+        self._obstacle: Reason | None = None
         self._calls = self._captured = 0
         self._has_replayed = False
 
-    def use(self, program: Program, subgraph: int, spec: CallSpec) -> None:
-        """The program's ``subgraph`` has been verified from a CUDA graph, in the state that the guard holds now."""
-        self._program, self._direct = program, DirectRunner(program)
-        analysis = replace(spec.analysis, guard=copy.copy(spec.analysis.guard))
-        self._capturable[subgraph] = replace(spec, analysis=analysis)
+    @property
+    def why_no_graph(self) -> Reason:
+        seen = {tuple(shape for shape, _ in key[1:]) for key in self._shapes}
+        return self._obstacle or padding.advice(seen, self._later.direct_ms, self._later.graph_ms)
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._obstacle == Code.VALUES_VARY()
+
+    def use(self, program: Program, later: LaterGraphs) -> None:
+        self._program, self._direct, self._later = program, DirectRunner(program), later
+        self._verified.add(later.verified)
 
     def forward(self, spec: CallSpec, inputs: CallInputs) -> Ran | NotRun:
-        shape = self._meet((inputs.structure, *[(t.shape, t.stride()) for t in inputs.tensors]))
-        verified = self._capturable.get(shape.subgraph)
-        runner = verified and self._graph_runner(shape, spec, verified, inputs)
-        if not (verified and runner):
-            return self._run_directly(shape, spec, inputs)
-        outcome = runner.forward(verified, inputs)
+        """With ``NEEDS_ANALYSIS``, it asks for ``add``."""
+        is_known, shape = self._meet(inputs)
+        has_missed = False
+        for index, (own, runner) in enumerate(shape.paths):
+            if own.analysis.holds():
+                outcome = runner.forward(own, inputs)
+                if not (has_missed := outcome.reason == Code.OTHER_VALUES()):
+                    shape.paths.insert(0, shape.paths.pop(index))
+                    self._repeats.append(True)
+                    self._misses.append(False)
+                    return self._after_graph(outcome, spec, inputs)
+        # The guard has the state of the last direct call. One that changes in each call is as good as a new shape.
+        self._repeats.append(is_known and spec.analysis.guard.holds())
+        if has_missed:
+            self._note_miss()
+        if self._is_due(shape, spec):
+            shape.refused, self._captured = True, self._captured + 1  # until `add` has succeeded
+            return NotRun(Code.NEEDS_ANALYSIS())
+        return self._run_directly(spec, inputs)
+
+    def add(self, spec: CallSpec, analysis: CallAnalysis, inputs: CallInputs) -> Ran | NotRun:
+        """Gives a graph to the call that has just been analysed and undone, and runs it."""
+        own, shape = replace(spec, analysis=analysis), self._shapes[_key(inputs)]
+        if obstacle := analysis.graph_obstacle or self._warm_up(own, inputs):
+            self._obstacle = obstacle
+            return self._run_directly(spec, inputs)
+        if (analysis.profile.path, self._program.last_subgraph) not in self._verified:
+            return NotRun(Code.UNVERIFIED_PATH())
+        constants = CaptureConstants.as_in_eager(analysis.effects)
+        runner = CUDAGraphRunner(CUDAGraphs(self._program, self._memory, self._later.used, constants), self._auditor)
+        shape.paths, shape.refused = [(own, runner), *shape.paths[: policy.MAX_PATHS - 1]], False
+        self._profiles.append(analysis.profile)
+        return self._after_graph(runner.forward(own, inputs), spec, inputs)
+
+    def release(self) -> None:
+        for shape in self._shapes.values():
+            self._captured -= len(shape.paths)
+            shape.paths, shape.refused = [], False
+
+    def _meet(self, inputs: CallInputs) -> tuple[bool, _Shape]:
+        self._calls += 1
+        is_known = (key := _key(inputs)) in self._shapes
+        shape = self._shapes.setdefault(key, _Shape())
+        self._shapes.move_to_end(key)
+        if len(self._shapes) > policy.MAX_SHAPES:
+            self._shapes.popitem(last=False)
+        return is_known, shape
+
+    def _note_miss(self) -> None:
+        self._misses.append(True)
+        if policy.misses_too_often(sum(self._misses)):
+            self.release()
+            self._obstacle, self.diverging = Code.VALUES_VARY(), tuple(self._profiles)
+
+    def _is_due(self, shape: _Shape, spec: CallSpec) -> bool:
+        if shape.refused or self.has_given_up:
+            return False
+        if spec.dynamic:
+            is_due = self._repeats[-1] and policy.may_capture_shape(sum(self._repeats), self._captured, self._calls)
+        else:
+            is_due = policy.may_capture_path(self._captured, self._calls)
+        program = self._program
+        if is_due and not policy.has_room_for_shapes(capture.usable_bytes(program.device), program.kept_bytes):
+            shape.refused, self._obstacle = True, Code.NO_ROOM_FOR_SHAPES()
+        return is_due and not shape.refused
+
+    def _after_graph(self, outcome: Ran | NotRun, spec: CallSpec, inputs: CallInputs) -> Ran | NotRun:
         if isinstance(outcome, Ran):
             self._has_replayed = True
-        elif outcome.reason.code is Code.NO_FREE_GRAPH:
-            direct = self._direct.forward(spec, inputs)
+        elif outcome.reason.code in (Code.NO_FREE_GRAPH, Code.OTHER_VALUES):
+            direct = self._run_directly(spec, inputs)
             return direct if direct.reason else direct._replace(reason=outcome.reason)
         else:
             self.release()
         return outcome
 
-    def release(self) -> None:
-        for shape in self._shapes.values():
-            self._captured -= shape.runner is not None
-            shape.runner = None
-
-    def _meet(self, key: Hashable) -> _Shape:
-        self._calls += 1
-        self._repeats.append(key in self._shapes)
-        shape = self._shapes.setdefault(key, _Shape())
-        self._shapes.move_to_end(key)
-        if len(self._shapes) > policy.MAX_SHAPES:
-            self._shapes.popitem(last=False)
-        return shape
-
-    def _run_directly(self, shape: _Shape, spec: CallSpec, inputs: CallInputs) -> Ran | NotRun:
+    def _run_directly(self, spec: CallSpec, inputs: CallInputs) -> Ran | NotRun:
         if self._has_replayed:
             self._memory.make_room()
-        outcome = self._direct.forward(spec, inputs)
-        if shape.runner is None:
-            shape.subgraph = self._program.last_subgraph
-        return outcome
+        return self._direct.forward(spec, replace(inputs, tensors=with_static_strides(inputs.tensors)))
 
-    def _graph_runner(
-        self, shape: _Shape, spec: CallSpec, verified: CallSpec, inputs: CallInputs
-    ) -> CUDAGraphRunner | None:
-        if shape.runner is not None:
-            return shape.runner if verified.analysis.holds() else None
-        is_due = not shape.refused and policy.may_capture_shape(sum(self._repeats), self._captured, self._calls)
-        if is_due and verified.analysis.holds():
-            self._captured += 1
-            shape.refused = not self._can_be_captured(shape, spec, verified, inputs)
-            if not shape.refused:
-                graphs = CUDAGraphs(self._program, self._memory, self._program.used_outputs or (), CaptureConstants())
-                shape.runner = CUDAGraphRunner(graphs, self._auditor)
-        return shape.runner
-
-    def _can_be_captured(self, shape: _Shape, spec: CallSpec, verified: CallSpec, inputs: CallInputs) -> bool:
-        program, guard = self._program, verified.analysis.guard
-        if not policy.has_room_for_shapes(capture.usable_bytes(program.device), program.kept_bytes):
-            self.why_no_graph = Code.NO_ROOM_FOR_SHAPES()
-            return False
-        before = Snapshot(spec.state, program.device)  # all that any path may update
+    def _warm_up(self, spec: CallSpec, inputs: CallInputs) -> Reason | None:
+        """On inputs like a graph's own and on this thread, since cuDNN keeps its plans for each thread."""
+        program, used, guard = self._program, self._later.used, spec.analysis.guard
+        before = Snapshot(spec.state, program.device)
         try:
-            _warm_up(program, inputs)
-            return program.last_subgraph == shape.subgraph and guard.holds()
+            program.before_call()
+            result = program.forward(static_copies(inputs.tensors), inputs.structure)
+            if any(used):
+                with torch.autograd.set_multithreading_enabled(False):
+                    pairs = zip(result.outputs, used, strict=True)
+                    result.raw_backward([torch.zeros_like(output) if flag else None for output, flag in pairs])
+            return Code.CHANGES_STATE(changed) if (changed := guard.changed()) else None
         except Exception as error:
-            self.why_no_graph = Code.SHAPE_WARM_UP_FAILED.caught(error)
-            return False
+            return Code.SHAPE_WARM_UP_FAILED.caught(error)
         finally:
             before.restore()
             guard.roll_back()
 
 
-def _warm_up(program: Program, inputs: CallInputs) -> None:
-    """On inputs like a graph's own and on this thread, since cuDNN keeps its plans for each thread."""
-    with torch.compiler.set_stance("fail_on_recompile"):
-        result = program.forward(static_copies(inputs.tensors), inputs.structure)
-    used = program.used_outputs or ()
-    if any(used):
-        with torch.autograd.set_multithreading_enabled(False):
-            pairs = zip(result.outputs, used, strict=True)
-            result.raw_backward([torch.zeros_like(output) if flag else None for output, flag in pairs])
+def _key(inputs: CallInputs) -> Hashable:
+    return (inputs.structure, *[(tensor.shape, tensor.stride()) for tensor in inputs.tensors])

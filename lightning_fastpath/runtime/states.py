@@ -1,11 +1,12 @@
 """The states of a cache entry and of a region. ``docs/architecture.md`` has their diagram."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import CompileConfig
+from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.reasons import Reason
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ class Split:
     """It cannot be one region. The calls beneath it take its place."""
 
     reason: Reason
+    parts: Sequence[Call] = ()  # if it has chosen them itself
 
 
 @dataclass(frozen=True)

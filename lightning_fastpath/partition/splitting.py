@@ -1,0 +1,66 @@
+"""Where to split a region so that most of its work can be replayed, judged by two analysed calls."""
+
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from lightning_fastpath._compat.fsdp import submodule
+from lightning_fastpath.core.calls import Call, Profile, Work
+from lightning_fastpath.partition.regions import inner_calls
+
+MANY_CHOICES = 4  # so many branches on values make more paths than there are graphs for
+_MANY_READS = 10  # each is a graph break, and so many make compiling the whole slow and of little use
+_LARGE_PART = 0.1  # of the region's work, as are these:
+_STEADY_SHARE = 0.2  # that parts without varying reads must have
+_FIXED_SHARE = 0.25  # that parts with fixed sizes must have
+_COVERED_SHARE = 0.7  # that all parts must have, if the whole could have had a graph for each size
+
+
+def reads_vary(first: Work, second: Work) -> bool:
+    """Whether graphs that are tied to the values which the host reads would seldom fit."""
+    return first.values != second.values or (len(first.choices) >= MANY_CHOICES and first.choices != second.choices)
+
+
+class Splitter:
+    def __init__(self, root: nn.Module, call: Call, first: Profile, second: Profile) -> None:
+        self._root, self._call, self._first, self._second = root, call, first, second
+        self._total = max(second.whole.cost, 1.0)
+
+    def around_reads(self) -> list[Call]:
+        """The parts that read the same values in both calls. Empty if they are not worth it."""
+        parts = [part for part in self._outermost(self._call, self._is_steady) if self._can_be_replayed(part)]
+        return parts if self._share(parts) >= _STEADY_SHARE or self._second.numbers_read >= _MANY_READS else []
+
+    def around_fixed_sizes(self) -> tuple[list[Call], list[Call]]:
+        """The large parts whose sizes are the same in both calls. And all parts, unless they are not worth it."""
+        fixed = list(self._outermost(self._call, self._is_large_and_fixed))
+        parts = list(self._outermost(self._call, lambda call: call in fixed or not self._holds(call, fixed)))
+        return fixed, parts if self._share(fixed) >= _FIXED_SHARE and self._share(parts) >= _COVERED_SHARE else []
+
+    def _outermost(self, call: Call, is_wanted: Callable[[Call], bool]) -> Iterator[Call]:
+        for child in inner_calls(self._root, call) if call.children else ():
+            yield from [child] if is_wanted(child) else self._outermost(child, is_wanted)
+
+    def _holds(self, call: Call, parts: list[Call]) -> bool:
+        return any(child in parts or self._holds(child, parts) for child in call.children)
+
+    def _works(self, call: Call) -> list[Work]:
+        """One for each analysed call that reached it. Only calls of a module itself are measured."""
+        key = id(submodule(self._root, call.module_path)) if call.method == "forward" else 0
+        return [each.by_module[key] for each in (self._first, self._second) if key in each.by_module]
+
+    def _is_steady(self, call: Call) -> bool:
+        works = self._works(call)
+        is_unmeasured = call.method != "forward"
+        return not is_unmeasured and len({(work.values, work.choices) for work in works}) <= 1
+
+    def _can_be_replayed(self, call: Call) -> bool:
+        """A small part whose sizes vary, such as one expert of many, would only add overhead."""
+        return len({work.sizes for work in self._works(call)}) <= 1 or self._share([call]) >= _LARGE_PART
+
+    def _is_large_and_fixed(self, call: Call) -> bool:
+        works = self._works(call)
+        return len(works) == 2 and works[0].sizes == works[1].sizes and self._share([call]) >= _LARGE_PART
+
+    def _share(self, calls: list[Call]) -> float:
+        return sum(max((work.cost for work in self._works(call)), default=0.0) for call in calls) / self._total
