@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partialmethod
 from typing import Any
 from unittest.mock import patch
 
@@ -77,12 +76,15 @@ def hearing_exports(note: Callable[[Tensor], None]) -> Iterator[None]:
     """Calls ``note`` with each CPU tensor whose values this thread takes into Python or NumPy."""
     thread = threading.get_ident()
 
-    def export(tensor: Tensor, name: str, *args: Any, **kwargs: Any) -> Any:
-        if tensor.is_cpu and threading.get_ident() == thread:
-            note(tensor)
-        return _EXPORTS[name](tensor, *args, **kwargs)
+    def heard(native: Callable[..., Any]) -> Any:
+        def export(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if tensor.is_cpu and threading.get_ident() == thread:
+                note(tensor)
+            return native(tensor, *args, **kwargs)
 
-    exports: dict[str, Any] = {name: partialmethod(export, name) for name in _EXPORTS}
+        return torch.compiler.disable(export)
+
+    exports = {name: heard(native) for name, native in _EXPORTS.items()}
     with patch.multiple(Tensor, **exports):
         yield
 

@@ -78,6 +78,7 @@ class BlockCompiler:
             "specialize_float": self._fixes_floats,
             "ignore_logging_functions": self._unlogged,
             "optimize_ddp": False,
+            "allow_rnn": True,  # or Dynamo gives up all code that names one. Their own calls are stepped over
             "rewrite_assert_with_torch_assert": False,  # on a GPU that one cannot be caught, and ends the process
             "skip_fsdp_guards": False,  # blocks share code, so it has to be told apart by their weights
             "skip_nnmodule_hook_guards": False,  # and by their hooks

@@ -118,6 +118,6 @@ def _blocks(spec: CallSpec, compiler: BlockCompiler) -> Blocks:
     blocks = [Method(block, "forward") for block in repeated if id(block) in called]
     holders = [Method(each, "forward") for each in find_shell(method.module, repeated, called)]
     traced = [*blocks, method] if holders or not blocks else blocks
-    stepped_over = [each for each in spec.modules if id(each) in spec.analysis.profile.untraceable]
+    stepped_over = spec.untraceable
     traced = [each for each in traced if each.module not in stepped_over]
     return Blocks(compiler, traced, [*holders, *(Method(each, "forward") for each in stepped_over)])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.analysis.call import CallAnalysis, CallInputs
 from lightning_fastpath.analysis.outputs import Alias
+from lightning_fastpath.backends import NO_COMPILER, backend_name
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import Call
@@ -61,11 +62,21 @@ class CallSpec:
         return [member for member in root.modules() if member is root or id(member) in self.analysis.called]
 
     @property
+    def untraceable(self) -> list[nn.Module]:
+        """The modules whose own code a compiler has to step over."""
+        found = self.analysis.profile.untraceable
+        return [*self.method.rnns, *(each for each in self.modules if id(each) in found)]
+
+    @property
+    def wants_compiler(self) -> bool:
+        return backend_name(self.options.backend) != NO_COMPILER and self.method.module not in self.untraceable
+
+    @property
     def prefers_fullgraph(self) -> bool:
         """Whether to try it first as one graph of compiled code."""
         if not self.dynamic or self.method.unsharded or not self.method.is_unpatched:
             return False
-        if self.analysis.profile.untraceable or self.analysis.effects.host.draws_random:  # as layer drop does
+        if self.untraceable or self.analysis.effects.host.draws_random:  # as layer drop does
             return False
         called = self.analysis.called
         return not find_blocks(self.method.module, called) or is_best_fullgraph(self.modules, called)

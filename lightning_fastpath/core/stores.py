@@ -117,8 +117,9 @@ class History(Container):
 
     @contextmanager
     def holding(self, content: Any) -> Iterator[Callable[[], Any]]:
-        length = len(found := self.find())
+        earlier = list(found := self.find())
+        found.clear()  # compiled code would be tied to its length
         try:
-            yield lambda: (False, found[length:])
+            yield lambda: (False, list(found))
         finally:
-            del found[length:]
+            found[:] = earlier

@@ -169,8 +169,9 @@ class GraphBreaks(ObserverMode):
 
     def _random_state_swaps(self) -> list[Swap]:
         homes = {torch: "cpu", torch.random: "cpu", torch.cuda: "cuda", torch.cuda.random: "cuda"}
+        untraced = torch.compiler.disable(self._random_state)
         return [
-            (vars(home), name, partial(self._random_state, vars(home)[name], device_type))
+            (vars(home), name, partial(untraced, vars(home)[name], device_type))
             for home, device_type in homes.items()
             for name in ("get_rng_state", "set_rng_state")
         ]

@@ -13,7 +13,7 @@ from lightning_fastpath._compat.cuda import is_refused_synchronization
 from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.effects import MatmulProbe
-from lightning_fastpath.backends import NO_COMPILER, backend_name
+from lightning_fastpath.backends import backend_name
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.program import DirectResult, Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
@@ -84,7 +84,7 @@ class _Preparation:
         return replace(self._known, configs=self._failed)
 
     def run(self) -> Prepared | Disabled:
-        spec, has_compiler = self._spec, backend_name(self._spec.options.backend) != NO_COMPILER
+        spec, has_compiler = self._spec, self._spec.wants_compiler
         wants_graphs = self._may_capture(self._known.capture)
         try:
             constants = self._constants_for_one_graph() if wants_graphs else None

@@ -25,7 +25,7 @@ def record(region: Region) -> RegionRecord:
         return RegionRecord(region.path, NO_COMPILER, "fallback", _names(log.eager_dtypes), _why_eager(region, entry))
     prepared, wanted = state.prepared, backend_name(entry.spec.options.backend)
     blocks = prepared.program.counts[COMPILED_BLOCKS]
-    as_wanted = blocks > 0 or wanted == NO_COMPILER
+    as_wanted = blocks > 0 or not entry.spec.wants_compiler
     met_unverified = prepared.program.met_unverified_path or Code.UNVERIFIED_PATH() in log.notes
     uncompiled = Code.UNVERIFIED_PATH() if met_unverified else Code.OUT_OF_COMPILES()
     has_shape_graphs = prepared.later_graphs is not None and entry.stats.has_replayed
