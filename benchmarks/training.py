@@ -1,6 +1,5 @@
 """The fit of one peer on one workload, which a worker of the harness calls."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import lightning as L
@@ -8,9 +7,10 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from benchmarks.batches import NewBatches, batches_of, warm_up_steps
 from benchmarks.common import DEVICE
+from benchmarks.everyday import EVERYDAY
 from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS
-from lightning_fastpath.bench.stopwatch import Answer, Stopwatch
+from lightning_fastpath.bench.stopwatch import Stopwatch
 from lightning_fastpath.bench.target import load_function
 
 
@@ -22,10 +22,12 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
     batches = batches_of(built, DEVICE)
     module, extra = set_up(built)
     stopwatch.warm_up_steps = warm_up_steps(built)
+    if workload in EVERYDAY:  # they are split or meet new sizes first, so they compile over many steps
+        stopwatch.compiling_steps = stopwatch.warm_up_steps
     if built.varies:
         stopwatch.round_steps = built.batches  # so that each peer's round has the same sizes
     if isinstance(batches, NewBatches):
-        _before_each_round(stopwatch, batches.start_round)
+        stopwatch.before_round = batches.start_round
     shared = {"precision": "bf16-mixed", "gradient_clip_val": built.clip, "logger": TensorBoardLogger(folder)}
     trainer = L.Trainer(
         devices=1,
@@ -37,14 +39,3 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
     )
     L.seed_everything(0)  # whatever a peer's set-up has drawn
     trainer.fit(module, batches)
-
-
-def _before_each_round(stopwatch: Stopwatch, prepare: Callable[[], None]) -> None:
-    exchange = stopwatch._exchange
-
-    def exchange_and_prepare(answer: Answer) -> str:
-        if (request := exchange(answer)) in ("round", "profile"):
-            prepare()
-        return request
-
-    stopwatch._exchange = exchange_and_prepare

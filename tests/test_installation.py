@@ -4,10 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from importlib.util import find_spec
 
 import pytest
 
+from lightning_fastpath.integrations.lightning import discovery
 from tests.training import ROOT
 
 TRAIN = """
@@ -81,3 +83,9 @@ def test_from_a_git_url_with_only_pytorch_lightning(tmp_path):
 def test_from_a_folder_that_is_not_installed(tmp_path):
     shutil.copytree(ROOT / "lightning_fastpath", "site/lightning_fastpath")
     assert_trains(tmp_path / "site", prelude=NOT_INSTALLED)
+
+
+def test_each_listed_distribution_can_be_looked_up_in_a_checkout(monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, discovery._Finder()])
+    (name,) = {each.name for each in metadata.distributions() if isinstance(each, discovery._EntryPoints)}
+    assert metadata.version(name) == "0"

@@ -21,6 +21,7 @@ without_modes = _disable_current_modes
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 TO_COPY = torch.ops.aten._to_copy.default
 LINALG_CHECK = torch.ops.aten._linalg_check_errors.default
+PACK_SEQUENCES = torch.ops.aten._pack_padded_sequence.default
 GROUPED_MATMUL = torch.ops.aten._grouped_mm.default
 INDEXED_WRITES = (
     torch.ops.aten.index_put_.default,

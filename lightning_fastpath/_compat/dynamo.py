@@ -1,7 +1,7 @@
 """Dynamo and AOTAutograd. They are imported on first use, which takes seconds."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from traceback import FrameSummary
 from typing import Any
 from unittest.mock import patch
@@ -19,17 +19,16 @@ generate_forward = _LazyGraphModule.force_recompile  # until then, a traced grap
 detect_fake_mode = torch._guards.detect_fake_mode
 
 
-@contextmanager
-def configured(dynamo: dict[str, Any], aot_autograd: dict[str, Any]) -> Iterator[None]:
+def patches(dynamo: dict[str, Any], aot_autograd: dict[str, Any]) -> list[AbstractContextManager[Any]]:
+    """Making them is slow, and they can be entered again and again."""
     import torch._functorch.config
 
-    # Torch 2.11 cannot put `ignore_logging_functions` into its compile metrics, and logs a traceback for each try.
-    with (
+    return [
         torch._dynamo.config.patch(**dynamo),
         torch._functorch.config.patch(**aot_autograd),
+        # Torch 2.11 cannot put `ignore_logging_functions` into its compile metrics, and logs a traceback for each try.
         patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None, create=True),
-    ):
-        yield
+    ]
 
 
 def compile_function(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -50,7 +49,7 @@ def ignored_logging_functions() -> set[Callable[..., Any]]:
 
 
 def stop_specializing_floats() -> None:
-    """Until the ``configured`` block that sets ``specialize_float`` ends."""
+    """Until the patch that sets ``specialize_float`` is left."""
     torch._dynamo.config.specialize_float = False
 
 

@@ -16,7 +16,7 @@ from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.backward import BackwardAnalysis
 from lightning_fastpath.analysis.effects import DtypeReadProbe, OpEffects, OpProbe, autograd_nodes, note_hidden_work
 from lightning_fastpath.analysis.listener import CodeListener
-from lightning_fastpath.analysis.outputs import Alias, find_aliases, find_ancestors
+from lightning_fastpath.analysis.outputs import Alias, find_aliases, find_ancestors, find_idle_inputs
 from lightning_fastpath.analysis.touches import TouchProbe
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import Profile
@@ -33,6 +33,7 @@ from lightning_fastpath.core.pytree import (
 )
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.stores import Store
+from lightning_fastpath.guards import volatile
 from lightning_fastpath.guards.builder import GuardBuilder
 from lightning_fastpath.guards.guard import Guard
 from lightning_fastpath.guards.stores import Proposal, propose_stores
@@ -73,6 +74,7 @@ class CallAnalysis:
     graph_obstacle: Reason | None = None
     aliases: dict[int, Alias] = field(default_factory=dict)  # the outputs that are views, by their index
     ancestors: dict[int, list[int]] = field(default_factory=dict)  # the outputs that each output derives from
+    idle_inputs: frozenset[int] = frozenset()  # they need a gradient, but no output depends on them
     storages: frozenset[int] = frozenset()  # of the tensors that `guard` covers
     unfollowed: str | None = None  # something that it used, and that no guard can look into
     backward: BackwardAnalysis = field(default_factory=BackwardAnalysis)
@@ -95,7 +97,11 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
     ``label`` is the module's path, and ``strict`` keeps a probe's exception to raise from.
     """
     module, function, call = method.module, getattr(method.module, method.name), inputs.given
-    guards, contents, touched = GuardBuilder(method.unsharded, method.stores), method.contents(), TouchProbe()
+    guards, contents, touched = (
+        GuardBuilder(method.unsharded, method.stores, method.volatile),
+        method.contents(),
+        TouchProbe(),
+    )
     on_host = [host.is_on_host(tensor, inputs.device.type) for tensor in inputs.tensors]
     analysis = CallAnalysis(guards.guard, guards.unnamed, OpEffects(strict))
     buffers, tracked = [], [tensor.requires_grad for tensor in inputs.tensors]
@@ -110,6 +116,7 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
             probes.enter_context(DtypeReadProbe(analysis.effects))
         if method.stores or any(on_host):
             probes.enter_context(touched)
+        probes.enter_context(volatile.watching(method.volatile, guards.add_volatile))
         probes.enter_context(OpProbe(analysis.effects, inputs.global_state.device_type))
         probes.enter_context(listener.listening())
         result = method.run(call[0], call[1], contents)
@@ -164,7 +171,10 @@ def _read_stores(
     analysis: CallAnalysis, stores: Sequence[Store], contents: Sequence[Any], ids: set[int]
 ) -> Reason | None:
     for store, content in zip(stores, contents, strict=True):
-        if not store.is_read and not ids.isdisjoint(map(id, flatten(content)[0])):
+        tensors = flatten(content)[0]
+        if store.is_read and any(each.requires_grad for each in tensors):  # an edge to it may lead into a freed graph
+            return Code.DERIVED_TENSOR(store.label)
+        if not store.is_read and not ids.isdisjoint(map(id, tensors)):
             analysis.read_stores.append(store)
     return Code.CHANGES_STATE(analysis.read_stores[0].label) if analysis.read_stores else None
 
@@ -264,6 +274,6 @@ def _inspect_result(analysis: CallAnalysis, result: Any, call: Any, inputs: Call
 
 def _relate_outputs(analysis: CallAnalysis, outputs: list[Tensor], inputs: list[Tensor], kept: list[Tensor]) -> None:
     analysis.aliases = find_aliases(outputs, inputs, kept)
-    analysis.ancestors = find_ancestors(outputs, inputs)
+    analysis.ancestors, analysis.idle_inputs = find_ancestors(outputs, inputs), find_idle_inputs(outputs, inputs)
     with_descendants = {id(outputs[index]) for indices in analysis.ancestors.values() for index in indices}
     analysis.backward.observe_outputs([outputs[index] for index in analysis.ancestors], with_descendants)

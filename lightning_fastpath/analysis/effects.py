@@ -1,6 +1,6 @@
 """What a call does on the level of tensor operations."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -107,7 +107,7 @@ class WriteProbe(ObserverMode):
             self.storages.update(map(storage_id, filter(is_ordinary, written_by(op, args, kwargs))))
 
 
-def autograd_nodes(outputs: list[Tensor], inputs: list[Tensor]) -> set[Any]:
+def autograd_nodes(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[Any]:
     """Those between the two."""
     ends = {None, *(get_gradient_edge(tensor).node for tensor in inputs if tensor.requires_grad)}
     waiting: list[Any] = [output.grad_fn for output in outputs]
@@ -193,7 +193,7 @@ class OpProbe(ObserverMode):
         if torch.Tag.nondeterministic_seeded in op.tags and not _has_no_dropout(op, arguments):
             effects.draws_random = True
             effects.draws_random_maps |= any(
-                tensor.dim() >= 4 and tensor.shape[2:].numel() > 1
+                (tensor.dim() >= 4 and tensor.shape[2:].numel() > 1) or _is_flattened_map(tensor)
                 for tensor in inputs[:1]
                 if "attention" not in str(op)
             )
@@ -212,7 +212,7 @@ class OpProbe(ObserverMode):
         if op is dispatch.READ_SCALAR and effects.constants.settles(inputs[0], result):
             effects.reads_values = True
         elif host.reads_back(op, args, kwargs):
-            effects.note_data_read(result if type(result) is bool else host.fingerprint(result))
+            effects.note_data_read(bool(result) if isinstance(result, bool | None) else host.fingerprint(result))
         elif host.copies_to_host(op, args, result):
             effects.note_data_read(host.digest(outputs[0]))
         if host.cannot_be_traced(op, args):
@@ -257,6 +257,11 @@ def _written(op: Any, arguments: dict[str, Any]) -> Iterator[Tensor]:
         # Batch norm's schemas do not declare that they update the statistics.
         if declared or (argument.name in ("running_mean", "running_var") and arguments.get("training")):
             yield from tensors_in(arguments.get(argument.name))
+
+
+def _is_flattened_map(tensor: Tensor) -> bool:
+    """As ``x.flatten(2).transpose(1, 2)`` gives it to a transformer."""
+    return tensor.dim() == 3 and not tensor.is_contiguous() and tensor.transpose(1, 2).is_contiguous()
 
 
 def _has_no_dropout(op: Any, arguments: dict[str, Any]) -> bool:

@@ -41,7 +41,9 @@ def reads_back(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether values decide a number that it returns, a shape, or an exception."""
     if op is aten.index.Tensor:
         return _has_mask(args[1])
-    return op is dispatch.LINALG_CHECK or not (_READS_BACK.isdisjoint(op.tags) or kwargs.get("output_size"))
+    return op in (dispatch.LINALG_CHECK, dispatch.PACK_SEQUENCES) or not (
+        _READS_BACK.isdisjoint(op.tags) or kwargs.get("output_size")
+    )
 
 
 def copies_to_host(op: Any, args: Sequence[Any], result: Any) -> bool:

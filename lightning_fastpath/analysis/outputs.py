@@ -9,6 +9,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_fastpath._compat.tensors import is_dense, is_view, storage_id
+from lightning_fastpath.analysis.effects import autograd_nodes
 from lightning_fastpath.core.shapes import span
 
 
@@ -72,6 +73,16 @@ def find_ancestors(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> dict[
             beneath[waiting.pop()] = reached.union(*(beneath[node] for node, _ in following))
     found = {index: sorted(beneath.get(node, ())) for (node, _), index in indices.items()}
     return dict(sorted(found.items(), key=lambda pair: len(pair[1])))
+
+
+def find_idle_inputs(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> frozenset[int]:
+    """Such as an RNN's state that the call detaches. An edge to it could lead into a graph that has been freed."""
+    edges = {index: get_gradient_edge(each) for index, each in enumerate(inputs) if each.requires_grad}
+    if not edges:
+        return frozenset()
+    reached = {node for each in autograd_nodes(outputs, inputs) for node, _ in each.next_functions}
+    reached.update(get_gradient_edge(each).node for each in outputs if each.requires_grad)
+    return frozenset(index for index, edge in edges.items() if edge.node not in reached)
 
 
 def _is_view_of(view: Tensor, source: Tensor) -> bool:

@@ -34,6 +34,8 @@ class Stopwatch(Callback):
         self.is_done = False
         self.round_steps = round_steps or 0  # 0 is as many as fill a round
         self.warm_up_steps = 0  # at least so many, and their losses are kept
+        self.compiling_steps = _STEPS_BEFORE_AB_TEST  # that the plugin may take beside other processes
+        self.before_round: Callable[[], None] = lambda: None
         self._exchange, self._compiles_first = exchange, False
         self._plugin: Any = None
         self._losses: list[torch.Tensor] = []
@@ -90,6 +92,7 @@ class Stopwatch(Callback):
     def _serve(self) -> Script:
         answer = yield from self._warm_up()
         while (request := self._exchange(answer)) != "finish":
+            self.before_round()
             answer = yield from (self._round() if request == "round" else self._profile())
         return {}
 
@@ -97,7 +100,7 @@ class Stopwatch(Callback):
         least, most = max(self.warm_up_steps, _MIN_WARM_UP_STEPS), self.warm_up_steps + _MAX_WARM_UP_STEPS
         seconds, steps = 0.0, 0
         if self._compiles_first:  # beside other processes, which must not disturb the plugin's A/B test
-            steps = _STEPS_BEFORE_AB_TEST if self._plugin else least
+            steps = self.compiling_steps if self._plugin else least
             started = synchronized_time(self._device)
             yield from _skip(steps)
             seconds = synchronized_time(self._device) - started

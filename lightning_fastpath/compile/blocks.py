@@ -4,7 +4,7 @@ import logging
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -66,6 +66,7 @@ class BlockCompiler:
         self._quiet: list[Swap] = [(vars(warnings), "warn", _warn_unless_traced)] if analysed else []
         self._unlogged = dynamo.ignored_logging_functions() | (_once_only_loggers() if analysed else set())
         self._compiled: dict[tuple[type, str], Callable[..., Any]] = {}
+        self._patches: dict[tuple[bool, str], list[AbstractContextManager[Any]]] = {}
         self._graph_runs = self._compiles = 0
         self._fixes_floats = True  # symbolic ones make Dynamo trace most blocks twice, so they wait for a sign of need
         self._verified = VerifiedGraphs()  # of the program that is running
@@ -73,9 +74,17 @@ class BlockCompiler:
     @contextmanager
     def settings(self, verified: VerifiedGraphs) -> Iterator[None]:
         self._verified = verified
+        if (key := (self._fixes_floats, torch.compiler.config.cache_key_tag)) not in self._patches:
+            self._patches[key] = self._make_patches(*key)
+        with swapped([*self._quiet, *_GRAD_MODES]), demoting(dynamo.GRAPH_BREAK_LOGGER), ExitStack() as stack:
+            for patch in self._patches[key]:
+                stack.enter_context(patch)
+            yield
+
+    def _make_patches(self, fixes_floats: bool, users_tag: str) -> list[AbstractContextManager[Any]]:
         settings = {
             "recompile_limit": MAX_COMPILES[self._dynamic],
-            "specialize_float": self._fixes_floats,
+            "specialize_float": fixes_floats,
             "ignore_logging_functions": self._unlogged,
             "optimize_ddp": False,
             "allow_rnn": True,  # or Dynamo gives up all code that names one. Their own calls are stepped over
@@ -84,14 +93,8 @@ class BlockCompiler:
             "skip_nnmodule_hook_guards": False,  # and by their hooks
             "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # what a checkpoint stores a second time is dropped
         }
-        with (
-            swapped([*self._quiet, *_GRAD_MODES]),
-            demoting(dynamo.GRAPH_BREAK_LOGGER),
-            dynamo.configured(settings, AOT_AUTOGRAD),
-            # Torch's caches know our ops by name only.
-            torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}fastpath{__version__}"),  # type: ignore[attr-defined]
-        ):
-            yield
+        tag = f"{users_tag}fastpath{__version__}"  # torch's caches know our ops by name only
+        return [*dynamo.patches(settings, AOT_AUTOGRAD), torch.compiler.config.patch(cache_key_tag=tag)]  # type: ignore[attr-defined]
 
     def stand_in(self, module: nn.Module, name: str, device_type: str) -> Callable[..., Any]:
         """What to call in place of the module's method. Its first call traces and compiles."""

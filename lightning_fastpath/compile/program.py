@@ -14,6 +14,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from lightning_fastpath.analysis.outputs import find_idle_inputs
 from lightning_fastpath.compile.blocks import BlockCompiler
 from lightning_fastpath.compile.spec import CallSpec
 from lightning_fastpath.compile.verified_graphs import VerifiedGraphs
@@ -33,6 +34,7 @@ class ForwardResult(Protocol):
 
     structure: Structure
     differentiable: tuple[bool, ...]
+    idle_inputs: frozenset[int]  # that get no gradient from any output
     stages: Sequence[Sequence[int]]  # if the backward pass can pause: which of its gradients each stage completes
 
     def take_outputs(self) -> list[Tensor]:
@@ -90,7 +92,7 @@ class Program:
         self.method, self.global_state, self.device = spec.method, spec.global_state, device
         self.output_orders, self.state, self.is_dynamic = spec.analysis.output_orders, spec.state, spec.dynamic
         self.trainable = [each for each in parameters if each.requires_grad and spec.global_state.grad_enabled]
-        self._verified = VerifiedGraphs()
+        self._verified, self._idle_inputs = VerifiedGraphs(), spec.analysis.idle_inputs
         self.is_fullgraph = blocks is not None and blocks.compiler.fullgraph
         self.changes_layout = any(edit.layouts for edit in edits.values())
         self.dry_runs = [edit.dry_run for edit in edits.values() if edit.dry_run]
@@ -138,6 +140,11 @@ class Program:
     def ran_one_verified_graph(self) -> bool:
         """In the last forward pass. Then none of the user's Python ran."""
         return self.is_fullgraph and self._verified.last_subgraph is not None
+
+    def idle_inputs(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> frozenset[int]:
+        """Of the last forward pass. Compiled code has an edge to each input, so verification has to rule it out."""
+        idle = self._idle_inputs
+        return idle and idle & (self.unreached | find_idle_inputs(outputs, inputs))
 
     def specialize(self, used_outputs: tuple[bool, ...], unreached: frozenset[int]) -> None:
         """Compiled code gives zeros where eager gives no gradient, so it is tied to the outputs of its verification.
@@ -249,7 +256,7 @@ class DirectResult:
     ) -> None:
         self._program, self._binding, self._inputs = program, binding, inputs
         self._needs_edits = not program.ran_one_verified_graph
-        self._unreached = program.unreached
+        self._unreached, self.idle_inputs = program.unreached, program.idle_inputs(outputs, inputs)
         self.outputs, self.structure = outputs, structure
         self.differentiable = tuple(output.requires_grad and program.global_state.grad_enabled for output in outputs)
 

@@ -30,6 +30,7 @@ class Method:
     unsharded: tuple[Slot, ...] = ()  # FSDP's parameters come and go with each call, so they are treated as inputs
     stores: tuple[Store, ...] = ()
     static_weights: StaticWeights | None = None
+    volatile: tuple[tuple[object, str], ...] = ()  # attributes that have changed between calls
 
     def __call__(self, tensors: Sequence[Tensor], structure: Structure) -> Any:
         args, kwargs, _, *contents = unflatten(tensors, structure)

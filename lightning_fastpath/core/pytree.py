@@ -8,6 +8,7 @@ import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -80,10 +81,25 @@ def _describe(
             around = (*around, None)
             return "sequence", cls, tuple([_describe(entry, found, resolve, around) for entry in item])
         if _is_plain_class(cls):
-            parts, around = (item if isinstance(item, dict) else {}, getattr(item, "__dict__", {})), (*around, item)
+            parts, around = (item if isinstance(item, dict) else {}, _fields(item)), (*around, item)
             pairs = [tuple([(k, _describe(v, found, resolve, around)) for k, v in part.items()]) for part in parts]
             return "object", cls, *pairs
     raise OpaqueValue(f"a {cls.__name__}")
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    fields = dict(getattr(item, "__dict__", ()))
+    cls: type = type(item)
+    for name, slot in _slots(cls).items():
+        with suppress(AttributeError):  # it is empty
+            fields[name] = slot.__get__(item)
+    return fields
+
+
+@cache
+def _slots(cls: type) -> dict[str, Any]:
+    members = (pair for base in cls.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
+    return {name: each for name, each in members if isinstance(each, types.MemberDescriptorType)}
 
 
 def _attributes(tensor: Tensor) -> list[tuple[str, Any]]:
@@ -121,7 +137,10 @@ def unflatten(tensors: Sequence[Tensor], structure: Structure, around: tuple[Any
     for key, entry in structure[2]:
         base.__setitem__(built, key, unflatten(tensors, entry, around))
     for key, entry in structure[3]:
-        vars(built)[key] = unflatten(tensors, entry, around)
+        if slot := _slots(cls).get(key):
+            slot.__set__(built, unflatten(tensors, entry, around))
+        else:
+            vars(built)[key] = unflatten(tensors, entry, around)
     return built
 
 
@@ -170,14 +189,14 @@ def constants(structure: Structure) -> Iterator[Any]:
 
 @cache
 def _is_plain_class(cls: type) -> bool:
-    """Whether an instance is wholly described by its items and its ``__dict__``."""
+    """Whether an instance is wholly described by its items, its ``__dict__`` and its slots."""
     if cls in (dict, OrderedDict, types.SimpleNamespace):
         return True
-    if issubclass(cls, nn.Module) or not cls.__dictoffset__ or hasattr(cls, "__del__"):
+    has_fields = cls.__dictoffset__ or getattr(cls, "__slots__", ())
+    if issubclass(cls, nn.Module) or not has_fields or hasattr(cls, "__del__"):
         return False
     return all(
-        base in (object, dict, OrderedDict)
-        or (base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") and not is_native(base))
+        base in (object, dict, OrderedDict) or (base.__flags__ & _HEAP_TYPE and not is_native(base))
         for base in cls.__mro__
     )
 

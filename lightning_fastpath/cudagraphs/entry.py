@@ -44,6 +44,7 @@ class CUDAGraphEntry:
     """
 
     pool: Pool
+    backward_pool: Pool
     forward_graph: Replayable | None
     backward_graphs: list[BackwardGraph]
     allocating_graphs: list[Replayable]  # they only made the buffers, and are never replayed
@@ -53,6 +54,7 @@ class CUDAGraphEntry:
     output_orders: Sequence[tuple[int, ...]]
     structure: Structure
     differentiable: tuple[bool, ...]
+    idle_inputs: frozenset[int]
     has_run_backward: bool = False
 
     def replay(self, tensors: Sequence[Tensor]) -> "ReplayResult":
@@ -93,7 +95,7 @@ class ReplayResult:
     def __init__(self, entry: CUDAGraphEntry, outputs: list[Tensor]) -> None:
         graphs = entry.backward_graphs
         self._entry, self._outputs = entry if graphs else None, outputs
-        self.structure, self.differentiable = entry.structure, entry.differentiable
+        self.structure, self.differentiable, self.idle_inputs = entry.structure, entry.differentiable, entry.idle_inputs
         self.stages: Sequence[Sequence[int]] = [graph.indices for graph in graphs] if len(graphs) > 1 else ()
 
     def take_outputs(self) -> list[Tensor]:

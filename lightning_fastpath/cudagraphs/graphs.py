@@ -71,7 +71,7 @@ class CUDAGraphs:
         return (self.idle_entry() or self.capture(tensors, structure)).replay(tensors)
 
     def pools(self) -> Iterable[Pool]:
-        return (entry.pool for entry in self.entries)
+        return (pool for entry in self.entries for pool in (entry.pool, entry.backward_pool))
 
     def release(self) -> None:
         """A call that waits for its backward pass keeps its entry until then."""
@@ -96,10 +96,10 @@ class CUDAGraphs:
 
     def _record(self, pool: Pool, tensors: Sequence[Tensor], structure: Structure) -> CUDAGraphEntry:
         program, has_backward, work = self.program, any(self.used_outputs), self.constants.host
-        recorder = StepRecorder(program.device, pool.handle)
+        recorder = StepRecorder(program.device)
         breaks = GraphBreaks(recorder, work)
         breaking = breaks.in_force if work.is_present else nullcontext
-        with recorder.capturing():
+        with recorder.capturing(pool.handle):
             reserve_in_one_piece(program.device, program.kept_bytes - pool.reserved_bytes)
             inputs = static_copies(tensors)
             allocating = [recorder.cut()]
@@ -111,9 +111,14 @@ class CUDAGraphs:
             gradients = [torch.zeros_like(output) if flag else None for output, flag in used]
             allocating.append(recorder.end())
         input_buffers, output_buffers = _buffers(inputs, program.device), _buffers(result.outputs, program.device)
-        backward = self._record_backward(recorder, breaking, result, input_buffers, gradients) if has_backward else []
+        # Stages of several calls could take turns.
+        later = self._memory.pool_for_backward(pool) if has_backward and not is_distributed() else pool
+        backward = []
+        if has_backward:
+            backward = self._record_backward(recorder, later, breaking, result, input_buffers, gradients)
         return CUDAGraphEntry(
             pool=pool,
+            backward_pool=later,
             forward_graph=forward,
             backward_graphs=backward,
             allocating_graphs=allocating,
@@ -123,11 +128,13 @@ class CUDAGraphs:
             output_orders=program.output_orders,
             structure=result.structure,
             differentiable=result.differentiable,
+            idle_inputs=result.idle_inputs,
         )
 
     def _record_backward(
         self,
         recorder: StepRecorder,
+        pool: Pool,
         breaking: Callable[[], AbstractContextManager[None]],
         result: DirectResult,
         inputs: list[Tensor],
@@ -135,7 +142,7 @@ class CUDAGraphs:
     ) -> list[BackwardGraph]:
         trainable, graphs = self.program.trainable, list[Replayable]()
         sizes, aliases = [parameter.nbytes for parameter in trainable], result.aliases if is_distributed() else []
-        with recorder.capturing():
+        with recorder.capturing(pool.handle):
             with cutting(aliases, sizes, lambda: graphs.append(recorder.cut())) as stage_of, breaking():
                 found = result.raw_backward(output_gradients)
             graphs.append(recorder.end())

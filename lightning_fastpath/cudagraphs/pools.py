@@ -10,6 +10,7 @@ import torch
 from lightning_fastpath.core.log import logger
 from lightning_fastpath.cudagraphs import capture
 
+_MANY_PENDING = 2
 _TOLERATED_GROWTH = 32 << 20  # of a pool, by work that borrows it
 
 
@@ -31,6 +32,10 @@ class Pool:
 
     def grow(self, size: int) -> None:
         self.reserved_bytes += size
+
+
+class ScratchPool(Pool):
+    """For backward passes alone, which leave nothing there."""
 
 
 class Graphs(Protocol):
@@ -69,6 +74,13 @@ class GraphMemory:
     def pool_for_capture(self) -> Pool:
         self.captures += 1
         return self._largest_idle_pool() or Pool(capture.new_pool())
+
+    def pool_for_backward(self, forward: Pool) -> Pool:
+        """Mostly the forward pass's, whose activations it can reuse. Many pending calls share one for it instead."""
+        pools = self._pools()
+        if sum(pool.busy for pool in pools) < _MANY_PENDING:
+            return forward
+        return next((pool for pool in pools if isinstance(pool, ScratchPool)), None) or ScratchPool(capture.new_pool())
 
     def make_room(self) -> None:
         """Before eager work, which cannot use the pools: give them up if the device could not hold both."""
@@ -132,7 +144,7 @@ class GraphMemory:
             owner.evict()
 
     def _largest_idle_pool(self) -> Pool | None:
-        idle = [pool for pool in self._pools() if not pool.busy]
+        idle = [pool for pool in self._pools() if not (pool.busy or isinstance(pool, ScratchPool))]
         return max(idle, key=lambda pool: pool.reserved_bytes, default=None)
 
     def _pools(self) -> set[Pool]:

@@ -31,16 +31,16 @@ class StepRecorder:
 
     recording: capture.Recording
 
-    def __init__(self, device: torch.device, pool: Any) -> None:
-        self.device, self._pool = device, pool
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self._steps: list[Step] = []
         self._kept: list[object] = []
         self._not_run: list[Any] = []
 
     @contextmanager
-    def capturing(self) -> Iterator[None]:
+    def capturing(self, pool: Any) -> Iterator[None]:
         try:
-            with capture.recording(self.device, self._pool) as self.recording:
+            with capture.recording(self.device, pool) as self.recording:
                 yield
         except BaseException:
             self._steps, self._kept, self._not_run = [], [], []  # a traceback that is kept must not keep their memory

@@ -55,7 +55,9 @@ _MAX_ARRAY_BYTES = 1 << 16
 
 
 class GuardBuilder:
-    def __init__(self, unsharded: Sequence[Slot], stores: Sequence[Store] = ()) -> None:
+    def __init__(
+        self, unsharded: Sequence[Slot], stores: Sequence[Store] = (), volatile: Sequence[tuple[object, str]] = ()
+    ) -> None:
         self.guard = Guard()
         self.untouched = Guard()  # a call must not change it, but it may change between calls, as a generator does
         self.unnamed = Guard()
@@ -70,6 +72,10 @@ class GuardBuilder:
         self._inputs = {
             (id(holder), key) for holder, key in (*unsharded, *(each.entry for each in stores))
         }  # not state
+        self._volatile = {
+            (id(vars(owner)), name): "" for owner, name in volatile
+        }  # each with its label, until it is used
+        self._watched = {(type(owner), name) for owner, name in volatile}
         self._filled = {id(each.find()) for each in stores if isinstance(each, Container)}
         self._unsharded_holders = {id(holder) for holder, _ in unsharded}
         self._names = self.guard.names
@@ -99,6 +105,12 @@ class GuardBuilder:
         """A module or tensor that the call has used. If no name led to it, names are no guide to the members."""
         if id(member) not in self._seen:
             self._note_name(_ANY_MEMBER)
+            self._drain()
+
+    def add_volatile(self, owner: object, name: str) -> None:
+        """The call is about to use it."""
+        if (label := self._volatile.pop((id(vars(owner)), name), None)) is not None:
+            self._follow(vars(owner), name, label)
             self._drain()
 
     def add_version(self, tensor: Tensor) -> None:
@@ -226,7 +238,7 @@ class GuardBuilder:
         elif is_library(cls.__module__):
             return
         self.guard.add_namespace(vars(cls), cls.__name__)
-        for name in list(vars(cls)):
+        for name in [name for name in vars(cls) if (cls, name) not in self._watched]:
             label = f"{cls.__name__}.{name}"
             if name.startswith("__") and name.endswith("__") and name != "__call__":  # nobody sets these while training
                 self._when_named(name, functools.partial(self._queue.append, (vars(cls)[name], label)))
@@ -346,6 +358,8 @@ class GuardBuilder:
                 self.guard.add_entry(attributes, name, label)
             elif is_module and name in _MEMBERS:
                 self._visit_members(attribute, label, by_name=name == MODULES and not is_library(cls.__module__))
+            elif (id(attributes), name) in self._volatile:
+                self._volatile[id(attributes), name] = label
             elif not (is_module and name in _BOOKKEEPING) and (id(attributes), name) not in self._inputs:
                 # Every attribute is guarded, since getattr can compute a name. Only named ones are followed.
                 self.guard.add_entry(attributes, name, label)

@@ -124,6 +124,9 @@ class Guard:
                 seen.add((id(holder), key))
                 yield (holder, key), f"{self._labels[id(holder)]}.{key}".lstrip("."), then
 
+    def owner_of(self, attributes: dict[Any, Any]) -> object | None:
+        return next((each for each in self._objects if getattr(each, "__dict__", None) is attributes), None)
+
     def moved_tensors(self) -> Iterator[Tensor]:
         return compress(self._tensors, map(ne, map(self._address, self._tensors), self._tensor_facts[0]))
 

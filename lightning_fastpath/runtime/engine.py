@@ -125,7 +125,10 @@ class Engine:
         try:
             lifted = [self._interceptors[inner].lifted() for inner in self._running[region]]
             with named_range(f"region {region.path}"), swapped(lifted):
-                return region.call(self._steps, args, kwargs)
+                if (static_weights := region.method.static_weights) is None:
+                    return region.call(self._steps, args, kwargs)
+                with static_weights.in_force() as note_result:
+                    return note_result(region.call(self._steps, args, kwargs))
         finally:
             self._in_region = False
 

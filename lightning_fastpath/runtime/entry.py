@@ -8,7 +8,6 @@ from typing import Any
 from lightning_fastpath.analysis.call import CallAnalysis, CallInputs, analyze_call
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.spec import CallSpec, Sample
-from lightning_fastpath.core.calls import Profile
 from lightning_fastpath.core.log import StateMachine
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
@@ -39,6 +38,7 @@ class CacheEntry:
         self._machine: StateMachine[EntryState] = StateMachine(name, Cold())
         self._auditor = Auditor(context.audits, context.memory)
         self._shape_graphs = ShapeGraphRunner(context.memory, self._auditor)
+        self.diverging = self._shape_graphs.diverging
 
     @property
     def state(self) -> EntryState:
@@ -47,11 +47,6 @@ class CacheEntry:
     @property
     def is_decided(self) -> bool:
         return isinstance(self._machine.state, (Active, Disabled))
-
-    def take_diverging_calls(self) -> tuple[Profile, ...]:
-        """Once: two that read other values, if the entry has given up its graphs for that."""
-        profiles, self._shape_graphs.diverging = self._shape_graphs.diverging, ()
-        return profiles
 
     def matches(self) -> bool:
         """Whether the Python state is the one that it is for."""

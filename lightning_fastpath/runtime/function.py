@@ -40,6 +40,8 @@ def attach(
     aliases = spec.aliases
     if any(result.differentiable):
         state, owners = BackwardState(result), [*inputs.tensors, *weights]
+        for index in result.idle_inputs:
+            owners[index] = owners[index].detach()
         first, *later = [[owners[index] for index in stage] for stage in result.stages] or [owners]
         link = None
         for stage in reversed(later):
@@ -52,7 +54,8 @@ def attach(
         outputs = result.take_outputs()
     for index, alias in aliases.items():
         outputs[index] = alias.of([*inputs.tensors, *outputs])
-    return spec.method.deliver(unflatten(outputs, result.structure))
+    returned = unflatten(outputs, result.structure)
+    return spec.method.deliver(returned) if spec.method.stores else returned
 
 
 class BackwardState:

@@ -13,6 +13,7 @@ from lightning_fastpath.core.static_weights import StaticWeights
 from lightning_fastpath.core.stores import Attribute
 from lightning_fastpath.guards.guard import Guard
 from lightning_fastpath.guards.stores import Proposal
+from lightning_fastpath.guards.volatile import can_watch
 from lightning_fastpath.runtime import policy
 
 
@@ -39,6 +40,15 @@ class MovingState:
         self._extensions += 1
         is_settling = self._extensions <= policy.MAX_STORE_EXTENSIONS
         return replace(method, stores=method.stores + self._proposal.stores) if is_settling else None
+
+    def with_volatile(self, method: Method) -> Method:
+        """Unlike the other changes, this one costs nothing and leaves calls as they are. So it is made at once."""
+        if (guard := self._guard) is None:
+            return method
+        changed = [(guard.owner_of(holder), name) for (holder, name), _, _ in guard.assignments()]
+        found = [(owner, name) for owner, name in changed if owner is not None and can_watch(owner, name)]
+        volatile = {(id(owner), name): (owner, name) for owner, name in (*method.volatile, *found)}
+        return replace(method, volatile=tuple(volatile.values()))
 
     def before_analysis(self, method: Method, step: int) -> Method | None:
         """For the tensors that the step moves or replaces between calls."""
@@ -72,4 +82,8 @@ def with_static_rnn_weights(method: Method) -> Method:
 
 
 def _is_plain(value: object) -> bool:
-    return isinstance(value, Tensor) and is_ordinary(value) and not isinstance(value, nn.Parameter)
+    return (
+        isinstance(value, Tensor)
+        and is_ordinary(value)
+        and not (value.requires_grad or isinstance(value, nn.Parameter))
+    )

@@ -227,8 +227,9 @@ class _Preparation:
 
     def _may_drop_zero_gradients(self, config: CompileConfig) -> bool:
         """On another path they could be real ones. A CUDA graph or a fullgraph has no Python that could take one."""
-        has_spare_outputs = self._sample.used_outputs != self._spec.analysis.differentiable_outputs
-        return config.cuda_graph or config.fullgraph or (has_spare_outputs and not self._spec.may_branch)
+        analysis = self._spec.analysis
+        has_spare = self._sample.used_outputs != analysis.differentiable_outputs or bool(analysis.idle_inputs)
+        return config.cuda_graph or config.fullgraph or (has_spare and not self._spec.may_branch)
 
     def _note_fallbacks(self, best: CompileConfig, prepared: Prepared, optional: frozenset[str]) -> None:
         """To lose only ``optional`` rewrites is no fault."""

@@ -77,17 +77,11 @@ class Region:
         return reason is None and not self._context.static_graph.must_wait()
 
     def call(self, step: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.method.static_weights is None:
-            return self._dispatch(step, args, kwargs)
-        with self.method.static_weights.in_force() as note_result:
-            return note_result(self._dispatch(step, args, kwargs))
-
-    def _dispatch(self, step: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cache, eager = self.cache, partial(self._eager, args, kwargs)
         for entry in cache.entries:
             if policy.is_idle(entry.stats, step):
                 entry.release_graphs()
-            if len(profiles := entry.take_diverging_calls()) == 2 and self._split_around_reads(*profiles):
+            if entry.diverging and self._split_around_reads(*entry.diverging.pop()):
                 return eager()
         method = replace(self.method, unsharded=weight_slots(self.method.module)) if self._sharded else self.method
         try:
@@ -124,6 +118,8 @@ class Region:
         if self._takes_new_text(inputs.structure):
             self._meet_obstacle(Code.TAKES_TEXT(), step)
             return eager()
+        method = self._moving.with_volatile(method)
+        self.method = replace(self.method, volatile=method.volatile)
         if moved := self._moving.before_analysis(method, step):
             self._start_over(moved)
             return eager()

@@ -42,7 +42,7 @@ class ShapeGraphRunner:
     _later: LaterGraphs
 
     def __init__(self, memory: GraphMemory, auditor: Auditor) -> None:
-        self.diverging: tuple[Profile, ...] = ()  # two calls that read other values, once graphs are given up for that
+        self.diverging: list[tuple[Profile, Profile]] = []  # two calls, once graphs are given up for their reads
         self._memory, self._auditor = memory, auditor
         self._shapes: OrderedDict[Any, _Shape] = OrderedDict()
         self._repeats: deque[bool] = deque(maxlen=policy.SHAPE_WINDOW)
@@ -119,7 +119,8 @@ class ShapeGraphRunner:
         self._misses.append(True)
         if policy.misses_too_often(sum(self._misses)):
             self.release()
-            self._obstacle, self.diverging = Code.VALUES_VARY(), tuple(self._profiles)
+            self._obstacle = Code.VALUES_VARY()
+            self.diverging.append((self._profiles[0], self._profiles[-1]))
 
     def _is_due(self, shape: _Shape, spec: CallSpec) -> bool:
         if shape.refused or self.has_given_up:

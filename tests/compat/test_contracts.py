@@ -327,7 +327,10 @@ def test_dynamo_takes_our_settings_and_gives_them_back():
 
     config = torch._dynamo.config
     before = config.specialize_float, dynamo.ignored_logging_functions()
-    with dynamo.configured({"specialize_float": True, "ignore_logging_functions": {print}}, AOT_AUTOGRAD):
+    first, second, third = dynamo.patches({"specialize_float": True, "ignore_logging_functions": {print}}, AOT_AUTOGRAD)
+    with first, second, third:
+        pass
+    with first, second, third:
         assert config.specialize_float and dynamo.ignored_logging_functions() == {print}
         dynamo.stop_specializing_floats()
         assert not config.specialize_float

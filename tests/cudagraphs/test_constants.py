@@ -1,13 +1,15 @@
-"""A region that reads a value from the device gets a graph only if that value cannot change."""
+"""A graph waits for each value that the host reads, unless that value cannot change."""
 
 import ctypes
 
 import pytest
 import torch
 
+from lightning_fastpath.analysis.call import CallInputs, analyze_call
+from lightning_fastpath.core.method import Method
 from lightning_fastpath.cudagraphs.constants import CaptureConstants
 from tests import simulated_graphs
-from tests.training import ConvNet, Target, Task, batches, compare, prepare_target
+from tests.training import ConvNet, Task, batches, compare
 
 GRAPHS = ["simulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -18,6 +20,12 @@ def asking(question):
             return super().forward(x) * (1 + question(x))
 
     return lambda: Task(Asks())
+
+
+def reads_data(question):
+    x = torch.randn(4, 3, 6, 6)
+    inputs = CallInputs.of((x,), {}, x.device)
+    return analyze_call(Method(asking(question)().net, "forward"), "net", inputs)[1].effects.reads_data
 
 
 def counted(x):
@@ -48,6 +56,7 @@ def written_unseen(x):
     ids=["number", "false"],
 )
 def test_a_value_that_follows_from_the_sizes_is_no_obstacle(target, question):
+    assert not reads_data(question)
     compare(asking(question), target, data=batches([4] * 4 + [3] * 4)).assert_fast(target)
 
 
@@ -64,14 +73,12 @@ def test_a_value_that_follows_from_the_sizes_is_no_obstacle(target, question):
     ids=["data", "random", "one line with many values", "in place", "view"],
 )
 def test_any_other_value_is_read_in_every_step(target, question):
-    fast = compare(asking(question), target)
-    fast.assert_fast(Target(target.accelerator, graphs=False))
-    assert "waits for the device" in fast.skipped("cuda_graphs")
+    assert reads_data(question)
+    assert any(region["fast_calls"] for region in compare(asking(question), target).report["regions"])
 
 
-def test_a_tensor_whose_address_was_handed_out_is_not_constant(monkeypatch):
-    fast = compare(asking(written_unseen), prepare_target("simulated", monkeypatch))
-    assert "waits for the device" in fast.skipped("cuda_graphs")
+def test_a_tensor_whose_address_was_handed_out_is_not_constant():
+    assert reads_data(written_unseen)
 
 
 def test_a_replay_stops_if_a_constant_has_changed_after_all():

@@ -43,8 +43,10 @@ def test_dropout_and_running_statistics_follow_eager(target, options):
     compare(lambda: Task(noisy_net()), target, options, 2e-4).assert_fast(target)
 
 
-@pytest.mark.parametrize("calls", [2, policy.MAX_PENDING_CALLS + 2])
-def test_a_region_can_be_called_again_before_its_backward_pass(target, calls):
+@pytest.mark.parametrize("calls", [2, 6])
+def test_a_region_can_be_called_again_before_its_backward_pass(target, calls, monkeypatch):
+    monkeypatch.setattr(policy, "MAX_PENDING_CALLS", 4)
+
     class ManyViews(Task):
         def loss(self, x, y):
             return sum(F.mse_loss(self.net(x + view / 10), y) for view in range(calls)) / calls
@@ -218,8 +220,7 @@ def test_activation_checkpoints_with_dropout_inside_a_region(target, options, re
             return x
 
     fast = compare(lambda: Task(Checkpointed(Dropping)), target, {**options, "verify": reentrant})
-    fast.assert_fast(CPU)
-    assert not target.graphs or "rewinds the random state" in fast.skipped("cuda_graphs")
+    fast.assert_fast(target)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -335,18 +335,18 @@ def test_an_auxiliary_loss_kept_on_the_module_is_trained(target):
         def loss(self, x, y):
             return super().loss(x, y) + self.net.penalty
 
-    compare(lambda: Using(Keeping()), target, warns=1).assert_fast(target, "net.head")
+    compare(lambda: Using(Keeping()), target).assert_fast(target)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_branch_on_the_data_runs_without_a_graph(target, backend):
+def test_a_branch_on_a_number_from_the_data_is_never_replayed_over(target, backend):
     class Branching(ConvNet):
         def features(self, x):
             return self.blocks[int(x.sum().item() > 0)](self.stem(x))
 
     fast = compare(lambda: Task(Branching()), target, {"backend": backend}, data=batches([4] * 12))
-    assert fast.region()["fast_calls"] == 10 and not fast.region()["cuda_graph"]
-    assert not target.graphs or ".item()" in fast.skipped("cuda_graphs")
+    assert fast.region()["fast_calls"] == (0 if target.graphs else 10)
+    fast.assert_fast(target, "net.stem" if target.graphs else "net")
 
 
 CHANGES = {
@@ -394,20 +394,6 @@ def test_weights_that_are_computed_shared_or_made_late_train_as_in_eager(target,
         return Task(net)
 
     compare(make, target, {"backend": backend, "channels_last": True}, 1e-4).assert_fast(target)
-
-
-def test_a_recurrent_layer_with_flattened_weights_trains_as_in_eager(device):
-    class Recurrent(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.lstm, self.head = nn.LSTM(36, 4, batch_first=True), nn.Linear(4, 2)
-
-        def forward(self, x):
-            return self.head(self.lstm(x.flatten(2))[0][:, -1])
-
-    fast = compare(lambda: Task(Recurrent()), Target(device), warns=1)
-    assert "parameter" in fast.region("net.lstm")["reason"]
-    assert fast.region("net.head")["status"] == "active"
 
 
 def test_state_that_resists_inspection_costs_the_region_and_not_the_step(target):

@@ -12,8 +12,8 @@ from lightning_fastpath.runtime.policy import Action, CallFacts, Stats
 from lightning_fastpath.runtime.states import Active, Cold, Disabled, Failures, Invalidated, Probing
 
 
-def active(config=CompileConfig(), capturable_subgraph=None):  # noqa: B008
-    return Active(None, SimpleNamespace(config=config, capturable_subgraph=capturable_subgraph), Failures())
+def active(config=CompileConfig(), later_graphs=None):  # noqa: B008
+    return Active(None, SimpleNamespace(config=config, later_graphs=later_graphs), Failures())
 
 
 def seen(steps, **more):

@@ -185,13 +185,37 @@ def test_a_region_that_cannot_be_traced_in_one_piece_goes_by_blocks(target, from
 
     fast = compare(make, target, OPTIONS, 1e-4, data=sequences([*range(4, 16), *range(30, 36)]))
     assert fast.region()["status"] == "active" and fast.region()["compiled_blocks"] == 2
-    assert fast.skipped("compiling it whole") and "not one piece" in fast.skipped("cuda_graphs")
+    assert fast.skipped("compiling it whole") and "seldom come back" in fast.skipped("cuda_graphs")
 
 
 def test_a_deep_region_goes_by_blocks(target, monkeypatch):
     monkeypatch.setattr(blocks, "MAX_FULLGRAPH_LAYERS", 3)
     fast = compare(Predict, target, OPTIONS, 1e-4, data=sequences(LENGTHS))
     assert fast.region()["compiled_blocks"] == 2 and not fast.skipped("compiling it whole")
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_sizes_that_come_back_are_replayed_by_blocks_or_with_no_compiler(target, monkeypatch, backend):
+    monkeypatch.setattr(blocks, "MAX_FULLGRAPH_LAYERS", 3)
+
+    def make():
+        return Predict(Stack(lambda net, x: x.tanh() if x.shape[1] > 20 else x))
+
+    region = compare(make, target, {"backend": backend}, 1e-4, data=sequences(LENGTHS * 6)).region()
+    assert region["graph_replays"] >= 3 * len(LENGTHS) and region["compiled_blocks"] == (backend != "eager") * 2
+
+
+def test_state_that_only_some_sizes_read_is_guarded(target):
+    class Rescaled(Predict):
+        def __init__(self):
+            super().__init__(Stack(lambda net, x: net.long(x) if x.shape[1] > 30 else x))
+            self.setting = setting = [1.0]
+            self.net.long = lambda x: x * setting[0]
+
+        def on_train_batch_start(self, batch, index):
+            self.setting[0] = 1.0 if index < 41 else 0.25
+
+    assert compare(Rescaled, target, data=sequences(LENGTHS * 7), tolerance=1e-4).region()["graph_replays"] > 20
 
 
 def test_a_full_device_gets_no_graphs_and_is_told_why(target, monkeypatch):

@@ -1,17 +1,21 @@
 """Hooks are code, what a call stores is an output, and what moves between calls is an input."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
 
 from tests.cudagraphs.test_breaks import rows
-from tests.training import Task, compare
+from tests.training import Task, compare, prepare_target
 
-OPTIONS = pytest.mark.parametrize("options", [{"backend": "eager"}, {"backend": "aot_eager"}], ids=["eager", "compiled"])
+OPTIONS = pytest.mark.parametrize(
+    "options", [{"backend": "eager"}, {"backend": "aot_eager"}], ids=["eager", "compiled"]
+)
 
 
 class Layer(nn.Module):
@@ -282,10 +286,10 @@ def test_an_rnn(target, options, kind, flattens):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 def test_an_rnn_under_autocast(precision):
-    from tests.training import prepare_target
-
     target = prepare_target("cuda", None)
-    compare(lambda: Task(Recurrent(nn.LSTM, True)), target, None, 2e-2, data=rows(), precision=precision).assert_fast(target)
+    compare(lambda: Task(Recurrent(nn.LSTM, True)), target, None, 2e-2, data=rows(), precision=precision).assert_fast(
+        target
+    )
 
 
 def test_many_calls_before_one_backward_pass(target):
@@ -317,3 +321,62 @@ def test_a_graph_batch_is_an_argument_like_any_other(target):
             return super().loss(batch.to(x.device), y[:2])
 
     train(lambda: Graphs(GraphNet()), target)
+
+
+@pytest.mark.parametrize("use", ["none", "computed name", "late", "written"])
+def test_state_that_changes_between_calls_matters_only_if_the_call_uses_it(target, use):
+    def finish(net, x):
+        if use == "written":
+            net.metric._update_count += 1
+        is_read = use == "computed name" or (use == "late" and net.is_late)
+        return x * net.metric.scale / (getattr(net.metric, "_update_" + net.word) + 1 if is_read else 1)
+
+    class Measuring(Task):
+        def __init__(self):
+            super().__init__(Net(finish))
+            self.net.metric, self.net.word = torchmetrics.MeanSquaredError(), "count"
+            self.net.metric.scale = 0.5
+
+        def loss(self, x, y):
+            self.net.is_late = self.global_step > 9
+            return self.net.metric(self.net(x), y)  # its sums keep the graphs of all earlier steps
+
+    if use == "none":
+        train(Measuring, target)
+    else:
+        compare(Measuring, target, tolerance=1e-4, warns=use == "written", data=rows(16))
+
+
+@OPTIONS
+@pytest.mark.parametrize("sizes", [[6] * 12, range(3, 15)], ids=["fixed", "varying"])
+def test_a_state_from_the_last_step_that_the_call_detaches(target, options, sizes):
+    class Stateful(Net):
+        def forward(self, x, state):
+            return super().forward(x + state.detach().mean(0))
+
+    class Truncating(Task):
+        state = None
+
+        def loss(self, x, y):
+            x = x[:1].repeat(sizes[self.global_step], 1)
+            self.state = self.net(x, x if self.state is None else self.state).tanh()
+            return self.state.square().mean()
+
+    assert compare(lambda: Truncating(Stateful()), target, options, data=rows(12)).region()["fast_calls"] > 5
+
+
+def test_a_batch_with_slots(target):
+    @dataclasses.dataclass(slots=True)
+    class Molecules:
+        atoms: torch.Tensor
+        count: int
+
+    class Reading(Net):
+        def forward(self, batch):
+            return Molecules(super().forward(batch.atoms) / batch.count, batch.count)
+
+    class Predicting(Task):
+        def loss(self, x, y):
+            return F.mse_loss(self.net(Molecules(x, 2)).atoms, y)
+
+    train(lambda: Predicting(Reading()), target)

@@ -8,8 +8,9 @@ from typing import Any
 
 _GROUPS = ("lightning.pytorch.callbacks_factory", "pytorch_lightning.callbacks_factory")
 _FACTORY = "lightning_fastpath.integrations.entry_point:callbacks"
+_NAME = "lightning-fastpath-entry-points"
 _FILES = {
-    "METADATA": "Metadata-Version: 2.1\nName: lightning-fastpath-entry-points\nVersion: 0\n",
+    "METADATA": f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: 0\n",
     "entry_points.txt": "".join(f"[{group}]\nfastpath = {_FACTORY}\n" for group in _GROUPS),
 }
 
@@ -30,7 +31,8 @@ class _Finder(metadata.DistributionFinder):
         pass
 
     def find_distributions(self, context: Any = None) -> Iterable[metadata.Distribution]:
-        return [] if context is not None and context.name else [_EntryPoints()]
+        # Libraries list all distributions, and then look each one up by its name.
+        return [_EntryPoints()] if context is None or context.name in (None, _NAME) else []
 
 
 def ensure_entry_point() -> None:
