@@ -19,7 +19,7 @@ NOT_RUN = "not_run"  # the key in `settings` of each failed peer's reason
 # Roughly, for one process with its CUDA context. The other workloads take 4.
 MEMORY_GIB = {
     "sd": 30, "gpt2": 18, "resnet50": 5, "t5-small": 6, "nemo-16": 11, "nemo-bf16": 11,
-    "lora": 12, "lora-any": 12, "moe": 6, "whisper": 10, "wav2vec2": 12, "detr": 5, "faster-rcnn": 9, "dino": 10,
+    "lora": 12, "lora-any": 13, "moe": 5, "whisper": 9, "wav2vec2": 12, "detr": 5, "faster-rcnn": 8, "dino": 8,
     "dcgan": 2, "lstm": 2, "gnn": 2,
 }  # fmt: skip
 

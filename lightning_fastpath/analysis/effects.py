@@ -49,6 +49,7 @@ class OpEffects:
     reads_values: bool = False  # into Python, where they may steer the code
     reads_data: bool = False  # and not only values that are the same in every call
     asks_about_capture: bool = False
+    is_probing: bool = False  # the Python that runs now is our own
     constants: Constants = field(default_factory=Constants)
     host: HostWork = field(default_factory=HostWork)
     work: WorkLog = field(default_factory=WorkLog)
@@ -144,6 +145,13 @@ class OpProbe(ObserverMode):
         self._created: set[int] = set()
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        self._effects.is_probing = True
+        try:
+            self._note(op, args, kwargs, result)
+        finally:
+            self._effects.is_probing = False
+
+    def _note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         effects = self._effects
         inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
         if not isinstance(op, dispatch.OpOverload):

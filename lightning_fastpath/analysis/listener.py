@@ -68,6 +68,8 @@ class CodeListener:
             self.obstacle = Code.READS_GRADIENT()
 
     def _hear(self, frame: FrameType, event: str, value: Any) -> None:
+        if self._effects.is_probing:
+            return
         if event == "call":
             self._function_starts(frame)
         elif event == "return" and frame.f_code is MODULE_CALL:

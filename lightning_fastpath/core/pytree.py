@@ -192,7 +192,7 @@ def _is_plain_class(cls: type) -> bool:
     """Whether an instance is wholly described by its items, its ``__dict__`` and its slots."""
     if cls in (dict, OrderedDict, types.SimpleNamespace):
         return True
-    has_fields = cls.__dictoffset__ or getattr(cls, "__slots__", ())
+    has_fields = cls.__dictoffset__ or hasattr(cls, "__slots__")
     if issubclass(cls, nn.Module) or not has_fields or hasattr(cls, "__del__"):
         return False
     return all(

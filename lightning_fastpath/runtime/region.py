@@ -140,7 +140,8 @@ class Region:
         self._obstructed = 0
         self._moving.note_analysis(analysis, step)
         expects_16_bits = context.device.type == "cuda" or inputs.global_state.autocast is not None
-        causes = [*self._inputs.causes(inputs.tensors), *causes_in(analysis.effects, expects_16_bits)]
+        given = () if self._parent_obstacle else self._inputs.causes(inputs.tensors)  # a part's are not the user's
+        causes = [*given, *causes_in(analysis.effects, expects_16_bits)]
         self.log.note_analysis(analysis.effects.matmul_dtypes, causes)
         dynamic = policy.needs_dynamic_entry(self.cache.steps_of_similar_entries(key), step)
         known = self._compare_with_last(analysis, key, dynamic) if self._wants_graphs else Failures()
