@@ -15,6 +15,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", *BACKWARD_HOOKS)
 MODULE_CALL = nn.Module._call_impl.__code__  # it runs once for each call of a module, which is its `self`
 
 parameter_table = attrgetter(PARAMETERS)
+buffer_table = attrgetter(BUFFERS)
 module_table = attrgetter(MODULES)
 _global_hooks = attrgetter(*(f"_global{name}" for name in HOOKS))
 

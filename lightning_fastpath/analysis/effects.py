@@ -27,6 +27,7 @@ Copies = list[tuple[Tensor, Tensor]]
 
 aten = torch.ops.aten
 _MATMULS = {*dispatch.CONVOLUTIONS, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
+_STATISTICS = ("running_mean", "running_var")
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
 
@@ -38,6 +39,7 @@ class OpEffects:
     outside: dict[int, Tensor] = field(default_factory=dict)
     trainable: dict[int, Tensor] = field(default_factory=dict)  # outside and in need of a gradient, by identity
     written: dict[int, list[Tensor]] = field(default_factory=dict)
+    statistics: set[int] = field(default_factory=set)  # those of them that a batch norm updates
     uses: dict[int, list[Any]] = field(default_factory=dict)  # the dtype of each cast, and None for any other use
     matmul_dtypes: set[torch.dtype] = field(default_factory=set)
     devices: set[torch.device] = field(default_factory=set)
@@ -49,6 +51,7 @@ class OpEffects:
     reads_values: bool = False  # into Python, where they may steer the code
     reads_data: bool = False  # and not only values that are the same in every call
     asks_about_capture: bool = False
+    flattens_weights: bool = False  # an RNN's
     is_probing: bool = False  # the Python that runs now is our own
     constants: Constants = field(default_factory=Constants)
     host: HostWork = field(default_factory=HostWork)
@@ -185,6 +188,7 @@ class OpProbe(ObserverMode):
             is_new_alias = torch.Tag.inplace_view in op.tags and id(tensor) in effects.made  # as `set_` makes one
             if (storage := storage_id(tensor)) not in self._created and not is_new_alias:
                 effects.written.setdefault(storage, []).append(tensor)
+        effects.statistics.update(map(storage_id, tensors_in([arguments.get(name) for name in _STATISTICS])))
         effects.made.update(set(map(id, outputs)).difference(map(id, inputs)))
         self._created.update(storage for storage in map(storage_id, outputs) if storage not in effects.outside)
 
@@ -263,7 +267,7 @@ def _written(op: Any, arguments: dict[str, Any]) -> Iterator[Tensor]:
     for argument in dispatch.schema_arguments(op):
         declared = argument.alias_info is not None and argument.alias_info.is_write
         # Batch norm's schemas do not declare that they update the statistics.
-        if declared or (argument.name in ("running_mean", "running_var") and arguments.get("training")):
+        if declared or (argument.name in _STATISTICS and arguments.get("training")):
             yield from tensors_in(arguments.get(argument.name))
 
 

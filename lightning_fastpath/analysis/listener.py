@@ -18,6 +18,8 @@ from lightning_fastpath._compat.tensors import VERSION
 from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.effects import OpEffects
 from lightning_fastpath.analysis.work import Mark
+from lightning_fastpath.core.observer import tensors_in
+from lightning_fastpath.core.pytree import is_ordinary
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.guards.builder import GuardBuilder
 from lightning_fastpath.guards.libraries import is_library
@@ -25,6 +27,7 @@ from lightning_fastpath.guards.libraries import is_library
 _TENSOR_HOOKS = (Tensor.register_hook.__code__, Tensor.register_post_accumulate_grad_hook.__code__)
 _NATIVE_HOOKS = ("retain_grad", "register_hook", "register_prehook")  # the last two are a node's
 _ENVIRONMENT_READ = type(os.environ).__getitem__.__code__
+_FLATTENING = torch.nn.RNNBase.flatten_parameters.__code__
 _CAPTURE_QUERY = torch.cuda.is_current_stream_capturing.__code__
 _OUTSIDE_WORLD = frozenset({"time", "posix", "nt", "io", "_io", "datetime", "_socket"})
 
@@ -73,10 +76,15 @@ class CodeListener:
         if event == "call":
             self._function_starts(frame)
         elif event == "return" and frame.f_code is MODULE_CALL:
-            self.called[id(module := frame.f_locals["self"])] = value.numel() if type(value) is Tensor else 0
-            self._effects.work.note_module(module, self._marks.pop())
+            self._module_returns(frame.f_locals, value)
         elif event == "c_call" and self.obstacle is None:
             self._native_call(frame.f_globals.get("__name__"), value)
+
+    def _module_returns(self, call: dict[str, Any], result: Any) -> None:
+        with self._effects.inspecting(), DisableTorchFunction():
+            self.called[id(call["self"])] = result.numel() if type(result) is Tensor else 0
+            boundary = [each for each in tensors_in((call["args"], call["kwargs"], result)) if is_ordinary(each)]
+            self._effects.work.note_module(call["self"], self._marks.pop(), boundary)
 
     def _function_starts(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -85,6 +93,8 @@ class CodeListener:
             if self._follows_modules:
                 with self._effects.inspecting():
                     self._guards.add_member(frame.f_locals["self"])
+        elif code is _FLATTENING:
+            self._effects.flattens_weights = True
         elif code is _CAPTURE_QUERY:
             self._effects.asks_about_capture |= not is_library(frame.f_back and frame.f_back.f_globals.get("__name__"))
         elif code is _ENVIRONMENT_READ and isinstance(name := frame.f_locals["key"], str):

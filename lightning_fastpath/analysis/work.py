@@ -47,10 +47,14 @@ class WorkLog:
     def since(self, mark: Mark) -> Work:
         operators, values, choices = mark
         sizes, read = hash(tuple(self._sizes[operators:])), hash(tuple(self._values[values:]))
-        return Work(sum(self._costs[operators:]), sizes, read, tuple(self._choices[choices:]))
+        return Work(
+            sum(self._costs[operators:]), sizes, read, tuple(self._choices[choices:]), len(self._costs) - operators
+        )
 
-    def note_module(self, module: object, mark: Mark) -> None:
-        work, earlier = self.since(mark), self._by_module.get(id(module))
+    def note_module(self, module: object, mark: Mark, boundary: Sequence[Tensor]) -> None:
+        """``boundary`` are its inputs and outputs. Each is copied, and so is its gradient."""
+        copies = 2 * sum(map(Tensor.numel, boundary)) / _ELEMENTS_PER_LAUNCH
+        work, earlier = self.since(mark)._replace(copies=copies), self._by_module.get(id(module))
         self._by_module[id(module)] = earlier.followed_by(work) if earlier else work
         if self._unclaimed >= mark[0]:
             self._untraceable.add(id(module))

@@ -68,6 +68,7 @@ class ProgramBuilder:
             config.cuda_graph,
             planned_attention=analysis.effects.cudnn_attention_calls * spec.dynamic,
             draws_in_attention=analysis.effects.draws_in_attention,
+            has_grouped_matmuls=bool(analysis.profile.untraceable),
         )
         edits: dict[str, Edit] = {}
         declined: dict[str, str] = {}

@@ -6,7 +6,7 @@ thrown away without touching a gradient or firing a hook, DDP's included.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Protocol
@@ -14,6 +14,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from lightning_fastpath._compat.tensors import foreach_copy_, foreach_mul
 from lightning_fastpath.analysis.outputs import find_idle_inputs
 from lightning_fastpath.compile.blocks import BlockCompiler
 from lightning_fastpath.compile.spec import CallSpec
@@ -109,6 +110,8 @@ class Program:
             for key, label in labels.items()
             if not spec.may_branch or outline(label) == label  # a number or a string might be another next time
         ]
+        self._overwritten = spec.overwritten_buffers if blocks else []
+        self._largest_call = 0  # in elements of its inputs
         self._stand_ins = blocks.swaps(device.type) if blocks else []
         mixins: dict[nn.Module, tuple[type, ...]] = {}
         for module, mixin in (pair for edit in edits.values() for pair in edit.mixins):
@@ -180,11 +183,14 @@ class Program:
             inputs = [nn.Parameter(each, each.requires_grad) if id(each) in unsharded else each for each in inputs]
             binding = replace(binding, swaps=binding.swaps + self.method.unsharded_swaps(inputs, structure))
         self._verified.note_forward()
-        allocated = allocated_bytes(self.device)
-        with self.in_force(self.global_state, binding.swaps), tallied() as counts:
+        with (
+            self._measuring(inputs),
+            self._on_copies(),
+            self.in_force(self.global_state, binding.swaps),
+            tallied() as counts,
+        ):
             result = self.method(inputs, structure)
             outputs, output_structure = flatten(result, resolve)
-        self.kept_bytes = max(self.kept_bytes, allocated_bytes(self.device) - allocated)
         if [output.dim() for output in outputs] != list(map(len, self.output_orders)):
             raise RuntimeError("it returned other tensors than on the call that was analysed")
         if self._restore_labels(outputs):
@@ -225,6 +231,19 @@ class Program:
         finally:
             for leaf in leaves:
                 leaf.grad = None
+
+    @contextmanager
+    def _measuring(self, inputs: Sequence[Tensor]) -> Iterator[None]:
+        """Asking the allocator is slow, and a smaller call will not keep more."""
+        if (size := sum(map(Tensor.numel, inputs))) <= self._largest_call and self._verified.is_sealed:
+            yield
+            return
+        allocated, self._largest_call = allocated_bytes(self.device), size
+        yield
+        self.kept_bytes = max(self.kept_bytes, allocated_bytes(self.device) - allocated)
+
+    def _on_copies(self) -> AbstractContextManager[None]:
+        return _updating_copies(self._overwritten) if self._overwritten else nullcontext()
 
     def _restore_labels(self, outputs: Sequence[Tensor]) -> bool:
         """Compiled code can lose an attribute, such as a type checker's. One that it has set once is left to it."""
@@ -296,6 +315,16 @@ class DirectResult:
         ):
             found = program.differentiate([output for output, _ in pairs], [gradient for _, gradient in pairs], leaves)
         return [None if index in self._unreached else gradient for index, gradient in enumerate(found)]
+
+
+@contextmanager
+def _updating_copies(slots: Sequence[tuple[dict[str, Tensor], str]]) -> Iterator[None]:
+    """So that a later call cannot change what this one has kept for its backward pass."""
+    buffers = {id(table[name]): table[name] for table, name in slots}
+    copies = dict(zip(buffers, foreach_mul(list(buffers.values()), True), strict=True))
+    with swapped([(table, name, copies[id(table[name])]) for table, name in slots]):
+        yield
+    foreach_copy_(list(buffers.values()), list(copies.values()))
 
 
 def copy_in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_fastpath._compat.modules import buffer_table
 from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.analysis.call import CallAnalysis, CallInputs
 from lightning_fastpath.analysis.outputs import Alias
@@ -15,7 +17,7 @@ from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
-from lightning_fastpath.core.pytree import plain_buffers
+from lightning_fastpath.core.pytree import is_ordinary, plain_buffers
 from lightning_fastpath.partition.blocks import find_blocks, is_best_fullgraph
 
 
@@ -80,6 +82,18 @@ class CallSpec:
             return False
         called = self.analysis.called
         return not find_blocks(self.method.module, called) or is_best_fullgraph(self.modules, called)
+
+    @property
+    def overwritten_buffers(self) -> list[tuple[dict[str, Any], str]]:
+        """Where they are. Compiled code may keep one for its backward pass, although eager's keeps a copy."""
+        effects = self.analysis.effects
+        storages = effects.written.keys() - effects.statistics if self.global_state.grad_enabled else ()
+        return [
+            (table, name)
+            for table in map(buffer_table, self.modules if storages else ())
+            for name, each in table.items()
+            if each is not None and is_ordinary(each) and each.is_floating_point() and storage_id(each) in storages
+        ]
 
     @cached_property
     def state(self) -> list[Tensor]:

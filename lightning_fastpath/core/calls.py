@@ -29,10 +29,13 @@ class Work(NamedTuple):
     sizes: int = 0  # a hash of those of all results
     values: int = 0  # a hash of the numbers that the host has read
     choices: tuple[bool, ...] = ()  # the truth values that it has read
+    operators: int = 0
+    copies: float = 0.0  # in launches: what a graph would spend on its inputs and outputs
 
     def followed_by(self, other: "Work") -> "Work":
         sizes, values = hash((self.sizes, other.sizes)), hash((self.values, other.values))
-        return Work(self.cost + other.cost, sizes, values, self.choices + other.choices)
+        operators, copies = self.operators + other.operators, self.copies + other.copies
+        return Work(self.cost + other.cost, sizes, values, self.choices + other.choices, operators, copies)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from lightning_fastpath.core.calls import Call, Profile, Work
 from lightning_fastpath.partition.regions import inner_calls
 
 MANY_CHOICES = 4  # so many branches on values make more paths than there are graphs for
+_FEW_OPERATORS = 4  # a region takes the host as long as so many do in eager, with their backward pass
 _MANY_READS = 10  # each is a graph break, and so many make compiling the whole slow and of little use
 _LARGE_PART = 0.1  # of the region's work, as are these:
 _STEADY_SHARE = 0.2  # that parts without varying reads must have
@@ -28,14 +29,15 @@ class Splitter:
 
     def around_reads(self) -> list[Call]:
         """The parts that read the same values in both calls. Empty if they are not worth it."""
-        parts = [part for part in self._outermost(self._call, self._is_steady) if self._can_be_replayed(part)]
+        parts = [part for part in self._outermost(self._call, self._is_steady) if self._is_worth_a_region(part)]
         return parts if self._share(parts) >= _STEADY_SHARE or self._second.numbers_read >= _MANY_READS else []
 
     def around_fixed_sizes(self) -> tuple[list[Call], list[Call]]:
         """The large parts whose sizes are the same in both calls. And all parts, unless they are not worth it."""
         fixed = list(self._outermost(self._call, self._is_large_and_fixed))
         parts = list(self._outermost(self._call, lambda call: call in fixed or not self._holds(call, fixed)))
-        return fixed, parts if self._share(fixed) >= _FIXED_SHARE and self._share(parts) >= _COVERED_SHARE else []
+        is_worth_it = self._share(fixed) >= _FIXED_SHARE and self._share(parts) >= _COVERED_SHARE
+        return fixed, [part for part in parts if self._is_worth_a_region(part)] if is_worth_it else []
 
     def _outermost(self, call: Call, is_wanted: Callable[[Call], bool]) -> Iterator[Call]:
         for child in inner_calls(self._root, call) if call.children else ():
@@ -54,9 +56,13 @@ class Splitter:
         is_unmeasured = call.method != "forward"
         return not is_unmeasured and len({(work.values, work.choices) for work in works}) <= 1
 
-    def _can_be_replayed(self, call: Call) -> bool:
-        """A small part whose sizes vary, such as one expert of many, would only add overhead."""
-        return len({work.sizes for work in self._works(call)}) <= 1 or self._share([call]) >= _LARGE_PART
+    def _is_worth_a_region(self, call: Call) -> bool:
+        """Not a head on large maps, a few operators, or a small part whose sizes vary, such as one expert of many."""
+        works = self._works(call)
+        if any(work.copies > work.operators for work in works):
+            return False
+        is_fixed = len({work.sizes for work in works}) <= 1
+        return self._share([call]) >= _LARGE_PART or (is_fixed and all(w.operators >= _FEW_OPERATORS for w in works))
 
     def _is_large_and_fixed(self, call: Call) -> bool:
         works = self._works(call)

@@ -12,6 +12,7 @@ _IN_ORDER = (
     "frozen_weights:FrozenWeights",
     "attention:AttentionShapes",
     "attention_planning:UnplannedAttention",
+    "grouped_matmul:GroupedMatmul",
     "gated_activation:GatedActivation",
     "sibling_linears:SiblingLinears",
     "padded_heads:PaddedHeads",

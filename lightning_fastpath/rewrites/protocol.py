@@ -32,6 +32,7 @@ class Site:
     module_layouts: Mapping[nn.Module, torch.memory_format] = field(default_factory=dict)  # from their edits
     planned_attention: int = 0  # calls of cuDNN's attention, if their sizes vary
     draws_in_attention: bool = False
+    has_grouped_matmuls: bool = False  # that loop on the host
 
     @property
     def ambient(self) -> GlobalState:

@@ -74,11 +74,13 @@ class MovingState:
         return replace(method, stores=(*method.stores, *replaced.values()), static_weights=static)
 
 
-def with_static_rnn_weights(method: Method) -> Method:
-    """Any eager call, such as one in validation, may move them by ``flatten_parameters``."""
+def with_static_rnn_weights(method: Method, analysis: CallAnalysis) -> Method | None:
+    """If the call has ``flatten_parameters``, any eager one moves them, such as one in validation."""
+    if method.static_weights or method.unsharded or not analysis.effects.flattens_weights:
+        return None
     weights = {id(each): each for rnn in method.rnns for each in members.parameters(rnn) if each.is_cuda}
     movable = [each for each in weights.values() if is_ordinary(each)]
-    return replace(method, static_weights=StaticWeights(movable)) if movable else method
+    return replace(method, static_weights=StaticWeights(movable)) if movable else None
 
 
 def _is_plain(value: object) -> bool:

@@ -38,8 +38,7 @@ class Region:
         self._wants_graphs = spec.options.cuda_graphs is not False and not (
             self._sharded or graphs.why_no_graphs(context.device.type)
         )
-        self.spec, self.path = spec, spec.call.path
-        self.method = with_static_rnn_weights(method) if self._wants_graphs else method
+        self.spec, self.method, self.path = spec, method, spec.call.path
         self.was_called = False
         self.cache = EntryCache()
         self.log: RegionLog = RegionLog(self.path, spec.options.strict, whole.log if whole else None)
@@ -136,6 +135,9 @@ class Region:
                 self._start_over(storing)
             elif policy.is_lasting(analysis.obstacle, self._obstructed):
                 self._meet_obstacle(analysis.obstacle, step)
+            return result
+        if static := with_static_rnn_weights(method, analysis):
+            self._start_over(static)
             return result
         self._obstructed = 0
         self._moving.note_analysis(analysis, step)
