@@ -13,6 +13,8 @@ from benchmarks.workloads import WORKLOADS
 from lightning_fastpath.bench.stopwatch import Stopwatch
 from lightning_fastpath.bench.target import load_function
 
+_STEPS_TO_DYNAMIC_SHAPES = 12  # no more, since the A/B test that follows is close where no graph helps
+
 
 def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: str | None) -> None:
     set_up = load_function(Path(peer_file), peer) if peer_file else PEERS[peer]
@@ -23,7 +25,7 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
     module, extra = set_up(built)
     stopwatch.warm_up_steps = warm_up_steps(built)
     if workload in EVERYDAY:  # they are split or meet new sizes first, so they compile over many steps
-        stopwatch.compiling_steps = stopwatch.warm_up_steps
+        stopwatch.compiling_steps = stopwatch.warm_up_steps if built.recurs else _STEPS_TO_DYNAMIC_SHAPES
     if built.varies:
         stopwatch.round_steps = built.batches  # so that each peer's round has the same sizes
     if isinstance(batches, NewBatches):

@@ -23,7 +23,6 @@ TO_COPY = torch.ops.aten._to_copy.default
 LINALG_CHECK = torch.ops.aten._linalg_check_errors.default
 PACK_SEQUENCES = torch.ops.aten._pack_padded_sequence.default
 GROUPED_MATMUL = torch.ops.aten._grouped_mm.default
-GROUPED_MATMUL_NAME = "_grouped_mm"  # in `torch`, where the public function looks it up
 INDEXED_WRITES = (
     torch.ops.aten.index_put_.default,
     torch.ops.aten.index_put.default,

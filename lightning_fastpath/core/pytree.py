@@ -50,6 +50,8 @@ def flatten(value: Any, resolve: Callable[[Tensor], Tensor] = lambda tensor: ten
 
 def without_tensors(value: Any) -> Any:
     """A copy in which any use of a tensor raises. Flattened, it has none."""
+    if type(value) is tuple and list(map(type, value)) == [Tensor]:  # by far the commonest
+        return (_UNREAD,)
     return unflatten((), flatten(value, lambda _: _UNREAD)[1])
 
 

@@ -21,11 +21,11 @@ class Snapshot:
         # One launch for each dtype. Multiplying by True changes neither a value nor a dtype.
         self._values = [value for tensors in by_dtype.values() for value in foreach_mul(tensors, True)]
         self._random = random_state(device) if random else None
-        self._host_random = _host_rewinds() if random else []
+        self._host_random = self._host_rewinds() if random else []
 
     def again(self) -> "Snapshot":
         """The same things as they are now."""
-        return Snapshot(self._state, self._device, self._random is not None)
+        return type(self)(self._state, self._device, self._random is not None)
 
     def covers(self, state: Sequence[Tensor]) -> bool:
         kept = {(tensor.data_ptr(), tensor.shape) for tensor in self._state}
@@ -44,13 +44,19 @@ class Snapshot:
             if self._device.type == "cuda":
                 torch.cuda.set_rng_state(self._random[1], self._device)
 
+    def _host_rewinds(self) -> list[Callable[[], None]]:
+        """Calls that put Python's and NumPy's generators back as they are now."""
+        rewinds: list[Callable[[], None]] = [partial(python_random.setstate, python_random.getstate())]
+        if numpy := sys.modules.get("numpy.random"):
+            rewinds.append(partial(numpy.set_state, numpy.get_state(legacy=False)))
+        return rewinds
 
-def _host_rewinds() -> list[Callable[[], None]]:
-    """Calls that put Python's and NumPy's generators back as they are now."""
-    rewinds: list[Callable[[], None]] = [partial(python_random.setstate, python_random.getstate())]
-    if numpy := sys.modules.get("numpy.random"):
-        rewinds.append(partial(numpy.set_state, numpy.get_state(legacy=False)))
-    return rewinds
+
+class ReplaySnapshot(Snapshot):
+    """A call that has a graph draws from torch's generators alone, and the others are slow to copy."""
+
+    def _host_rewinds(self) -> list[Callable[[], None]]:
+        return []
 
 
 def random_state(device: torch.device) -> list[Tensor]:

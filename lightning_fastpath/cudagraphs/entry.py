@@ -5,12 +5,14 @@ Inputs are copied in, and outputs and gradients are copied out, so nothing that 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import torch
 from torch import Tensor
 
 from lightning_fastpath._compat.profiler import named_range
+from lightning_fastpath._compat.tensors import foreach_mul
 from lightning_fastpath.compile.program import Gradients, copy_in_order
 from lightning_fastpath.core.pytree import Structure
 from lightning_fastpath.cudagraphs.gradients import GradientWriter
@@ -64,9 +66,20 @@ class CUDAGraphEntry:
                     static.copy_(tensor)
             assert self.forward_graph is not None
             self.forward_graph.replay()
-            result = ReplayResult(self, list(map(copy_in_order, self.outputs, self.output_orders)))
+            result = ReplayResult(self, self._copy_outputs())
         self.pool.hold_for(result if self.backward_graphs else None)
         return result
+
+    def _copy_outputs(self) -> list[Tensor]:
+        if self._can_copy_at_once:
+            return list(foreach_mul(self.outputs, True))
+        return list(map(copy_in_order, self.outputs, self.output_orders))
+
+    @cached_property
+    def _can_copy_at_once(self) -> bool:
+        pairs = zip(self.outputs, self.output_orders, strict=True)
+        are_plain = all(each.is_contiguous() and order == tuple(range(len(order))) for each, order in pairs)
+        return are_plain and len(self.outputs) > 2 and not any(each.is_complex() for each in self.outputs)
 
     def replay_backward(self, output_gradients: Gradients) -> Iterator[Gradients]:
         if not self.has_run_backward:  # at the capture, the last step's gradients still held eager's segments

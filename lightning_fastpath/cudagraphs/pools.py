@@ -11,6 +11,7 @@ from lightning_fastpath.core.log import logger
 from lightning_fastpath.cudagraphs import capture
 
 _MANY_PENDING = 2
+_TOLERATED_SLACK = 256 << 20
 _TOLERATED_GROWTH = 32 << 20  # of a pool, by work that borrows it
 
 
@@ -62,7 +63,8 @@ class GraphMemory:
         self.captures = 0
         self._owners: weakref.WeakSet[Owner] = weakref.WeakSet()
         self._graphs: weakref.WeakSet[Graphs] = weakref.WeakSet()  # also those that only a pending call holds
-        self._recaptures_next_step = False
+        self._recaptures_next_step = self._is_trimming = False
+        self._trimmed = 0  # the bytes that were reserved after the step of the last trim
         self._unlendable: set[object] = set()  # the borrowers whose work does not suit a pool
 
     def add_owner(self, owner: Owner) -> None:
@@ -81,6 +83,12 @@ class GraphMemory:
         if sum(pool.busy for pool in pools) < _MANY_PENDING:
             return forward
         return next((pool for pool in pools if isinstance(pool, ScratchPool)), None) or ScratchPool(capture.new_pool())
+
+    def largest_shape_comes(self) -> None:
+        """Eager code around graphs leaves a set of segments for each size that was a record. This call's fit all."""
+        if self.device.type == "cuda" and torch.cuda.memory_reserved(self.device) > self._trimmed + _TOLERATED_SLACK:
+            torch.cuda.empty_cache()
+            self._is_trimming = True
 
     def make_room(self) -> None:
         """Before eager work, which cannot use the pools: give them up if the device could not hold both."""
@@ -128,6 +136,8 @@ class GraphMemory:
         if self._recaptures_next_step:
             self._evict()
             self._recaptures_next_step = False
+        if self._is_trimming:
+            self._is_trimming, self._trimmed = False, torch.cuda.memory_reserved(self.device)
 
     def destroy(self) -> None:
         """Free the graphs even where a kept loss or traceback still refers to a call. Its backward pass is eager."""

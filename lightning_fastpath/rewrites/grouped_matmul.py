@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from lightning_fastpath import kernels
-from lightning_fastpath._compat.dispatch import GROUPED_MATMUL_NAME
 from lightning_fastpath.core.patching import swapped
 from lightning_fastpath.kernels.grouped_matmul import grouped_matmul
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site, count
@@ -18,26 +18,27 @@ class GroupedMatmul(Rewrite):
 
     def prepare(self, site: Site) -> Edit | Declined | None:
         state = site.global_state
-        if not site.has_grouped_matmuls:
+        if not site.has_grouped_matmuls or state.device_type != "cuda":
             return None
         if reason := kernels.why_unavailable(state.device_type):
             return Declined(f"the kernel {reason}")
-        # Three TF32 products keep about 21 bits. Only a run that has asked for fp32 throughout gets all 24.
-        has_tf32 = state.device_type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability() >= (8,)
-        precision = "tf32x3" if has_tf32 and (state.autocast or state.tf32[0]) else "ieee"
-        stand_in = partial(_multiply, getattr(torch, GROUPED_MATMUL_NAME), precision)
-        return Edit(around=partial(swapped, [(vars(torch), GROUPED_MATMUL_NAME, stand_in)]))
+        # Three bf16 products keep 16 bits, twice autocast's. A run that has asked for fp32 gets all 24.
+        on_tensor_cores = torch.cuda.get_device_capability() >= (8,)
+        splits = on_tensor_cores and bool(state.autocast or state.tf32[0])
+        return Edit(around=partial(swapped, [(vars(F), "grouped_mm", partial(_multiply, F.grouped_mm, splits))]))
 
 
-def _multiply(native: Any, precision: str, a: Tensor, b: Tensor, offs: Tensor | None = None, **others: Any) -> Tensor:
+def _multiply(
+    native: Any, splits: bool, mat_a: Tensor, mat_b: Tensor, *, offs: Tensor | None = None, **others: Any
+) -> Tensor:
     if (
         offs is None
         or any(each is not None for each in others.values())
-        or (a.dtype, b.dtype, offs.dtype) != (torch.float32, torch.float32, torch.int32)
-        or (a.dim(), b.dim()) != (2, 3)
-        or (offs.shape, a.shape[1]) != (b.shape[:1], b.shape[1])
-        or not (a.numel() and b.numel() and a.device == b.device == offs.device)
+        or (mat_a.dtype, mat_b.dtype, offs.dtype) != (torch.float32, torch.float32, torch.int32)
+        or (mat_a.dim(), mat_b.dim()) != (2, 3)
+        or (offs.shape, mat_a.shape[1]) != (mat_b.shape[:1], mat_b.shape[1])
+        or not (mat_a.numel() and mat_b.numel() and mat_a.device == mat_b.device == offs.device)
     ):
-        return native(a, b, offs=offs, **others)
+        return native(mat_a, mat_b, offs=offs, **others)
     count({GroupedMatmul.name: 1})
-    return grouped_matmul(a, b, offs, precision)
+    return grouped_matmul(mat_a, mat_b, offs, splits)

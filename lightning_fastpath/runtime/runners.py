@@ -10,7 +10,7 @@ from lightning_fastpath.compile.program import ForwardResult, Program
 from lightning_fastpath.compile.spec import CallSpec
 from lightning_fastpath.compile.verified_graphs import UnverifiedGraph
 from lightning_fastpath.core.reasons import Code, Reason
-from lightning_fastpath.core.snapshot import Snapshot
+from lightning_fastpath.core.snapshot import ReplaySnapshot, Snapshot
 from lightning_fastpath.cudagraphs.breaks import OtherValues
 from lightning_fastpath.cudagraphs.graphs import CUDAGraphs
 from lightning_fastpath.guards.guard import Guard
@@ -54,7 +54,7 @@ class CUDAGraphRunner:
         is_due = self._auditor.is_due(spec) or (analysis.effects.reads_data and graphs.idle_entry() is None)
         if is_due and self._captured and (stale := self._auditor.audit(spec, inputs, graphs, self._captured)):
             return NotRun(stale)
-        before = Snapshot(analysis.state, program.device, analysis.effects.draws_random)
+        before = ReplaySnapshot(analysis.state, program.device, analysis.effects.draws_random)
         try:
             self._captured = self._captured or self._auditor.baseline(spec, inputs, graphs)
             program.before_call()

@@ -30,6 +30,7 @@ from lightning_fastpath.runtime.runners import CUDAGraphRunner, DirectRunner, No
 
 @dataclass
 class _Shape:
+    elements: int  # of its inputs
     paths: list[tuple[CallSpec, CUDAGraphRunner]] = field(default_factory=list)  # the last one that fitted is first
     refused: bool = False
 
@@ -50,7 +51,7 @@ class ShapeGraphRunner:
         self._profiles: deque[Profile] = deque(maxlen=2)
         self._verified: set[Hashable] = set()
         self._obstacle: Reason | None = None
-        self._calls = self._captured = 0
+        self._calls = self._captured = self._most_elements = 0
         self._has_replayed = False
 
     @property
@@ -69,6 +70,8 @@ class ShapeGraphRunner:
     def forward(self, spec: CallSpec, inputs: CallInputs) -> Ran | NotRun:
         """With ``NEEDS_ANALYSIS``, it asks for ``add``."""
         is_known, shape = self._meet(inputs)
+        if spec.dynamic and shape.paths and shape.elements >= self._most_elements:
+            self._memory.largest_shape_comes()
         has_missed = False
         for index, (own, runner) in enumerate(shape.paths):
             if own.analysis.holds():
@@ -109,7 +112,8 @@ class ShapeGraphRunner:
     def _meet(self, inputs: CallInputs) -> tuple[bool, _Shape]:
         self._calls += 1
         is_known = (key := _key(inputs)) in self._shapes
-        shape = self._shapes.setdefault(key, _Shape())
+        shape = self._shapes.setdefault(key, _Shape(sum(map(torch.Tensor.numel, inputs.tensors))))
+        self._most_elements = max(self._most_elements, shape.elements)
         self._shapes.move_to_end(key)
         if len(self._shapes) > policy.MAX_SHAPES:
             self._shapes.popitem(last=False)

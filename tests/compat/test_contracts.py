@@ -24,8 +24,11 @@ from lightning_fastpath._compat import (
     modules,
     optim,
     profiler,
+    rnn,
     tensors,
 )
+from lightning_fastpath.core.observer import ObserverMode
+from lightning_fastpath.core.patching import swapped
 from lightning_fastpath.cudagraphs import capture
 from lightning_fastpath.errors import ConfigError
 
@@ -547,3 +550,59 @@ def test_torchs_own_marks_on_a_tensor_are_told_from_the_users():
 
 def test_the_logger_of_breaks_that_a_backend_asks_for():
     assert torch._dynamo.exc.log is logging.getLogger(dynamo.GRAPH_BREAK_LOGGER)
+
+
+class Listing(ObserverMode):
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def note(self, op, args, kwargs, result):
+        self.operators.append(op)
+
+
+def test_operators_that_involve_the_host_are_seen_by_these_names(device):
+    x, ends = torch.ones(4, 4, device=device), torch.tensor([4], dtype=torch.int32, device=device)
+    with Listing() as seen:
+        x[x[:, 0] > 0] = x * 2
+        nn.utils.rnn.pack_padded_sequence(x, [4, 4, 4, 4])
+        F.grouped_mm(x, x[None], offs=ends)
+        with dispatch.without_modes():
+            x.sin()
+    assert {dispatch.PACK_SEQUENCES, dispatch.GROUPED_MATMUL} <= set(seen.operators)
+    assert set(dispatch.INDEXED_WRITES) & set(seen.operators) and aten.sin.default not in seen.operators
+
+
+def test_a_literal_can_be_made_to_start_on_the_host(device):
+    with Listing() as seen, dispatch.literals_start_on_host():
+        torch.tensor([1.0], device=device)
+    assert seen.operators == [aten.lift_fresh.default] + [dispatch.TO_COPY] * (device != "cpu")
+    assert not torch._C._only_lift_cpu_tensors()
+
+
+def test_a_compiled_checkpoint_saves_a_random_state_and_draws_from_it_again(device):
+    x = torch.ones(9, device=device)
+    state, drawn = dispatch.SAVE_RANDOM_STATE(aten.rand_like.default, x)
+    assert torch.equal(dispatch.WITH_RANDOM_STATE(state, aten.rand_like.default, x), drawn)
+
+
+def test_a_modules_buffers_and_backward_hooks_are_in_these_tables():
+    layer = nn.BatchNorm1d(2)
+    layer.register_full_backward_hook(print), layer.register_full_backward_pre_hook(print)
+    assert modules.buffer_table(layer)["running_var"] is layer.running_var
+    assert [len(vars(layer)[name]) for name in modules.BACKWARD_HOOKS] == [1, 1]
+
+
+def test_an_rnn_computes_on_stand_ins_and_leaves_flat_weights_where_they_are(device):
+    layer = nn.GRU(4, 4).to(device)
+    stand_ins = {id(each): nn.Parameter(each.detach()) for each in layer.parameters()}
+    table, address = modules.parameter_table(layer), layer.weight_hh_l0.data_ptr()
+    swaps = [(table, name, stand_ins[id(each)]) for name, each in table.items()]
+    with swapped([*swaps, *rnn.weight_list_swaps(layer, stand_ins), rnn.KEEP_FLAT_WEIGHTS]), Listing() as seen:
+        lists = [vars(layer)[name] for name in rnn.WEIGHT_LISTS]
+        layer.flatten_parameters()
+        layer(torch.ones(2, 4, device=device))[0].sum().backward()
+        assert all(vars(layer)[name] is each for name, each in zip(rnn.WEIGHT_LISTS, lists, strict=True))
+    assert all(each.grad is not None for each in stand_ins.values()) and layer.weight_hh_l0.grad is None
+    assert stand_ins[id(layer.weight_hh_l0)].data_ptr() == address
+    assert (rnn.CUDNN_RNN in seen.operators) == (device == "cuda")

@@ -207,7 +207,7 @@ def unused_weights(ranks):
             return self.blocks[int(x.sum().item() * 100) % 2](self.stem(x))
 
     fast = ranks.compare(lambda: Task(Branching()), engine={"find_unused_parameters": True})
-    assert fast.region()["fast_calls"] >= 5
+    assert sum(region["fast_calls"] for region in fast.report["regions"]) >= 5  # with graphs it is split
 
 
 def buckets_leave_during_the_backward_pass(ranks):

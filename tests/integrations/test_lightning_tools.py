@@ -86,7 +86,7 @@ def test_a_callback_gives_the_same_weights_and_logged_values(target, kind):
         assert logged and logged == [(step, pytest.approx(value, rel=2e-4)) for step, value in expected]
 
 
-def test_pruning_costs_only_the_pruned_layer(target):
+def test_a_pruned_layer_stays_in_its_region(target):
     def make():
         make.model = Task()
         return make.model
@@ -94,8 +94,8 @@ def test_pruning_costs_only_the_pruned_layer(target):
     def pruning():
         return [builtin.ModelPruning("l1_unstructured", [(make.model.net.stem, "weight")], amount=0.3)]
 
-    fast = compare(make, target, warns=2, callbacks=pruning, max_epochs=3)
-    fast.assert_fast(target, "net.blocks.1")
+    fast = compare(make, target, callbacks=pruning, max_epochs=3)
+    assert fast.region()["fast_calls"] > 12 and len(fast.report["regions"]) == 1
     assert fast.model.net.stem.weight.eq(0).any()
 
 

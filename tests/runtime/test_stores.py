@@ -11,7 +11,13 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 
 from tests.cudagraphs.test_breaks import rows
-from tests.training import Task, compare, prepare_target
+from tests.training import CPU, Task, compare, prepare_target
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def target(request, monkeypatch):
+    return prepare_target(request.param, monkeypatch)
+
 
 OPTIONS = pytest.mark.parametrize(
     "options", [{"backend": "eager"}, {"backend": "aot_eager"}], ids=["eager", "compiled"]
@@ -126,6 +132,12 @@ class Extracting(Task):
 )
 def test_features_that_hooks_keep(target, options, way):
     train(lambda: Extracting(way), target, options)
+
+
+@OPTIONS
+@pytest.mark.parametrize("way", ["growing list", "new dict"])
+def test_features_that_hooks_keep_without_graphs(options, way):
+    train(lambda: Extracting(way), CPU, options)
 
 
 def keep(net, x):

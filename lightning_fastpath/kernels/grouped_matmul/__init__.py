@@ -6,23 +6,23 @@ import torch
 from torch import Tensor
 
 
-def grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor, precision: str) -> Tensor:
+def grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor, splits: bool) -> Tensor:
     """``rows[ends[g - 1] : ends[g]] @ weights[g]`` for each group, and zero for any later row.
 
-    ``precision`` is Triton's ``input_precision``.
+    With ``splits``, each operand is the sum of two bf16 numbers, and tensor cores multiply those.
     """
-    return _GroupedMatmul.apply(rows, weights, ends.contiguous(), precision)
+    return _GroupedMatmul.apply(rows, weights, ends.contiguous(), splits)
 
 
 class _GroupedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor, precision: str) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, ends: Tensor, splits: bool) -> Tensor:
         from lightning_fastpath.kernels.grouped_matmul import kernel
 
         ctx.save_for_backward(rows, weights, ends)
-        ctx.precision = precision
+        ctx.splits = splits
         with torch.cuda.device_of(rows):
-            return kernel.products(rows, weights, ends, precision)
+            return kernel.products(rows, weights, ends, splits)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
@@ -30,6 +30,6 @@ class _GroupedMatmul(torch.autograd.Function):
 
         (rows, weights, ends), (for_rows, for_weights, *_) = ctx.saved_tensors, ctx.needs_input_grad
         with torch.cuda.device_of(rows):
-            of_rows = kernel.products(gradient, weights.mT, ends, ctx.precision) if for_rows else None
-            of_weights = kernel.sums(rows, gradient, ends, weights, ctx.precision) if for_weights else None
+            of_rows = kernel.products(gradient, weights.mT, ends, ctx.splits) if for_rows else None
+            of_weights = kernel.sums(rows, gradient, ends, weights, ctx.splits) if for_weights else None
         return of_rows, of_weights, None, None
