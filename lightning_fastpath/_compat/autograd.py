@@ -45,3 +45,8 @@ def keeps_graph() -> bool:
 def function_of(node: Any) -> Any:
     """The ``autograd.Function`` that made this node."""
     return node._forward_cls
+
+
+def is_compiled(node: Any) -> bool:
+    """Whether AOTAutograd has made this custom function's node."""
+    return hasattr(function_of(node), "_aot_id")

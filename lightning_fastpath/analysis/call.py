@@ -29,14 +29,17 @@ from lightning_fastpath.core.pytree import (
     flatten,
     is_ordinary,
     labels_of,
+    objects_in,
     plain_buffers,
 )
 from lightning_fastpath.core.reasons import Code, Reason
-from lightning_fastpath.core.stores import Store
+from lightning_fastpath.core.stores import History, Store
 from lightning_fastpath.guards import volatile
 from lightning_fastpath.guards.builder import GuardBuilder
 from lightning_fastpath.guards.guard import Guard
-from lightning_fastpath.guards.stores import Proposal, propose_stores
+from lightning_fastpath.guards.stores import Proposal, is_only_appended_to, propose_stores
+
+_MAX_HOST_BYTES = 16 << 20  # each replay compares them
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,12 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
         probes.enter_context(volatile.watching(method.volatile, guards.add_volatile))
         probes.enter_context(OpProbe(analysis.effects, inputs.global_state.device_type))
         probes.enter_context(listener.listening())
-        result = method.run(call[0], call[1], contents)
+        try:
+            result = method.run(call[0], call[1], contents, changes := list[Any]())
+        except BaseException:
+            for store, change in zip(method.stores, changes, strict=False):  # a hook may store, and then stop the call
+                store.apply(change)
+            raise
 
     analysis.called = listener.called
     with analysis.effects.inspecting():
@@ -136,6 +144,7 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
             or analysis.effects.obstacle
             or guards.obstacle
             or _read_stores(analysis, method.stores, contents, touched.ids)
+            or _misused_store(method.stores, changes, guards)
             or _changed_state(analysis, guards)
             or _sort_tensors(analysis, module, inputs, guards, bool(method.unsharded))
             or _inspect_result(analysis, result, (*call[:3], *map(Store.state, method.stores)), inputs)
@@ -177,6 +186,20 @@ def _read_stores(
         if not store.is_read and not ids.isdisjoint(map(id, tensors)):
             analysis.read_stores.append(store)
     return Code.CHANGES_STATE(analysis.read_stores[0].label) if analysis.read_stores else None
+
+
+def _misused_store(stores: Sequence[Store], changes: Sequence[Any], guards: GuardBuilder) -> Reason | None:
+    for store, change in zip(stores, changes, strict=True):
+        try:
+            flatten(change)
+        except OpaqueValue:
+            return Code.CHANGES_STATE(store.label)
+        is_read = isinstance(store, History) and not is_only_appended_to(
+            store, guards.filled.get(id(store.find()), ()), guards.codes
+        )
+        if is_read or any(map(guards.has_visited, objects_in(change))):  # a replay would store a copy of such a one
+            return Code.CHANGES_STATE(store.label)
+    return None
 
 
 def _new_leaf(outputs: list[Tensor], inputs: list[Tensor], tracked: list[bool]) -> Reason | None:
@@ -247,6 +270,9 @@ def _note_host_tensors(analysis: CallAnalysis, inputs: CallInputs, given: set[in
     on_host = {key: each for key, each in effects.outside.items() if host.is_on_host(each, inputs.device.type)}
     if on_host.keys() & effects.written.keys() or any(tensor.requires_grad for tensor in on_host.values()):
         analysis.graph_obstacle = Code.HOST_STATE()
+        return
+    if any(each.untyped_storage().nbytes() > _MAX_HOST_BYTES for each in on_host.values()):
+        analysis.graph_obstacle = Code.LARGE_CONTAINER("a tensor on the host")
         return
     own = {key: each.detach() for key, each in on_host.items() if key not in given}
     effects.host.tensors = [each.new_empty(0).set_(each.untyped_storage()) for each in own.values()]

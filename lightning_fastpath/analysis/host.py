@@ -19,7 +19,6 @@ INDEXING = (aten.index.Tensor, *dispatch.INDEXED_WRITES)
 _READS_BACK = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 _MASKS = (torch.bool, torch.uint8)
 _EXPORTS = {name: getattr(Tensor, name) for name in ("tolist", "numpy")}  # the dispatcher does not see these
-to_list = _EXPORTS["tolist"]
 
 
 @dataclass
@@ -70,7 +69,8 @@ def fingerprint(value: Any) -> object:
 
 
 def digest(tensor: Tensor) -> bytes:
-    return hashlib.sha1(repr(to_list(tensor)).encode(), usedforsecurity=False).digest()
+    values = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().reshape(-1))
+    return hashlib.sha1(_EXPORTS["numpy"](values.view(torch.uint8)), usedforsecurity=False).digest()
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+from lightning_fastpath._compat.autograd import is_compiled
 from lightning_fastpath._compat.tensors import is_dense, is_view, storage_id
 from lightning_fastpath.analysis.effects import autograd_nodes
 from lightning_fastpath.core.shapes import span
@@ -80,7 +81,10 @@ def find_idle_inputs(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> fro
     edges = {index: get_gradient_edge(each) for index, each in enumerate(inputs) if each.requires_grad}
     if not edges:
         return frozenset()
-    reached = {node for each in autograd_nodes(outputs, inputs) for node, _ in each.next_functions}
+    nodes = autograd_nodes(outputs, inputs)
+    if any(isinstance(each, BackwardCFunction) and not is_compiled(each) for each in nodes):
+        return frozenset()  # a reentrant checkpoint reaches what its function has closed over
+    reached = {node for each in nodes for node, _ in each.next_functions}
     reached.update(get_gradient_edge(each).node for each in outputs if each.requires_grad)
     return frozenset(index for index, edge in edges.items() if edge.node not in reached)
 

@@ -19,12 +19,17 @@ _PLAIN = frozenset(
 _NEW_CONSTANT = torch.ops.aten.lift_fresh.default
 
 
+class Diverged(BaseException):
+    """Stops a call before it goes down another path, which might have side effects. No model catches this class."""
+
+
 class Trace(ObserverMode):
     """It holds no tensor. Two calls with equal traces would be captured as the same graph."""
 
-    def __init__(self, inputs: Sequence[Tensor], outside: Collection[int]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], outside: Collection[int], captured: "Trace | None" = None) -> None:
         """``outside`` are the storages of the model's tensors."""
         super().__init__()
+        self._expected_reads = iter(captured._reads if captured else ())
         self._operators: list[object] = []
         self._hashes: list[int] = []
         self._reads: list[tuple[int, object]] = []  # what the host has learnt, after how many operators
@@ -44,14 +49,14 @@ class Trace(ObserverMode):
                 self.note_export(result)
             self._add(op, arguments)
             if isinstance(op, OpOverload) and host.reads_back(op, args, kwargs):
-                self._reads.append((len(self._hashes), host.fingerprint(result)))
+                self._note_read(host.fingerprint(result))
             for place, tensor in enumerate(result if isinstance(result, list | tuple) else [result]):
                 if isinstance(tensor, Tensor) and is_ordinary(tensor) and (storage := storage_id(tensor)) not in used:
                     self._origins[storage] = len(self._hashes), place
 
     def note_export(self, tensor: Tensor) -> None:
         with without_modes():
-            self._reads.append((len(self._hashes), host.digest(tensor)))
+            self._note_read(host.digest(tensor))
 
     def note_result(self, outputs: Sequence[Tensor], structure: Structure) -> None:
         self._structure = structure
@@ -72,6 +77,11 @@ class Trace(ObserverMode):
         index = next((index for index, (now, then) in enumerate(pairs) if now != then), -1)
         now, then = str(self._operators[index]), str(captured._operators[index])
         return Code.OTHER_ARGUMENTS(now) if now == then else Code.OTHER_OPERATOR(now, then)
+
+    def _note_read(self, value: object) -> None:
+        self._reads.append(read := (len(self._hashes), value))
+        if (expected := next(self._expected_reads, read)) != read and expected[0] == read[0]:
+            raise Diverged
 
     def _add(self, op: object, arguments: object) -> None:
         self._operators.append(op)

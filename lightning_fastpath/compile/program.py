@@ -5,10 +5,10 @@ thrown away without touching a gradient or firing a hook, DDP's included.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Protocol
 
 import torch
@@ -25,6 +25,7 @@ from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.patching import Swap, swapped
 from lightning_fastpath.core.pytree import Structure, flatten, outline, unflatten
+from lightning_fastpath.core.stores import History
 from lightning_fastpath.rewrites.protocol import ConflictingEdits, Edit, resolve, tallied
 
 Gradients = Sequence[Tensor | None]
@@ -103,6 +104,8 @@ class Program:
         self._edits, self._compiler = edits, blocks.compiler if blocks else None
         self._before_call = [edit.before_call for edit in edits.values() if edit.before_call]
         self._around = [edit.around for edit in edits.values() if edit.around]
+        if blocks and not spec.may_branch:  # on another path, the code might read one
+            self._around += [store.emptied for store in self.method.stores if isinstance(store, History)]
         self.inlined = blocks.inlined() if blocks else set()
         self._labels = [
             (index, key, label)
@@ -196,7 +199,9 @@ class Program:
         if self._restore_labels(outputs):
             _, output_structure = flatten(result, resolve)
         self.counts = sum((Counter(edit.counts) for edit in self._edits.values()), counts)
-        return DirectResult(self, binding, inputs, outputs, output_structure)
+        stored = (None, result[1]) if self.method.stores else None
+        stores = partial(self.method.as_left_by, inputs, structure, stored)
+        return DirectResult(self, binding, inputs, outputs, output_structure, stores)
 
     @contextmanager
     def in_force(self, global_state: GlobalState, swaps: list[Swap]) -> Iterator[None]:
@@ -271,9 +276,15 @@ class DirectResult:
     stages: Sequence[Sequence[int]] = ()
 
     def __init__(
-        self, program: Program, binding: Binding, inputs: list[Tensor], outputs: list[Tensor], structure: Structure
+        self,
+        program: Program,
+        binding: Binding,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        structure: Structure,
+        stores: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._program, self._binding, self._inputs = program, binding, inputs
+        self._program, self._binding, self._inputs, self._stores = program, binding, inputs, stores
         self._needs_edits = not program.ran_one_verified_graph
         self._unreached, self.idle_inputs = program.unreached, program.idle_inputs(outputs, inputs)
         self.outputs, self.structure = outputs, structure
@@ -306,12 +317,13 @@ class DirectResult:
         pairs = [(out, given) for out, given in zip(self.outputs, output_gradients, strict=True) if given is not None]
         leaves, swaps = [*self._inputs, *self._binding.aliases], self._binding.swaps
         self.outputs, self._inputs, self._binding = [], [], Binding([], [])
+        stores, self._stores = self._stores, nullcontext
         program, global_state = self._program, replace(self._program.global_state, autocast=None)
         # The edits hold here too, because activation checkpointing runs parts of the forward pass again.
         # What those parts store then is dropped, as it is by a replay.
         with (
             program.in_force(global_state, swaps) if self._needs_edits else global_state.restored(),
-            program.method.stores_holding(program.method.contents()),
+            stores(),
         ):
             found = program.differentiate([output for output, _ in pairs], [gradient for _, gradient in pairs], leaves)
         return [None if index in self._unreached else gradient for index, gradient in enumerate(found)]

@@ -36,10 +36,15 @@ class Method:
         args, kwargs, _, *contents = unflatten(tensors, structure)
         return self.run(args, kwargs, contents)
 
-    def run(self, args: Sequence[Any], kwargs: dict[str, Any], contents: Sequence[Any]) -> Any:
-        with swapped([KEEP_FLAT_WEIGHTS] if self.rnns else ()), self.stores_holding(contents) as changes:
-            result = getattr(self.module, self.name)(*args, **kwargs)
-            return (result, [change() for change in changes]) if changes else result
+    def run(self, args: Any, kwargs: Any, contents: Sequence[Any], changes: list[Any] | None = None) -> Any:
+        """``changes`` is filled even if the call raises."""
+        changes = [] if changes is None else changes
+        with swapped([KEEP_FLAT_WEIGHTS] if self.rnns else ()), self._stores_holding(contents) as readers:
+            try:
+                result = getattr(self.module, self.name)(*args, **kwargs)
+            finally:
+                changes += [read() for read in readers]
+        return (result, changes) if changes else result
 
     def deliver(self, returned: Any) -> Any:
         if not self.stores:
@@ -52,7 +57,14 @@ class Method:
         return [store.content() for store in self.stores]
 
     @contextmanager
-    def stores_holding(self, contents: Sequence[Any]) -> Iterator[list[Callable[[], Any]]]:
+    def as_left_by(self, tensors: Sequence[Tensor], structure: Structure, returned: Any) -> Iterator[None]:
+        """The stores as that call has left them, for a checkpoint that runs a part of it again."""
+        with self._stores_holding(unflatten(tensors, structure)[3:] if self.stores else ()):
+            self.deliver(returned)
+            yield
+
+    @contextmanager
+    def _stores_holding(self, contents: Sequence[Any]) -> Iterator[list[Callable[[], Any]]]:
         with ExitStack() as stack:
             yield [stack.enter_context(store.holding(each)) for store, each in zip(self.stores, contents, strict=True)]
 

@@ -48,6 +48,17 @@ def flatten(value: Any, resolve: Callable[[Tensor], Tensor] = lambda tensor: ten
     return [tensor for _, tensor in found.values()], structure
 
 
+def objects_in(value: Any) -> Iterator[Any]:
+    """The lists, dicts and other objects of which ``unflatten`` would make new ones. ``value`` can be flattened."""
+    if isinstance(value, (Tensor, weakref.ref, *_CONSTANTS, *_FUNCTIONS)):
+        return
+    if not isinstance(value, tuple):
+        yield value
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    for each in (*items, *_fields(value).values()):
+        yield from objects_in(each)
+
+
 def without_tensors(value: Any) -> Any:
     """A copy in which any use of a tensor raises. Flattened, it has none."""
     if type(value) is tuple and list(map(type, value)) == [Tensor]:  # by far the commonest

@@ -36,6 +36,7 @@ class StaticWeights:
         with lasting(tensors[0].device):
             self._copies = _laid_out_alike(self.tensors)
         self._forms, self._addresses = _forms(self._copies), _addresses(self._copies)
+        self._storages = set(map(storage_id, self._copies))
         self._pending: weakref.WeakSet[_PendingCall] = weakref.WeakSet()
 
     @contextmanager
@@ -60,10 +61,20 @@ class StaticWeights:
     def _note_result(self, sources: list[Tensor], result: Any) -> Any:
         self._pending.add(call := _PendingCall(sources))
         with suppress(OpaqueValue):  # such a region is split
-            for node in {output.grad_fn for output in flatten(result)[0]}:
+            outputs = flatten(result)[0]
+            for output in outputs:
+                if storage_id(output) in self._storages and id(output) not in set(map(id, self.tensors)):
+                    self._point_at_source(output, sources)
+            for node in {output.grad_fn for output in outputs}:
                 if node is not None:
                     node.register_hook(call)
         return result
+
+    def _point_at_source(self, view: Tensor, sources: list[Tensor]) -> None:
+        for copy, source in zip(self._copies, sources, strict=True):
+            offset = view.storage_offset() - copy.storage_offset()
+            if storage_id(copy) == storage_id(view) and 0 <= offset < copy.numel() and view.dtype == copy.dtype:
+                view.data = source.as_strided(view.shape, view.stride(), source.storage_offset() + offset)
 
 
 def _laid_out_alike(tensors: Sequence[Tensor]) -> list[Tensor]:

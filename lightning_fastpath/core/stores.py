@@ -112,14 +112,26 @@ class Container(Store):
 class History(Container):
     """A list that the call only ever appends to, so that it may grow from call to call."""
 
+    names: frozenset[str] = frozenset()  # by which the code finds it
+
     def content(self) -> list[Any]:
+        self.find()
         return []
 
     @contextmanager
     def holding(self, content: Any) -> Iterator[Callable[[], Any]]:
-        earlier = list(found := self.find())
-        found.clear()  # compiled code would be tied to its length
+        length = len(found := self.find())
         try:
-            yield lambda: (False, list(found))
+            yield lambda: (False, found[length:])
+        finally:
+            del found[length:]
+
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        """Compiled code would be tied to its length."""
+        earlier = list(found := self.find())
+        found.clear()
+        try:
+            yield
         finally:
             found[:] = earlier

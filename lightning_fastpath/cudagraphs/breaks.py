@@ -55,7 +55,7 @@ class GraphBreaks(ObserverMode):
     def expect_same_host_tensors(self, inputs: Sequence[Tensor]) -> None:
         with dispatch.without_modes():
             for tensor in (*self._work.tensors, *(inputs[index] for index in self._work.inputs)):
-                self._recorder.add(partial(_expect, tensor, tensor.clone()))
+                self._recorder.add_check(partial(_expect, tensor, tensor.clone()))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -133,7 +133,7 @@ class GraphBreaks(ObserverMode):
                 partial(_refill, each.detach()) if isinstance(each, Tensor) else partial(_expect, expected=each)
                 for each in dispatch.tree_leaves(result)
             ]
-            self._recorder.add(partial(_repeat, op, operands, effects))
+            self._recorder.add_check(partial(_repeat, op, operands, effects))
         return result
 
     def _between_graphs(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -151,7 +151,7 @@ class GraphBreaks(ObserverMode):
         with dispatch.without_modes(), recorder.paused():
             operands = dispatch.tree_map_only(Tensor, self._operand, (args, kwargs))
             result = dispatch.tree_map(settle, op(*args, **kwargs))
-            recorder.add(partial(_repeat, op, operands, effects))
+            recorder.add_check(partial(_repeat, op, operands, effects))
         return result
 
     def _operand(self, tensor: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ class GraphBreaks(ObserverMode):
             self._between_graphs(host.digest, (tensor,), {})
         elif storage_id(tensor) in self._varying:
             with dispatch.without_modes():
-                self._recorder.add(partial(_expect, tensor.detach(), tensor.clone()))
+                self._recorder.add_check(partial(_expect, tensor.detach(), tensor.clone()))
 
     def _random_state_swaps(self) -> list[Swap]:
         homes = {torch: "cpu", torch.random: "cpu", torch.cuda: "cuda", torch.cuda.random: "cuda"}

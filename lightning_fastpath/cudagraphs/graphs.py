@@ -25,7 +25,7 @@ from lightning_fastpath.cudagraphs.entry import BackwardGraph, CUDAGraphEntry, R
 from lightning_fastpath.cudagraphs.gradients import GradientWriter, converter
 from lightning_fastpath.cudagraphs.pools import GraphMemory, Pool
 from lightning_fastpath.cudagraphs.stages import cutting
-from lightning_fastpath.cudagraphs.steps import Replayable, StepRecorder
+from lightning_fastpath.cudagraphs.steps import Replayable, StepRecorder, joined
 
 
 def why_no_graphs(device_type: str) -> Reason | None:
@@ -142,10 +142,13 @@ class CUDAGraphs:
     ) -> list[BackwardGraph]:
         trainable, graphs = self.program.trainable, list[Replayable]()
         sizes, aliases = [parameter.nbytes for parameter in trainable], result.aliases if is_distributed() else []
+        checks = recorder.checks
         with recorder.capturing(pool.handle):
             with cutting(aliases, sizes, lambda: graphs.append(recorder.cut())) as stage_of, breaking():
                 found = result.raw_backward(output_gradients)
             graphs.append(recorder.end())
+        if recorder.checks > checks and len(graphs) > 1:  # once a stage is handed over, the pass cannot be recomputed
+            graphs, stage_of = [joined(graphs, self.program.device.type)], {}
         gradients, owners = weak_ref_tensors(found), [*inputs, *trainable]
         stages: list[list[int]] = [[] for _ in graphs]
         for index in range(len(gradients)):

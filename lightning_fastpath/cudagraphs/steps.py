@@ -26,13 +26,17 @@ class _Steps:
                 step()
 
 
+def joined(passes: Sequence[Replayable], device_type: str) -> Replayable:
+    return _Steps([each.replay for each in passes], device_type, ())
+
+
 class StepRecorder:
     """For the forward and the backward pass of one call."""
 
     recording: capture.Recording
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.checks = device, 0
         self._steps: list[Step] = []
         self._kept: list[object] = []
         self._not_run: list[Any] = []
@@ -49,6 +53,11 @@ class StepRecorder:
     def add(self, step: Step) -> None:
         """It comes before the graph that is open."""
         self._steps.append(step)
+
+    def add_check(self, step: Step) -> None:
+        """A step that can stop the replay."""
+        self.checks += 1
+        self.add(step)
 
     def keep(self, value: object) -> None:
         """For as long as the steps."""

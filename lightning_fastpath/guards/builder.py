@@ -46,6 +46,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_MEMBERS}
 _ATOMS = (type(None), int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.Size)
 _NOT_STATE = frozenset({"logging", "lightning_fastpath", "builtins", "typing", "os"})
 _LISTINGS = frozenset({"children", "named_children", "modules", "named_modules", "get_submodule", MODULES})
+_WHOLESALE = frozenset({"vars", "__dict__", "copy", "deepcopy", "dumps"})  # they read attributes without their names
 _ANY_MEMBER = object()
 _PREFIX = re.compile(r"[a-zA-Z]\w+(?=$|[%{])")
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -76,7 +77,11 @@ class GuardBuilder:
             (id(vars(owner)), name): "" for owner, name in volatile
         }  # each with its label, until it is used
         self._watched = {(type(owner), name) for owner, name in volatile}
-        self._filled = {id(each.find()) for each in stores if isinstance(each, Container)}
+        self.filled: dict[int, list[str]] = {
+            id(each.find()): [] for each in stores if isinstance(each, Container)
+        }  # with routes
+        self.guard.unique.update(self.filled)
+        self._owners = volatile
         self._unsharded_holders = {id(holder) for holder, _ in unsharded}
         self._names = self.guard.names
         self._names.add("forward")
@@ -143,6 +148,9 @@ class GuardBuilder:
             strings += [name for name in self._waiting if isinstance(name, str) and name.startswith(self._prefixes)]
         for name in (code.co_name, *code.co_names, *strings):
             self._note_name(name)
+        if not _WHOLESALE.isdisjoint(code.co_names):
+            for owner, name in self._owners:
+                self.add_volatile(owner, name)
         if not _LISTINGS.isdisjoint(code.co_names):
             self._note_name(_ANY_MEMBER)
         for name in code.co_names:
@@ -188,7 +196,9 @@ class GuardBuilder:
         self._queue.append((read(), label))
 
     def _visit(self, value: Any, label: str) -> None:
-        if _is_atom(value) or id(value) in self._filled:
+        if id(value) in self.filled:
+            self.filled[id(value)].append(label)
+        if _is_atom(value) or id(value) in self.filled:
             return
         if isinstance(value, list | dict):
             self._visited(value).labels.append(label)
@@ -360,6 +370,9 @@ class GuardBuilder:
                 self._visit_members(attribute, label, by_name=name == MODULES and not is_library(cls.__module__))
             elif (id(attributes), name) in self._volatile:
                 self._volatile[id(attributes), name] = label
+                self.unnamed.add_entry(attributes, name, label)
+                if type(attribute) in (list, dict, collections.deque):
+                    self.unnamed.add_length(attribute, join_path(label, name))
             elif not (is_module and name in _BOOKKEEPING) and (id(attributes), name) not in self._inputs:
                 # Every attribute is guarded, since getattr can compute a name. Only named ones are followed.
                 self.guard.add_entry(attributes, name, label)

@@ -40,6 +40,8 @@ class Guard:
         self._sizes: list[int] = []
         self._keys_seen: list[frozenset[Any]] = []
         self.names: set[Any] = set()  # that the guarded code uses. The builder keeps adding to them
+        self.unique: set[int] = set()  # the ids of containers for which no equal one can stand
+        self._equal: dict[int, Any] = {}  # by an entry's index: the equal container that it had at the last refresh
         self._labels: dict[int, str] = {}
 
     @property
@@ -120,7 +122,7 @@ class Guard:
         seen = set()
         for index in compress(count(), map(is_not, self._current_values(), self._values)):
             holder, key, then = self._dicts[index], self._keys[index], self._values[index]
-            if (id(holder), key) not in seen and not _same(dict.get(holder, key, ABSENT), then):
+            if (id(holder), key) not in seen and not self._same(dict.get(holder, key, ABSENT), then):
                 seen.add((id(holder), key))
                 yield (holder, key), f"{self._labels[id(holder)]}.{key}".lstrip("."), then
 
@@ -148,7 +150,7 @@ class Guard:
         for _, label, _ in self.assignments():
             return label
         for read, now, then in zip(self._readers, self._current_readings(), self._readings, strict=True):
-            if not _same(now, then):
+            if not self._same(now, then):
                 return self._labels[id(read)]
         for value in compress(self._objects, map(is_not, map(type, self._objects), self._types)):
             return f"the class of {self._labels[id(value)]}"
@@ -176,10 +178,11 @@ class Guard:
 
     def refresh(self) -> None:
         """Record the present values of the same facts. A shallow copy keeps the old ones."""
-        now, then = list(self._current_values()), self._values
+        now, then, self._equal = list(self._current_values()), self._values, {}
         for index in list(compress(count(), map(is_not, now, then))):
-            if type(then[index]) in (list, dict) and _same(now[index], then[index]):
-                now[index] = then[index]  # other facts follow the contents of this one, and not of an equal one
+            if type(then[index]) in (list, dict) and self._same(now[index], then[index]):
+                # Other facts follow the contents of this one, and not of an equal one.
+                self._equal[index], now[index] = now[index], then[index]
         self._values = now
         if any(self._empty):
             self._containers = [*self._containers, *filter(len, self._empty)]
@@ -197,6 +200,10 @@ class Guard:
             holder, key, value = self._dicts[index], self._keys[index], self._values[index]
             if value is ABSENT:
                 del holder[key]
+            elif (equal := self._equal.get(index)) is not None:
+                holder[key] = equal
+                equal.clear()
+                equal.extend(value) if isinstance(equal, list) else equal.update(value)
             else:
                 holder[key] = value
         for container, length in (*zip(self._containers, self._lengths, strict=True), *zip(self._empty, repeat(0))):
@@ -211,7 +218,7 @@ class Guard:
         """Most are the very same objects, and need no call of ``_same``."""
         now, then = self._current_readings(), self._readings
         others = list(map(is_not, now, then))
-        return all(map(_same, compress(now, others), compress(then, others)))
+        return all(map(self._same, compress(now, others), compress(then, others)))
 
     def _current_values(self) -> Any:
         return map(dict.get, self._dicts, self._keys, repeat(ABSENT))
@@ -222,14 +229,13 @@ class Guard:
     def _current_readings(self) -> list[Any]:
         return [read() for read in self._readers]
 
-
-def _same(now: Any, then: Any) -> bool:
-    if now is then:
-        return True
-    if type(now) is not type(then):
-        return False
-    if type(now) in (tuple, list):
-        return len(now) == len(then) and (all(map(is_, now, then)) or all(map(_same, now, then)))
-    if type(now) is dict:
-        return list(now) == list(then) and all(map(_same, now.values(), then.values()))
-    return type(now) in _VALUES and now == then
+    def _same(self, now: Any, then: Any) -> bool:
+        if now is then:
+            return True
+        if type(now) is not type(then) or id(then) in self.unique:
+            return False
+        if type(now) in (tuple, list):
+            return len(now) == len(then) and (all(map(is_, now, then)) or all(map(self._same, now, then)))
+        if type(now) is dict:
+            return list(now) == list(then) and all(map(self._same, now.values(), then.values()))
+        return type(now) in _VALUES and now == then

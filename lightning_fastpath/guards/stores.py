@@ -49,9 +49,9 @@ def propose_stores(
             label, is_read = each.labels[0], any(map(was_read, flatten(each.content)[0]))
             # With several routes, none tells which container the call would use once they have parted.
             entry = each.entry if each.entry and len(each.labels) == 1 else ({None: each.container}, None)
-            names = {label.rpartition(".")[2] for label in each.labels}
-            is_history = isinstance(each.container, list) and all(_only_appends(name, codes) for name in names)
-            stores.append(History(label, False, entry) if is_history else Container(label, is_read, entry))
+            names = _names(each.labels)
+            is_history = isinstance(each.container, list) and all(_appends(name, codes) == {True} for name in names)
+            stores.append(History(label, False, entry, names) if is_history else Container(label, is_read, entry))
             found.append((label, None if is_history else len(each.content)))
             if not flatten(list(_values(each.container)))[0]:
                 return None
@@ -67,6 +67,16 @@ def propose_stores(
     return Proposal(tuple(stores), tuple(found)) if stores else None
 
 
+def is_only_appended_to(history: History, labels: Iterable[str], codes: Iterable[CodeType]) -> bool:
+    """By this call too, which may have run other code. ``labels`` are its routes to the list."""
+    is_unread = all(False not in _appends(name, codes) for name in history.names)
+    return is_unread and all(_appends(name, codes) == {True} for name in _names(labels) - history.names)
+
+
+def _names(labels: Iterable[str]) -> frozenset[str]:
+    return frozenset(label.rpartition(".")[2] for label in labels)
+
+
 def _tensors(value: Any) -> list[Tensor]:
     return [] if type(value) is object else flatten(value)[0]  # an absent one is a bare object
 
@@ -75,13 +85,12 @@ def _values(container: Any) -> Iterable[Any]:
     return dict.values(container) if isinstance(container, dict) else container
 
 
-def _only_appends(name: str, codes: Iterable[CodeType]) -> bool:
-    """Whether the code that ran uses this name, and always as ``name.append``."""
-    uses = [
+def _appends(name: str, codes: Iterable[CodeType]) -> set[bool]:
+    """For each use of this name in the code that ran, whether it is ``name.append``."""
+    return {
         following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval == "append"
         for code in codes
         if name in (*code.co_names, *code.co_freevars, *code.co_consts)
         for instruction, following in pairwise(dis.get_instructions(code))
         if isinstance(instruction.argval, str) and instruction.argval == name
-    ]
-    return bool(uses) and all(uses)
+    }

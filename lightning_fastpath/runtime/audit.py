@@ -1,7 +1,7 @@
 """A net under the guards: now and then a graph's call runs as real Python, and must issue what was captured."""
 
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -9,7 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.call import CallInputs
-from lightning_fastpath.analysis.trace import Trace
+from lightning_fastpath.analysis.trace import Diverged, Trace
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.spec import CallSpec
 from lightning_fastpath.core.log import log_swallowed
@@ -62,16 +62,16 @@ class Auditor:
         self._schedule, self._memory = schedule, memory
         self._round, self._calls, self._last_good_step = schedule.round, 0, schedule.step
 
-    def baseline(self, spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs) -> Trace:
-        """What the Python issues now, which is what ``graphs`` hold."""
+    def trace(self, spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs, captured: Trace | None = None) -> Trace:
+        """What the Python issues now. It stops where it reads another value than in ``captured``."""
         try:
             with self._memory.lent_to(spec.path):
-                return _trace(spec, inputs, graphs)
+                return _trace(spec, inputs, graphs, captured)
         except torch.OutOfMemoryError as error:
             log_swallowed("an audit needs the graphs' memory", error)
         self._memory.evict()
         with self._memory.lent_to(spec.path):
-            return _trace(spec, inputs, graphs)
+            return _trace(spec, inputs, graphs, captured)
 
     def is_due(self, spec: CallSpec) -> bool:
         """Ask once for each call."""
@@ -84,11 +84,11 @@ class Auditor:
         schedule, began, guard = self._schedule, time.perf_counter(), spec.analysis.guard
         try:
             with named_range("audit"):
-                difference = self.baseline(spec, inputs, graphs).difference(baseline)
+                difference = self.trace(spec, inputs, graphs, baseline).difference(baseline)
         except Exception as error:  # the eager call that follows raises it again if it is the user's own
             difference = Code.CALL_FAILED.caught(error, spec.options.strict)
         if changed := guard.changed():
-            difference = Code.CHANGES_STATE(changed)
+            difference = difference if difference == Code.OTHER_VALUES() else Code.CHANGES_STATE(changed)
             guard.roll_back()
         schedule.note_audit(time.perf_counter() - began)
         if difference == Code.OTHER_VALUES():  # this call is not one for these graphs
@@ -100,14 +100,18 @@ class Auditor:
         return None
 
 
-def _trace(spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs) -> Trace:
+def _trace(spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs, captured: Trace | None) -> Trace:
     analysis, device, tensors = spec.analysis, inputs.device, static_copies(inputs.tensors)
-    before, trace = Snapshot(spec.state, device, analysis.effects.draws_random), Trace(tensors, analysis.storages)
+    before, trace = (
+        Snapshot(spec.state, device, analysis.effects.draws_random),
+        Trace(tensors, analysis.storages, captured),
+    )
     # Autograd's own backward pass follows from the forward's operators. One that the user wrote does not.
     with_backward = analysis.backward.guard is not None and any(graphs.used_outputs)
     keeping = nullcontext() if with_backward else saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
     try:
         with (
+            suppress(Diverged),
             graphs.constants.on_capturing(),
             graphs.constants.on_values(),
             keeping,

@@ -57,9 +57,9 @@ class SavedCall:
                 )
                 stack.enter_context(swapped(method.parameter_swaps(substitutes)))
                 stack.enter_context(swapped(method.unsharded_swaps(inputs, self._structure)))
-                outputs, _ = flatten(method(inputs, self._structure))
+                outputs, _ = flatten(returned := method(inputs, self._structure))
             stack.enter_context(self._leaving_no_trace())
-            stack.enter_context(method.stores_holding(method.contents()))
+            stack.enter_context(method.as_left_by(inputs, self._structure, returned))
             stopped: list[Tensor | None] = [None] * len(ends)
             for place, end in enumerate(outputs[index] for index in ends):
                 if end.grad_fn is not None:

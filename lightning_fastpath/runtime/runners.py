@@ -56,7 +56,7 @@ class CUDAGraphRunner:
             return NotRun(stale)
         before = ReplaySnapshot(analysis.state, program.device, analysis.effects.draws_random)
         try:
-            self._captured = self._captured or self._auditor.baseline(spec, inputs, graphs)
+            self._captured = self._captured or self._auditor.trace(spec, inputs, graphs)
             program.before_call()
             graphs.calls += 1
             if (entry := graphs.idle_entry()) is None:

@@ -606,3 +606,9 @@ def test_an_rnn_computes_on_stand_ins_and_leaves_flat_weights_where_they_are(dev
     assert all(each.grad is not None for each in stand_ins.values()) and layer.weight_hh_l0.grad is None
     assert stand_ins[id(layer.weight_hh_l0)].data_ptr() == address
     assert (rnn.CUDNN_RNN in seen.operators) == (device == "cuda")
+
+
+def test_a_compiled_functions_node_can_be_told_from_a_checkpoints():
+    x = torch.ones(2, requires_grad=True)
+    assert autograd.is_compiled(dynamo.compile_function(lambda x: x.sin(), backend="aot_eager")(x).grad_fn)
+    assert not autograd.is_compiled(torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True).grad_fn)
