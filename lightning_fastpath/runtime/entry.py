@@ -102,7 +102,9 @@ class CacheEntry:
     def _finish(self, outcome: Ran | NotRun, inputs: CallInputs, eager: Eager) -> Any:
         if isinstance(outcome, Ran):
             if isinstance(self._machine.state, Active):
-                self._count(outcome)
+                self.stats.runs += 1
+                self.stats.has_replayed |= outcome.replayed
+                self._log.count_fast_call(outcome.replayed)
             if outcome.reason:
                 self._learn(outcome.reason)
             save = partial(SavedCall, outcome, self.spec, inputs, self._on_backward)
@@ -116,11 +118,6 @@ class CacheEntry:
         result = eager()  # first: if the exception was the user's own, this raises it, and the entry stays as it is
         self._learn(outcome.reason)
         return result
-
-    def _count(self, ran: Ran) -> None:
-        self.stats.runs += 1
-        self.stats.has_replayed |= ran.replayed
-        self._log.count_fast_call(ran.replayed)
 
     def _learn(self, reason: Reason) -> None:
         if (state := policy.state_after(self.state, reason)) is self.state:

@@ -86,10 +86,10 @@ def test_a_draw_that_a_kernel_takes_from_the_host(middle):
     assert_replayed(train(middle, prepare_target("cuda", None), {"backend": "inductor"}))
 
 
-@pytest.mark.parametrize("read", [lambda u: u < 0.5, lambda u: (u < 0.8).tolist()], ids=["bool", "tolist"])
+@pytest.mark.parametrize("read", [lambda u: u < 0.5, lambda u: (u < 0.8).tolist()[0]], ids=["bool", "tolist"])
 def test_a_draw_on_the_host_chooses_among_graphs(target, options, read, monkeypatch):
     monkeypatch.setattr(region, "reads_vary", lambda *_: False)  # two draws that differ would split it at once
-    assert_replayed(train(lambda net, h: h.sin() if read(draw()) else h.tanh(), target, options), 0.8)
+    assert_replayed(train(lambda net, h: h.sin() if read(draw(1)) else h.tanh(), target, options), 0.8)
 
 
 def test_a_table_on_the_host_may_change(target):
