@@ -1,6 +1,8 @@
 """The state of the autograd engine."""
 
 from collections.abc import Callable
+from functools import cache
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -45,6 +47,18 @@ def keeps_graph() -> bool:
 def function_of(node: Any) -> Any:
     """The ``autograd.Function`` that made this node."""
     return node._forward_cls
+
+
+def has_packed_tensors(node: Any) -> bool:
+    """Whether saved-tensor hooks, as those of a checkpoint, stand for something that the node has saved."""
+    found = (getattr(node, name) for name in _saved_names(node.__class__))
+    saved = chain.from_iterable(each if isinstance(each, tuple) else [each] for each in found)
+    return any(each is not None and each.unpack_hook is not None for each in saved)
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def is_compiled(node: Any) -> bool:

@@ -31,6 +31,13 @@ def patches(dynamo: dict[str, Any], aot_autograd: dict[str, Any]) -> list[Abstra
     ]
 
 
+def retaining_once() -> AbstractContextManager[Any]:
+    """Compiled code refuses ``retain_graph``, since it overwrites what it has saved. That harms only a second pass."""
+    import torch._functorch.config
+
+    return torch._functorch.config.patch(donated_buffer=False)
+
+
 def compile_function(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """``torch.compile``, whose first use would stop all distributions in the process from checking their arguments."""
     validates = distributions_validate()

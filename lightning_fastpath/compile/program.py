@@ -13,8 +13,12 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
+from lightning_fastpath._compat.autograd import has_packed_tensors, is_compiled
+from lightning_fastpath._compat.dynamo import retaining_once
 from lightning_fastpath._compat.tensors import foreach_copy_, foreach_mul
+from lightning_fastpath.analysis.effects import autograd_nodes
 from lightning_fastpath.analysis.outputs import find_idle_inputs
 from lightning_fastpath.compile.blocks import BlockCompiler
 from lightning_fastpath.compile.spec import CallSpec
@@ -227,11 +231,11 @@ class Program:
         return Binding(aliases, self.method.parameter_swaps(substitutes) + self._stand_ins)
 
     def differentiate(
-        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], leaves: Sequence[Tensor]
+        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], leaves: Sequence[Tensor], retain: bool = False
     ) -> list[Tensor | None]:
         """Not by ``grad``, which a reentrant checkpoint refuses."""
         try:
-            torch.autograd.backward(outputs, gradients)
+            torch.autograd.backward(outputs, gradients, retain_graph=retain)
             return [leaf.grad for leaf in leaves]
         finally:
             for leaf in leaves:
@@ -312,8 +316,19 @@ class DirectResult:
     def aliases(self) -> list[nn.Parameter]:
         return self._binding.aliases
 
-    def raw_backward(self, output_gradients: Gradients) -> list[Tensor | None]:
-        """Gradients in the dtype and layout of whatever stood in for each parameter."""
+    @property
+    def runs_python_in_backward(self) -> bool:
+        """Other than compiled code. Otherwise its autograd graph holds all that the backward pass reads."""
+        return any(
+            (isinstance(node, BackwardCFunction) and not is_compiled(node)) or has_packed_tensors(node)
+            for node in autograd_nodes(self.outputs, ())
+        )
+
+    def raw_backward(self, output_gradients: Gradients, retain: bool = False) -> list[Tensor | None]:
+        """Gradients in the dtype and layout of whatever stood in for each parameter.
+
+        With ``retain``, saved tensors keep their memory for as long as the graph lives, but not their values.
+        """
         pairs = [(out, given) for out, given in zip(self.outputs, output_gradients, strict=True) if given is not None]
         leaves, swaps = [*self._inputs, *self._binding.aliases], self._binding.swaps
         self.outputs, self._inputs, self._binding = [], [], Binding([], [])
@@ -324,8 +339,10 @@ class DirectResult:
         with (
             program.in_force(global_state, swaps) if self._needs_edits else global_state.restored(),
             stores(),
+            retaining_once() if retain else nullcontext(),
         ):
-            found = program.differentiate([output for output, _ in pairs], [gradient for _, gradient in pairs], leaves)
+            roots, gradients = [output for output, _ in pairs], [gradient for _, gradient in pairs]
+            found = program.differentiate(roots, gradients, leaves, retain)
         return [None if index in self._unreached else gradient for index, gradient in enumerate(found)]
 
 

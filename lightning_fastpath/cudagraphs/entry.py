@@ -49,7 +49,7 @@ class CUDAGraphEntry:
     backward_pool: Pool
     forward_graph: Replayable | None
     backward_graphs: list[BackwardGraph]
-    allocating_graphs: list[Replayable]  # they only made the buffers, and are never replayed
+    allocations: list[object]  # the graphs that only made the buffers, and in a stacked pool what the call saves
     inputs: list[Tensor]
     outputs: list[Tensor]
     output_gradients: list[Tensor | None]
@@ -98,7 +98,7 @@ class CUDAGraphEntry:
             graph.parameter_gradients.release()
 
     def destroy(self) -> None:
-        self.forward_graph, self.backward_graphs, self.allocating_graphs = None, [], []
+        self.forward_graph, self.backward_graphs, self.allocations = None, [], []
         self.inputs, self.outputs, self.output_gradients = [], [], []
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from lightning_fastpath.cudagraphs.buffers import static_copies, weak_ref_tensor
 from lightning_fastpath.cudagraphs.constants import CaptureConstants
 from lightning_fastpath.cudagraphs.entry import BackwardGraph, CUDAGraphEntry, ReplayResult
 from lightning_fastpath.cudagraphs.gradients import GradientWriter, converter
-from lightning_fastpath.cudagraphs.pools import GraphMemory, Pool
+from lightning_fastpath.cudagraphs.pools import GraphMemory, Pool, StackedPool
 from lightning_fastpath.cudagraphs.stages import cutting
 from lightning_fastpath.cudagraphs.steps import Replayable, StepRecorder, joined
 
@@ -45,6 +46,7 @@ class CUDAGraphs:
         self.entries: list[CUDAGraphEntry] = []
         self.captures = self.calls = 0
         self._memory, self.used_outputs = memory, used_outputs
+        self._may_stack: bool | None = None  # the first capture shows it
         memory.add_owner(self)
 
     def idle_entry(self) -> CUDAGraphEntry | None:
@@ -82,7 +84,8 @@ class CUDAGraphs:
         self.release()
 
     def _capture_once(self, tensors: Sequence[Tensor], structure: Structure) -> CUDAGraphEntry:
-        pool, device = self._memory.pool_for_capture(), self._memory.device
+        pool = self._memory.pool_for_capture(bool(self._may_stack) and not is_distributed())
+        device = self._memory.device
         before, reserved = Snapshot(self.program.state, device), capture.make_space(device)
         try:
             with named_range("capture"), self.constants.on_capturing():
@@ -96,11 +99,11 @@ class CUDAGraphs:
 
     def _record(self, pool: Pool, tensors: Sequence[Tensor], structure: Structure) -> CUDAGraphEntry:
         program, has_backward, work = self.program, any(self.used_outputs), self.constants.host
-        recorder = StepRecorder(program.device)
+        recorder, is_stacked = StepRecorder(program.device), isinstance(pool, StackedPool)
         breaks = GraphBreaks(recorder, work)
         breaking = breaks.in_force if work.is_present else nullcontext
         with recorder.capturing(pool.handle):
-            reserve_in_one_piece(program.device, program.kept_bytes - pool.reserved_bytes)
+            reserve_in_one_piece(program.device, 0 if is_stacked else program.kept_bytes - pool.reserved_bytes)
             inputs = static_copies(tensors)
             allocating = [recorder.cut()]
             breaks.expect_same_host_tensors(inputs)
@@ -113,15 +116,19 @@ class CUDAGraphs:
         input_buffers, output_buffers = _buffers(inputs, program.device), _buffers(result.outputs, program.device)
         # Stages of several calls could take turns.
         later = self._memory.pool_for_backward(pool) if has_backward and not is_distributed() else pool
+        if self._may_stack is None:  # each of a dynamic program's shapes would keep memory of its own
+            self._may_stack = has_backward and not program.is_dynamic and not result.runs_python_in_backward
+        saved = [*(output.grad_fn for output in result.outputs), *gradients] if is_stacked else []
         backward = []
         if has_backward:
-            backward = self._record_backward(recorder, later, breaking, result, input_buffers, gradients)
+            differentiate = partial(result.raw_backward, gradients, retain=is_stacked)
+            backward = self._record_backward(recorder, later, breaking, differentiate, result, input_buffers)
         return CUDAGraphEntry(
             pool=pool,
             backward_pool=later,
             forward_graph=forward,
             backward_graphs=backward,
-            allocating_graphs=allocating,
+            allocations=[*allocating, *saved],
             inputs=input_buffers,
             outputs=output_buffers,
             output_gradients=weak_ref_tensors(gradients) if has_backward else [],
@@ -136,16 +143,16 @@ class CUDAGraphs:
         recorder: StepRecorder,
         pool: Pool,
         breaking: Callable[[], AbstractContextManager[None]],
+        differentiate: Callable[[], Gradients],
         result: DirectResult,
         inputs: list[Tensor],
-        output_gradients: Gradients,
     ) -> list[BackwardGraph]:
         trainable, graphs = self.program.trainable, list[Replayable]()
         sizes, aliases = [parameter.nbytes for parameter in trainable], result.aliases if is_distributed() else []
         checks = recorder.checks
         with recorder.capturing(pool.handle):
             with cutting(aliases, sizes, lambda: graphs.append(recorder.cut())) as stage_of, breaking():
-                found = result.raw_backward(output_gradients)
+                found = differentiate()
             graphs.append(recorder.end())
         if recorder.checks > checks and len(graphs) > 1:  # once a stage is handed over, the pass cannot be recomputed
             graphs, stage_of = [joined(graphs, self.program.device.type)], {}

@@ -1,7 +1,7 @@
 """The memory pools that the graphs of one run share, and giving them up when eager needs the room."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -24,8 +24,10 @@ class Pool:
         self._holder: weakref.ref[Any] | None = None
 
     @property
-    def busy(self) -> bool:
+    def is_held(self) -> bool:
         return self._holder is not None and self._holder() is not None
+
+    busy = is_held
 
     def hold_for(self, call: object | None) -> None:
         """Until ``call`` is garbage, or this is called with None."""
@@ -37,6 +39,24 @@ class Pool:
 
 class ScratchPool(Pool):
     """For backward passes alone, which leave nothing there."""
+
+
+class StackedPool(Pool):
+    """One call's place in memory that many pending calls share.
+
+    What a call saves for its backward pass is never freed, and later captures get the rest. So its replay would
+    overwrite what those have saved, and has to wait until none of them is pending.
+    """
+
+    def __init__(self, earlier: "Sequence[StackedPool]") -> None:
+        super().__init__(earlier[0].handle if earlier else capture.new_pool())
+        self._later: weakref.WeakSet[StackedPool] = weakref.WeakSet()
+        for pool in earlier:
+            pool._later.add(self)
+
+    @property
+    def busy(self) -> bool:
+        return self.is_held or any(pool.is_held for pool in self._later)
 
 
 class Graphs(Protocol):
@@ -64,6 +84,7 @@ class GraphMemory:
         self._owners: weakref.WeakSet[Owner] = weakref.WeakSet()
         self._graphs: weakref.WeakSet[Graphs] = weakref.WeakSet()  # also those that only a pending call holds
         self._recaptures_next_step = self._is_trimming = False
+        self._stacks = True
         self._trimmed = 0  # the bytes that were reserved after the step of the last trim
         self._unlendable: set[object] = set()  # the borrowers whose work does not suit a pool
 
@@ -73,16 +94,21 @@ class GraphMemory:
     def add_graphs(self, graphs: Graphs) -> None:
         self._graphs.add(graphs)
 
-    def pool_for_capture(self) -> Pool:
+    def pool_for_capture(self, may_stack: bool) -> Pool:
         self.captures += 1
-        return self._largest_idle_pool() or Pool(capture.new_pool())
+        if idle := self._largest_idle_pool():
+            return idle
+        stack = [pool for pool in self._pools() if isinstance(pool, StackedPool)]
+        if not all(pool.is_held for pool in stack):  # calls come in no fixed order, so a stack would grow without end
+            self._stacks, self._recaptures_next_step = False, True
+        return StackedPool(stack) if may_stack and self._stacks and self._many_pend() else Pool(capture.new_pool())
 
     def pool_for_backward(self, forward: Pool) -> Pool:
         """Mostly the forward pass's, whose activations it can reuse. Many pending calls share one for it instead."""
-        pools = self._pools()
-        if sum(pool.busy for pool in pools) < _MANY_PENDING:
+        if not (isinstance(forward, StackedPool) or self._many_pend()):
             return forward
-        return next((pool for pool in pools if isinstance(pool, ScratchPool)), None) or ScratchPool(capture.new_pool())
+        scratch = (pool for pool in self._pools() if isinstance(pool, ScratchPool))
+        return next(scratch, None) or ScratchPool(capture.new_pool())
 
     def largest_shape_comes(self) -> None:
         """Eager code around graphs leaves a set of segments for each size that was a record. This call's fit all."""
@@ -153,8 +179,11 @@ class GraphMemory:
         for owner in self._owners:
             owner.evict()
 
+    def _many_pend(self) -> bool:
+        return sum(pool.is_held for pool in self._pools()) >= _MANY_PENDING
+
     def _largest_idle_pool(self) -> Pool | None:
-        idle = [pool for pool in self._pools() if not (pool.busy or isinstance(pool, ScratchPool))]
+        idle = [pool for pool in self._pools() if type(pool) is Pool and not pool.busy]
         return max(idle, key=lambda pool: pool.reserved_bytes, default=None)
 
     def _pools(self) -> set[Pool]:

@@ -26,14 +26,14 @@ class RealModel(Program):
         return Binding(self.trainable, [])
 
     def differentiate(
-        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], leaves: Sequence[Tensor]
+        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], leaves: Sequence[Tensor], retain: bool = False
     ) -> list[Tensor | None]:
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
         if not wanted:
             return [None] * len(leaves)
         with _set_aside(wanted), _without_inner_backward():
             try:
-                found = torch.autograd.grad(outputs, wanted, gradients, allow_unused=True)
+                found = torch.autograd.grad(outputs, wanted, gradients, retain_graph=retain, allow_unused=True)
             except RuntimeError as error:  # torch's reentrant checkpoint refuses `grad`
                 raise NeedsAliases from error
             if any(leaf.grad is not None for leaf in wanted):

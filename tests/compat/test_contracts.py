@@ -612,3 +612,21 @@ def test_a_compiled_functions_node_can_be_told_from_a_checkpoints():
     x = torch.ones(2, requires_grad=True)
     assert autograd.is_compiled(dynamo.compile_function(lambda x: x.sin(), backend="aot_eager")(x).grad_fn)
     assert not autograd.is_compiled(torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True).grad_fn)
+
+
+def test_a_checkpoints_nodes_have_packed_tensors():
+    x = torch.ones(2, requires_grad=True)
+    packed = torch.utils.checkpoint.checkpoint(lambda x: x.sin()[torch.tensor([0])], x, use_reentrant=False).grad_fn
+    assert autograd.has_packed_tensors(packed) and autograd.has_packed_tensors(packed.next_functions[0][0])
+    assert not any(autograd.has_packed_tensors(each.grad_fn) for each in (x.sin(), x + 1, x[torch.tensor([0])], x * 2))
+
+
+def test_compiled_code_can_retain_its_graph_once():
+    x = torch.ones(4, 4, requires_grad=True)
+    compiled = dynamo.compile_function(lambda x: (x @ x).relu() @ x, backend="aot_eager")
+    compiled(x).sum().backward()
+    with pytest.raises(RuntimeError, match="donated"):
+        compiled(x).sum().backward(retain_graph=True)
+    with dynamo.retaining_once():
+        (output := compiled(x)).sum().backward(retain_graph=True)
+    assert output.grad_fn.saved_tensors and not autograd.has_packed_tensors(output.grad_fn)

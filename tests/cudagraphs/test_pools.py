@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.cudagraphs import entry, pools
 from lightning_fastpath.cudagraphs.buffers import weak_ref_tensor
 from tests import simulated_graphs
-from tests.training import ConvNet, compare, fit, prepare_target
+from tests.training import ConvNet, Task, batches, compare, fit, prepare_target
 from tests.tune.test_ab_test import Two
 
 
@@ -45,3 +47,86 @@ def test_a_planted_fault_in_sharing_shows(monkeypatch, owner, name, fault):
     compare(Reading, target, tolerance=1e-4).assert_fast(target, "head")
     monkeypatch.setattr(owner, name, fault)
     assert torch.stack(fit(Reading, FastPath(backend="eager"), target).model.losses).isnan().any()
+
+
+class Views(Task):
+    """Six calls wait for backward passes. ``early`` says which of them get theirs before a seventh call."""
+
+    def __init__(self, early=(), net=None):
+        super().__init__(net)
+        self.early = early
+
+    def loss(self, x, y):
+        losses = [Task.loss(self, x.roll(view, 2) + view / 6, y) / 6 for view in range(6)]
+        for view in self.early:
+            losses[view].backward()
+        return sum(each for view, each in enumerate(losses) if view not in self.early) + super().loss(-x, y) / 6
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def with_graphs(request, monkeypatch):
+    return prepare_target(request.param, monkeypatch)
+
+
+@pytest.fixture
+def stacked(monkeypatch):
+    """The stacked pools that have been made."""
+    made, make = [], pools.StackedPool.__init__
+    monkeypatch.setattr(pools.StackedPool, "__init__", lambda pool, earlier: made.append(make(pool, earlier)))
+    return made
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("early", [(), (2,), (5,), (3, 0)])
+def test_pending_calls_share_memory_whatever_the_order_of_their_backward_passes(with_graphs, stacked, backend, early):
+    if backend == "inductor" and with_graphs.accelerator == "cpu":
+        pytest.skip("simulated graphs miss Inductor's kernels")
+    fast = compare(lambda: Views(early), with_graphs, {"backend": backend}, 2e-4, data=batches((4,) * 6))
+    assert fast.region()["graph_replays"] >= 4 * 7 and 4 <= len(stacked) <= 10
+
+
+def test_a_replay_beneath_a_pending_call_would_show(monkeypatch):
+    monkeypatch.setattr(pools.StackedPool, "busy", pools.Pool.is_held)
+    fast = fit(lambda: Views((2,)), FastPath(backend="eager"), prepare_target("simulated", monkeypatch))
+    assert torch.stack(fast.model.losses).isnan().any()
+
+
+def test_a_call_that_stays_pending_does_not_make_the_stack_grow(with_graphs, stacked):
+    class Keeping(Views):
+        def loss(self, x, y):
+            loss = super().loss(x, y)
+            self.kept = self.net(x)
+            return loss
+
+    compare(Keeping, with_graphs, None, 2e-4, data=batches((4,) * 8)).assert_fast(with_graphs)
+    assert 0 < len(stacked) <= 6
+
+
+def test_a_backward_pass_that_runs_python_is_not_stacked(with_graphs, stacked):
+    class Checkpointed(ConvNet):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    compare(lambda: Views(net=Checkpointed()), with_graphs, None, 2e-4, data=batches((4,) * 4)).assert_fast(with_graphs)
+    assert not stacked
+
+
+@pytest.mark.gpu
+def test_pending_calls_reserve_what_they_save_and_not_what_they_use_meanwhile():
+    class Wide(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                scale = x.mean().expand(1 << 26).clone().mean()  # 256 MiB
+            return super().forward(x.flatten(1)) * scale
+
+    class Many(Task):
+        def loss(self, x, y):
+            self.reserved = torch.cuda.memory_reserved()
+            return sum(Task.loss(self, x + view / 16, y) for view in range(16)) / 160
+
+    target = prepare_target("cuda", None)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    fast = compare(lambda: Many(Wide(108, 2)), target, None, 2e-4)
+    fast.assert_fast(target)
+    assert fast.model.reserved - before < 6 << 28
