@@ -1,14 +1,15 @@
 """The fit of one peer on one workload, which a worker of the harness calls."""
 
+from importlib import import_module
 from pathlib import Path
 
 import lightning as L
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from benchmarks.batches import NewBatches, batches_of, warm_up_steps
 from benchmarks.common import DEVICE
 from benchmarks.everyday import EVERYDAY
 from benchmarks.peers import PEERS
+from benchmarks.projects import PROJECTS
 from benchmarks.workloads import WORKLOADS
 from lightning_fastpath.bench.stopwatch import Stopwatch
 from lightning_fastpath.bench.target import load_function
@@ -24,16 +25,19 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
     batches = batches_of(built, DEVICE)
     module, extra = set_up(built)
     stopwatch.warm_up_steps = warm_up_steps(built)
-    if workload in EVERYDAY:  # they are split or meet new sizes first, so they compile over many steps
+    if workload in EVERYDAY | PROJECTS:  # they are split or meet new sizes first, so they compile over many steps
         stopwatch.compiling_steps = stopwatch.warm_up_steps if built.recurs else _STEPS_TO_DYNAMIC_SHAPES
     if built.varies:
         stopwatch.round_steps = built.batches  # so that each peer's round has the same sizes
     if isinstance(batches, NewBatches):
         stopwatch.before_round = batches.start_round
-    shared = {"precision": "bf16-mixed", "gradient_clip_val": built.clip, "logger": TensorBoardLogger(folder)}
-    trainer = L.Trainer(
+    package = import_module("lightning.pytorch" if isinstance(module, L.LightningModule) else "pytorch_lightning")
+    logger = package.loggers.TensorBoardLogger(folder)
+    shared = {"precision": "bf16-mixed", "gradient_clip_val": built.clip, "logger": logger}
+    trainer = package.Trainer(
         devices=1,
         max_epochs=1,
+        limit_val_batches=0,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,

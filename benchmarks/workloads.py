@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from benchmarks.base import Batch, Part, Supervised, Workload
 from benchmarks.everyday import EVERYDAY
+from benchmarks.projects import PROJECTS
 
 
 def diffusion(name: str) -> Workload:
@@ -102,4 +103,5 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "t5-small": t5_small,
     "tiny": partial(diffusion, "tiny"),
     **EVERYDAY,
+    **PROJECTS,
 }

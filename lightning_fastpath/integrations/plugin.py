@@ -129,6 +129,7 @@ class FastPath(Callback, internals.PluginStandIn):
         if self._fit:
             self._fit.meter.on_train_batch_start(trainer, pl_module, batch, batch_idx)
             adopt_optimizers(trainer, self._fit.session)
+            self._fit.logged_values.adopt_new()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:

@@ -1,7 +1,7 @@
 """Drives a session from a Trainer, for the length of one ``fit``."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from lightning_fastpath.config import Options
 from lightning_fastpath.core.patching import Interceptor, swapped
 from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.integrations.lightning.clipping import FusedClipping
+from lightning_fastpath.integrations.lightning.logged_values import LoggedValues
 from lightning_fastpath.integrations.lightning.loggers import folder_of
 from lightning_fastpath.integrations.lightning.meter import StepMeter
 from lightning_fastpath.session import Loop, Phase, Session
@@ -18,6 +19,7 @@ from lightning_fastpath.session import Loop, Phase, Session
 class Fit(NamedTuple):
     session: Session
     meter: StepMeter
+    logged_values: LoggedValues
     cleanup: ExitStack  # closing it leaves the Trainer as it was
 
 
@@ -46,7 +48,8 @@ def attach(trainer: Any, options: Options, meter: StepMeter) -> Fit:
                 *FusedClipping(trainer, session.fused).interceptors,
             )
             cleanup.enter_context(swapped([interceptor.placed() for interceptor in interceptors]))
-        return Fit(session, meter, cleanup.pop_all())
+        logged_values = cleanup.enter_context(closing(LoggedValues(trainer)))
+        return Fit(session, meter, logged_values, cleanup.pop_all())
 
 
 def adopt_optimizers(trainer: Any, session: Session) -> None:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from operator import attrgetter
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from lightning_fastpath._compat.fsdp import has_flat_parameters
 from lightning_fastpath.core.patching import Interceptor, swapped
@@ -21,6 +21,7 @@ _NEEDED_DURING_A_FIT = (
     "fit_loop._should_accumulate",
     "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop._on_before_fetch",
+    "fit_loop.epoch_loop._results",
     "precision_plugin._clip_gradients",
 )
 
@@ -142,6 +143,22 @@ def clipping_interceptor(precision_plugin: Any, handler: Callable[..., None]) ->
 def logging_step(trainer: Any) -> int:
     """The step under which Lightning logs this batch. ``global_step`` is ahead, and doubles with two optimizers."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def training_results(trainer: Any) -> Mapping[str, Any]:
+    """What ``self.log`` keeps for each name."""
+    return cast("Mapping[str, Any]", trainer.fit_loop.epoch_loop._results)
+
+
+def is_result_on(result: Any, device: object) -> bool:
+    """Whether it holds tensors alone, and no metric, and all are on that device."""
+    held = (
+        result._forward_cache,
+        result._computed,
+        *result._defaults.values(),
+        *map(vars(result).get, result._defaults),
+    )
+    return result.is_tensor and {each.device for each in held if each is not None} == {device}
 
 
 def prefixed(logger: Any, scalars: dict[str, float]) -> dict[str, float]:

@@ -65,7 +65,9 @@ class Converter:
     def allocate(self) -> list[Tensor]:
         """One buffer for each launch, then one for each tensor that is copied alone."""
         shared = [table.new_empty(batch.size, dtype=batch.dtype) for batch, table, _ in self._launches]
-        return shared + [torch.empty_like(self._targets[i], device=self._sources[i].device) for i in self._one_by_one]
+        # Not `empty_like`, which runs a hundred lines of Python for a meta tensor.
+        pairs = [(self._sources[index], self._targets[index]) for index in self._one_by_one]
+        return shared + [each.new_empty_strided(like.shape, like.stride(), dtype=like.dtype) for each, like in pairs]
 
     def refill(self, buffers: Sequence[Tensor]) -> None:
         for (batch, table, owners), buffer in zip(self._launches, buffers, strict=False):
