@@ -87,17 +87,18 @@ def tft() -> Workload:
 def tabular() -> Workload:
     """pytorch-tabular's FT-Transformer."""
     from omegaconf import OmegaConf
-    from pytorch_tabular import TabularModel
     from pytorch_tabular.config import DataConfig, InferredConfig, OptimizerConfig, TrainerConfig
     from pytorch_tabular.models import FTTransformerConfig, FTTransformerModel
 
     numbers, categories = [f"x{index}" for index in range(10)], [f"c{index}" for index in range(4)]
-    config = TabularModel(
-        data_config=DataConfig(target=["y"], continuous_cols=numbers, categorical_cols=categories),
-        model_config=FTTransformerConfig(task="classification"),
-        optimizer_config=OptimizerConfig(),
-        trainer_config=TrainerConfig(),
-    ).config
+    sections = (
+        DataConfig(target=["y"], continuous_cols=numbers, categorical_cols=categories),
+        FTTransformerConfig(task="classification"),
+        TrainerConfig(),
+        OptimizerConfig(),
+    )
+    # Not through `TabularModel`, which writes to the working directory.
+    config = OmegaConf.merge(*(OmegaConf.to_container(OmegaConf.structured(each)) for each in sections))
     inferred = InferredConfig(
         categorical_dim=4, continuous_dim=10, output_dim=7, output_cardinality=[7], categorical_cardinality=[40] * 4
     )

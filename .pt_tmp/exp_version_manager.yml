@@ -1,1 +1,0 @@
-classification: 2
