@@ -1,3 +1,4 @@
+import functools
 import importlib
 import json
 import pickle
@@ -68,6 +69,21 @@ def test_it_takes_nothing_from_the_user(pl, route, sync_batchnorm):
     assert trainer.precision == "bf16-mixed"
     assert type(strategy._layer_sync) is (pl.plugins.TorchSyncBatchNorm if sync_batchnorm else type(None))
     assert sum(isinstance(callback, FastPath) for callback in trainer.callbacks) == 1
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda init: functools.partialmethod(init, max_epochs=3),
+        lambda init: lambda self, **arguments: init(self, max_epochs=3, **arguments),
+    ],
+    ids=["partialmethod", "function"],
+)
+def test_a_library_may_wrap_the_trainers_constructor(pl, wrap, monkeypatch):
+    monkeypatch.setattr(pl.Trainer, "__init__", wrap(pl.Trainer.__init__))
+    arguments, fastpath = {"accelerator": "cpu", **QUIET}, FastPath()
+    assert pl.Trainer(**arguments).max_epochs == 3
+    assert fastpath in pl.Trainer(**arguments, plugins=[fastpath]).callbacks
 
 
 def test_the_strategy_is_the_users_own_object_and_can_be_pickled(pl):

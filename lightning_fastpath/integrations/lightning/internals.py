@@ -43,12 +43,13 @@ class StrategyStandIn:
 def adopt_trainer_under_construction() -> None:
     """Called from inside ``Trainer.__init__``, the only place that still knows the user's ``sync_batchnorm``."""
     frame = inspect.currentframe()
-    constructors = {inspect.unwrap(namespace.Trainer.__init__).__code__: namespace for namespace in NAMESPACES}
-    while frame is not None and frame.f_code not in constructors:
+    # Not by the code of `Trainer.__init__`, which a library may have replaced with a wrapper.
+    homes = {f"{namespace.__name__}.trainer.trainer": namespace for namespace in NAMESPACES}
+    while frame is not None and not (frame.f_code.co_name == "__init__" and frame.f_globals.get("__name__") in homes):
         frame = frame.f_back
     if frame is None:
         return
-    trainer, namespace = frame.f_locals["self"], constructors[frame.f_code]
+    trainer, namespace = frame.f_locals["self"], homes[frame.f_globals["__name__"]]
     connector = trainer._accelerator_connector
     plugins = []
     if isinstance(connector._layer_sync, PluginStandIn):
