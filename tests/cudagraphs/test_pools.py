@@ -49,11 +49,26 @@ def test_a_planted_fault_in_sharing_shows(monkeypatch, owner, name, fault):
     assert torch.stack(fit(Reading, FastPath(backend="eager"), target).model.losses).isnan().any()
 
 
+class Dense(ConvNet):
+    """Without convolutions or GroupNorm, whose kernels on a GPU have Python in their backward pass."""
+
+    class Block(nn.Linear):
+        def forward(self, x):
+            return x + super().forward(x.tanh())
+
+    def __init__(self):
+        super().__init__(lambda: self.Block(8, 8))
+        self.stem = nn.Linear(108, 8)
+
+    def forward(self, x):
+        return self.head(self.features(x.flatten(1)))
+
+
 class Views(Task):
     """Six calls wait for backward passes. ``early`` says which of them get theirs before a seventh call."""
 
     def __init__(self, early=(), net=None):
-        super().__init__(net)
+        super().__init__(net or Dense())
         self.early = early
 
     def loss(self, x, y):
@@ -102,12 +117,23 @@ def test_a_call_that_stays_pending_does_not_make_the_stack_grow(with_graphs, sta
     assert 0 < len(stacked) <= 6
 
 
-def test_a_backward_pass_that_runs_python_is_not_stacked(with_graphs, stacked):
-    class Checkpointed(ConvNet):
-        def forward(self, x):
-            return checkpoint(super().forward, x, use_reentrant=False)
+class Checkpointed(Dense):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
 
-    compare(lambda: Views(net=Checkpointed()), with_graphs, None, 2e-4, data=batches((4,) * 4)).assert_fast(with_graphs)
+
+class Reversing(Dense):
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: -gradient / 10)
+
+    def features(self, x):
+        return self.Reverse.apply(super().features(x))
+
+
+@pytest.mark.parametrize("net", [Checkpointed, Reversing])
+def test_a_backward_pass_that_runs_python_is_not_stacked(with_graphs, stacked, net):
+    compare(lambda: Views(net=net()), with_graphs, None, 2e-4, data=batches((4,) * 4)).assert_fast(with_graphs)
     assert not stacked
 
 

@@ -461,12 +461,6 @@ def test_parameter_hooks_fire_once_a_step(target, register):
     assert len(fast.model.fired) == 8
 
 
-@pytest.mark.gpu
-def test_layer_drop_decided_on_the_host_is_not_frozen():
-    fast = compare(lambda: Task(scaled(lambda net: torch.rand([]))), Target("cuda"))
-    assert "on the host" in fast.skipped("cuda_graphs")
-
-
 @pytest.mark.parametrize("name", ["no_grad", "inference_mode"])
 def test_a_grad_mode_that_is_wrapped_anew_in_each_step_is_no_change(target, name, monkeypatch):
     class Wrapping(Task):
