@@ -20,7 +20,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare
+from tests.training import CPU, Block, ConvNet, Task, batches, compare
 
 SETTINGS = types.SimpleNamespace(scale=1.0)
 SCALE = 1.0
