@@ -76,7 +76,7 @@ class GuardBuilder:
         self._volatile = {
             (id(vars(owner)), name): "" for owner, name in volatile
         }  # each with its label, until it is used
-        self._watched = {(type(owner), name) for owner, name in volatile}
+        self._watched = {(id(type(owner)), name) for owner, name in volatile}  # a metaclass may refuse hashing
         self.filled: dict[int, list[str]] = {
             id(each.find()): [] for each in stores if isinstance(each, Container)
         }  # with routes
@@ -248,7 +248,7 @@ class GuardBuilder:
         elif is_library(cls.__module__):
             return
         self.guard.add_namespace(vars(cls), cls.__name__)
-        for name in [name for name in vars(cls) if (cls, name) not in self._watched]:
+        for name in [name for name in vars(cls) if (id(cls), name) not in self._watched]:
             label = f"{cls.__name__}.{name}"
             if name.startswith("__") and name.endswith("__") and name != "__call__":  # nobody sets these while training
                 self._when_named(name, functools.partial(self._queue.append, (vars(cls)[name], label)))

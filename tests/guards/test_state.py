@@ -24,6 +24,7 @@ from tests.training import CPU, Block, ConvNet, Task, batches, compare
 
 SETTINGS = types.SimpleNamespace(scale=1.0)
 SCALE = 1.0
+ENGINE = None
 
 
 def scaled(read):
@@ -472,3 +473,36 @@ def test_a_grad_mode_that_is_wrapped_anew_in_each_step_is_no_change(target, name
             return 1.0
 
     compare(lambda: Wrapping(scaled(read)), target).assert_fast(target)
+
+
+class RefusesEveryUse(type):
+    def refuse(cls, *arguments):
+        raise ImportError("an optional package is missing")
+
+    __call__ = __getattr__ = __eq__ = __hash__ = __bool__ = __len__ = __iter__ = refuse
+
+
+@pytest.mark.parametrize("stores", [False, True])
+@pytest.mark.parametrize("place", ["global", "attribute", "class attribute", "list", "dict"])
+def test_a_placeholder_for_a_missing_package_is_no_obstacle(target, place, stores, monkeypatch):
+    """NeMo imports Transformer Engine so."""
+    missing = RefusesEveryUse("Missing", (), {})
+    monkeypatch.setitem(globals(), "ENGINE", missing if place == "global" else None)
+
+    class Optional(ConvNet):
+        engine = missing if place == "class attribute" else None
+
+        def __init__(self):
+            super().__init__()
+            self.uses_engine = False
+            self.engines = {"attribute": missing, "list": [missing], "dict": {"fp8": missing}}.get(place)
+
+        def forward(self, x):
+            if self.uses_engine:
+                return ENGINE, self.engine, self.engines
+            result = super().forward(x)
+            if stores:
+                self.last = result.detach()
+            return result
+
+    compare(lambda: Task(Optional()), target).assert_fast(target)
