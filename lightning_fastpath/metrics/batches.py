@@ -23,6 +23,8 @@ class Load(NamedTuple):
 def load_of(batch: Any) -> Load:
     """By its first tensor, array or list of texts. Tokens are ``input_ids``, or that tensor if it is 2-D integers."""
     try:
+        if isinstance(graphs := getattr(batch, "num_graphs", None), int):  # its tensors' rows are nodes or edges
+            return Load(graphs)
         first: Any = _first_part(batch, 0)
         if first is None:
             return Load()
@@ -49,6 +51,8 @@ def _first_part(batch: Any, depth: int) -> Any:
 def _members(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return batch.values()
+    if isinstance(batch, type):
+        return ()
     if is_dataclass(batch):
         return [getattr(batch, each.name) for each in fields(batch)]
     return batch if isinstance(batch, _SEQUENCES) else getattr(batch, "__dict__", {}).values()

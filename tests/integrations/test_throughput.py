@@ -122,6 +122,12 @@ def test_the_batch_size_is_found_in_nested_batches(batch, size):
     assert load_of(batch).samples == size
 
 
+def test_a_batch_of_graphs_counts_its_graphs():
+    data = pytest.importorskip("torch_geometric.data")
+    graph = data.Data(x=torch.ones(5, 2), edge_index=torch.zeros(2, 7, dtype=torch.long))
+    assert load_of(data.Batch.from_data_list([graph] * 3))[:2] == (3, None)
+
+
 class Words(Task):
     """Two products forward and four backward, each of 2 x 8 x 8 operations for a token."""
 
