@@ -30,6 +30,7 @@ from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.patching import Swap, swapped
 from lightning_fastpath.core.pytree import Structure, flatten, outline, unflatten
 from lightning_fastpath.core.stores import History
+from lightning_fastpath.kernels import transpose
 from lightning_fastpath.rewrites.protocol import ConflictingEdits, Edit, resolve, tallied
 
 Gradients = Sequence[Tensor | None]
@@ -360,7 +361,8 @@ def copy_in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """A copy in eager's layout, so that a ``view`` of it works as before."""
     if tensor.is_contiguous() and order == tuple(range(len(order))):
         return tensor.detach().clone(memory_format=torch.contiguous_format)
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+    copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+    return transpose.copy_(copy, tensor.detach())
 
 
 def _conformed(gradient: Tensor | None, owner: Tensor) -> Tensor | None:
@@ -368,7 +370,7 @@ def _conformed(gradient: Tensor | None, owner: Tensor) -> Tensor | None:
         return gradient
     if gradient.dtype == owner.dtype and gradient.is_contiguous() and owner.is_contiguous():
         return gradient.as_strided(owner.shape, owner.stride())  # DDP warns even about the strides of a 1x1 filter
-    return torch.empty_like(owner).copy_(gradient)
+    return transpose.copy_(torch.empty_like(owner), gradient)
 
 
 @cache

@@ -144,6 +144,7 @@ class Code(Enum):
     )
     NO_ROOM_FOR_SHAPES = "the device has no room for graphs beside the calls of new sizes"
     SHAPE_WARM_UP_FAILED = "a size could not be warmed up ({})"
+    COSTLY_COPIES = "copying its inputs and outputs would take longer than launching its operators"
     NO_FREE_GRAPH = "no graph was free, and no more could be captured"
 
     # How a program differs from eager

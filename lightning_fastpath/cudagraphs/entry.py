@@ -18,6 +18,7 @@ from lightning_fastpath.core.pytree import Structure
 from lightning_fastpath.cudagraphs.gradients import GradientWriter
 from lightning_fastpath.cudagraphs.pools import Pool
 from lightning_fastpath.cudagraphs.steps import Replayable
+from lightning_fastpath.kernels import transpose
 from lightning_fastpath.kernels.convert import Converter
 
 
@@ -87,7 +88,7 @@ class CUDAGraphEntry:
             torch.cuda.empty_cache()
         for static, given in zip(self.output_gradients, output_gradients, strict=True):
             if static is not None and given is not None:
-                static.copy_(given)
+                transpose.copy_(static, given)
         for graph in self.backward_graphs[:-1]:
             yield graph.replay()
         self.pool.hold_for(None)

@@ -39,6 +39,10 @@ class Splitter:
         is_worth_it = self._share(fixed) >= _FIXED_SHARE and self._share(parts) >= _COVERED_SHARE
         return fixed, [part for part in parts if self._is_worth_a_region(part)] if is_worth_it else []
 
+    def costly_to_copy(self, parts: list[Call]) -> list[Call]:
+        """Those that a graph would slow down, such as a head on large maps."""
+        return [part for part in parts if any(work.copies > work.operators for work in self._works(part))]
+
     def _outermost(self, call: Call, is_wanted: Callable[[Call], bool]) -> Iterator[Call]:
         for child in inner_calls(self._root, call) if call.children else ():
             yield from [child] if is_wanted(child) else self._outermost(child, is_wanted)
@@ -57,10 +61,8 @@ class Splitter:
         return not is_unmeasured and len({(work.values, work.choices) for work in works}) <= 1
 
     def _is_worth_a_region(self, call: Call) -> bool:
-        """Not a head on large maps, a few operators, or a small part whose sizes vary, such as one expert of many."""
+        """Not a few operators, or a small part whose sizes vary, such as one expert of many."""
         works = self._works(call)
-        if any(work.copies > work.operators for work in works):
-            return False
         is_fixed = len({work.sizes for work in works}) <= 1
         return self._share([call]) >= _LARGE_PART or (is_fixed and all(w.operators >= _FEW_OPERATORS for w in works))
 

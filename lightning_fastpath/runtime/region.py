@@ -34,16 +34,19 @@ class Region:
         self, context: Context, root: nn.Module, spec: RegionSpec, method: Method, whole: "Region | None"
     ) -> None:
         """``whole`` has been split into this region and others."""
+        split = whole.state if whole and isinstance(whole.state, Split) else None
+        is_costly = split is not None and spec.call in split.without_graphs and spec.options.cuda_graphs == "auto"
         self._sharded = is_sharded(method.module)
+        self._known = Failures(capture=Code.COSTLY_COPIES() if is_costly else None)
         self._wants_graphs = spec.options.cuda_graphs is not False and not (
-            self._sharded or graphs.why_no_graphs(context.device.type)
+            is_costly or self._sharded or graphs.why_no_graphs(context.device.type)
         )
         self.spec, self.method, self.path = spec, method, spec.call.path
         self.was_called = False
         self.cache = EntryCache()
         self.log: RegionLog = RegionLog(self.path, spec.options.strict, whole.log if whole else None)
         self._context, self._root = context, root
-        self._parent_obstacle = whole.state.reason if whole and isinstance(whole.state, Split) else None
+        self._parent_obstacle = split.reason if split else None
         self._machine: StateMachine[RegionState] = StateMachine(self.path, Dispatching())
         self._inputs, self._moving = InputHistory(), MovingState()
         self._profiles: dict[Key, tuple[Key, Profile]] = {}  # by dynamic key: of the last analysed call, with its key
@@ -146,7 +149,7 @@ class Region:
         causes = [*given, *causes_in(analysis.effects, expects_16_bits)]
         self.log.note_analysis(analysis.effects.matmul_dtypes, causes)
         dynamic = policy.needs_dynamic_entry(self.cache.steps_of_similar_entries(key), step)
-        known = self._compare_with_last(analysis, key, dynamic) if self._wants_graphs else Failures()
+        known = self._compare_with_last(analysis, key, dynamic) if self._wants_graphs else self._known
         if known is not None:
             spec = CallSpec(method, module_path, options, inputs.global_state, analysis, dynamic)
             name = f"{self.path}, entry {self._analyses - 1}"
@@ -168,15 +171,17 @@ class Region:
                 return None
             return Failures(capture=Code.VALUES_VARY() if has_same_sizes else None)
         if dynamic and not has_same_sizes:
-            fixed, parts = Splitter(self._root, self.spec.call, then, now).around_fixed_sizes()
+            splitter = Splitter(self._root, self.spec.call, then, now)
+            fixed, parts = splitter.around_fixed_sizes()
             if parts:
-                self._retire(Split(Code.HAS_FIXED_PART(fixed[0].path), parts))
+                self._retire(Split(Code.HAS_FIXED_PART(fixed[0].path), parts, splitter.costly_to_copy(parts)))
                 return None
         return Failures()
 
     def _split_around_reads(self, first: Profile, second: Profile) -> bool:
-        if parts := Splitter(self._root, self.spec.call, first, second).around_reads():
-            self._retire(Split(Code.HAS_VARYING_READS(), parts))
+        splitter = Splitter(self._root, self.spec.call, first, second)
+        if parts := splitter.around_reads():
+            self._retire(Split(Code.HAS_VARYING_READS(), parts, splitter.costly_to_copy(parts)))
         return bool(parts)
 
     def _start_over(self, method: Method) -> None:

@@ -85,6 +85,7 @@ class Split:
 
     reason: Reason
     parts: Sequence[Call] = ()  # if it has chosen them itself
+    without_graphs: Sequence[Call] = ()  # those of them that would lose by one
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from lightning_fastpath.analysis import work
 from lightning_fastpath.runtime import entry
 from tests.cudagraphs.test_breaks import rows
 from tests.runtime.test_stores import Layer, Net
@@ -53,6 +54,17 @@ def test_the_parts_around_a_matcher_are_replayed(target, prepared, strict):
     fast = compare(lambda: Task(Detector()), target, {"strict": strict}, data=rows(10))
     assert replayed(fast) == set(prepared) == {"net.backbone", "net.head.scores"}
     assert "keep changing" in fast.region()["reason"]
+
+
+@pytest.mark.parametrize("cuda_graphs", ["auto", True])
+def test_a_part_that_is_costly_to_copy_is_compiled_and_gets_a_graph_only_on_demand(target, monkeypatch, cuda_graphs):
+    monkeypatch.setattr(work, "_ELEMENTS_PER_LAUNCH", 1)
+    options = {"backend": "aot_eager", "cuda_graphs": cuda_graphs}
+    fast = compare(lambda: Task(Detector()), target, options, data=rows(10))
+    parts = [each for each in fast.report["regions"] if each["path"] != "net"]
+    assert len(parts) == 2 and all(each["fast_calls"] and each["compiled_blocks"] for each in parts)
+    assert len(replayed(fast)) == 2 * (cuda_graphs is True)
+    assert cuda_graphs is True or "copying its inputs" in fast.skipped("cuda_graphs")
 
 
 def test_without_graphs_a_read_splits_nothing(target):

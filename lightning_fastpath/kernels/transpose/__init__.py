@@ -5,6 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_fastpath import kernels
+
+_LARGE = 1 << 20  # elements. Torch's own copy of fewer is done before our kernel is launched
+
+
+def copy_(target: Tensor, source: Tensor) -> Tensor:
+    """``target.copy_(source)``, which in torch takes several times as long where only one is channels-last."""
+    if _LARGE <= source.numel() < 1 << 31 and (pair := _as_transposes(target, source)):
+        from lightning_fastpath.kernels.transpose import kernel
+
+        with torch.cuda.device_of(source):
+            kernel.run(*pair)
+        return target
+    return target.copy_(source)
+
+
+def _as_transposes(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor] | None:
+    is_alike = source.dim() > 2 and (source.shape, source.device) == (target.shape, target.device)
+    is_plain = all(type(each) is Tensor and each.dtype in kernels.DTYPES for each in (source, target))
+    if not (is_alike and is_plain and kernels.on_gpu(source.device.type)) or source.requires_grad or source.is_neg():
+        return None
+    for read, written in ((source, target.movedim(1, -1)), (source.movedim(1, -1), target)):
+        if read.is_contiguous() and written.is_contiguous():
+            return read.flatten(2) if read is source else read.flatten(1, -2), written
+    return None
+
 
 def _buffer(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty((x.shape[0], x.shape[2], x.shape[1]), dtype=dtype)
