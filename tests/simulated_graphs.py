@@ -3,7 +3,7 @@
 Graphs in one pool share whatever memory was free at their capture. So a replay here poisons all of its pool that was
 not in use when its capture ended: floats become NaN, and integers -1.
 
-They record ATen calls alone, so they miss the kernels that Inductor or Thunder generates. Use ``aot_eager`` with them.
+They record ATen calls, and each call of Inductor's code as a whole. They miss the kernels that Thunder generates.
 """
 
 import ctypes
@@ -11,7 +11,8 @@ import weakref
 from contextlib import contextmanager
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._inductor.output_code import CompiledFxGraph
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_fastpath._compat.tensors import storage_id
@@ -46,7 +47,7 @@ class Graph(list):
     def replay(self):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for op, args, kwargs, recorded in self:
-                with torch.set_grad_enabled("rnn" in op.name()):  # only then does it fill its workspace
+                with torch.set_grad_enabled("rnn" in str(op)):  # only then does it fill its workspace
                     result = op(*args, **kwargs)
                 for old, new in zip(tree_leaves(recorded), tree_leaves(result), strict=True):
                     if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
@@ -87,21 +88,28 @@ class Tape(TorchDispatchMode):
         self.graphs[-1].blocks.add(block)
         return weak_ref_tensor(tensor)
 
+    def keep_values(self, tensors):
+        self.overwritten += [(each.data, each.clone()) for each in tensors if storage_id(each) not in self.pool]
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         # Dynamo passes a changing Python float as a float64 on the host. A capture reads it and keeps the value.
         if op is torch.ops.aten._local_scalar_dense.default and args[0].dtype != torch.float64:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-        operands = tensors_in((args, kwargs))
         if op._schema.is_mutable or "batch_norm" in str(op):
-            self.overwritten += [(each.data, each.clone()) for each in operands if storage_id(each) not in self.pool]
+            self.keep_values(tensors_in((args, kwargs)))
+        is_view = op.is_view or torch.Tag.inplace_view in op.tags or op is torch.ops.aten._unsafe_view.default
+        return self.record(op, args, kwargs, is_view)
+
+    def record(self, op, args, kwargs, is_view=False):
+        operands = tensors_in((args, kwargs))
         before = tree_map_only(torch.Tensor, self.reference, (args, kwargs))
         result = op(*args, **kwargs)
         known = set(map(storage_id, operands))
         for tensor in tensors_in(result):
             if (key := storage_id(tensor)) not in known and key not in self.pool and tensor.is_cpu and tensor.numel():
                 self.graphs[-1].blocks.add(self.pool.setdefault(key, Block(tensor)))
-        if not op.is_view and torch.Tag.inplace_view not in op.tags and op is not torch.ops.aten._unsafe_view.default:
+        if not is_view:
             self.graphs[-1].append((op, *before, tree_map_only(torch.Tensor, self.reference, result)))
         return result
 
@@ -121,7 +129,19 @@ def recording(device, pool):
         tape.overwritten.clear()
 
 
+def run_or_record(compiled, inputs, run=CompiledFxGraph.__call__):
+    tapes = [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Tape)]
+    if not tapes:
+        return run(compiled, inputs)
+    arguments = tuple(inputs)
+    inputs.clear()  # as the real code does, so that they can be freed
+    with _disable_current_modes():
+        tapes[-1].keep_values(tensors_in(arguments))
+        return tapes[-1].record(lambda *given: run(compiled, list(given)), arguments, {})
+
+
 def install(monkeypatch):
+    monkeypatch.setattr(CompiledFxGraph, "__call__", run_or_record)
     monkeypatch.setattr(graphs, "why_no_graphs", lambda device_type: None)
     monkeypatch.setattr(capture, "recording", recording)
     monkeypatch.setattr(capture, "make_space", lambda device: 0)

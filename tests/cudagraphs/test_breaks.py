@@ -25,7 +25,7 @@ def target(request, monkeypatch):
 @pytest.fixture(params=["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def options(request, target):
     if request.param == "inductor" and target.accelerator == "cpu":
-        pytest.skip("simulated graphs miss Inductor's kernels")
+        pytest.skip("simulated graphs take a call of Inductor's code as a whole, and cannot break inside it")
     return {"backend": request.param}
 
 

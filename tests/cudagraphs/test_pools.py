@@ -91,11 +91,9 @@ def stacked(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
 @pytest.mark.parametrize("early", [(), (2,), (5,), (3, 0)])
 def test_pending_calls_share_memory_whatever_the_order_of_their_backward_passes(with_graphs, stacked, backend, early):
-    if backend == "inductor" and with_graphs.accelerator == "cpu":
-        pytest.skip("simulated graphs miss Inductor's kernels")
     fast = compare(lambda: Views(early), with_graphs, {"backend": backend}, 2e-4, data=batches((4,) * 6))
     assert fast.region()["graph_replays"] >= 4 * 7 and 4 <= len(stacked) <= 10
 

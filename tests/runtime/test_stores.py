@@ -394,11 +394,8 @@ def test_a_batch_with_slots(target):
     train(lambda: Predicting(Reading()), target)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_buffer_that_a_second_call_overwrites_before_the_backward_pass(target, backend):
-    if backend == "inductor" and target.accelerator == "cpu":
-        pytest.skip("simulated graphs miss Inductor's kernels")
-
     def finish(net, x):
         net.level.mul_(0.5).add_(x.detach().abs().mean())
         return x * net.level.clone()

@@ -31,7 +31,7 @@ CHECKS = {  # each raises for a negative number
 @pytest.mark.parametrize("kind", CHECKS)
 def test_an_exception_that_the_step_catches_is_raised(target, kind, backend, monkeypatch):
     if backend == "inductor" and target.accelerator == "cpu":
-        pytest.skip("simulated graphs cannot record Inductor's kernels")
+        pytest.skip("Inductor compiles too slowly on a CPU")
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     Path("checked.py").write_text(f"import torch\ndef check(h, level):\n    {CHECKS[kind]}\n    return h\n")
     spec = importlib.util.spec_from_file_location("checked", "checked.py")  # pytest rewrites the asserts of this file
