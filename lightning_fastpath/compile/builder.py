@@ -16,7 +16,7 @@ from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph, com
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.partition.blocks import find_blocks, find_shell
-from lightning_fastpath.rewrites.protocol import Declined, Edit, Site
+from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class ProgramBuilder:
         edits: dict[str, Edit] = {}
         declined: dict[str, str] = {}
         for rewrite in self._rewrites:
-            answer = None if rewrite.name in config.without else rewrite.prepare(site)
+            answer = None if rewrite.name in config.without else _prepared(rewrite, site)
             if isinstance(answer, Declined):
                 declined[rewrite.name] = answer.reason
             elif answer is not None:
@@ -107,6 +107,18 @@ class ProgramBuilder:
 def eager_program(spec: CallSpec, device: torch.device) -> Program:
     """The user's own code, on aliases of the parameters."""
     return Program(spec, device, spec.parameters, {})
+
+
+def _prepared(rewrite: Rewrite, site: Site) -> Edit | Declined | None:
+    """If it raises, as when there is no memory for its casts, so does the program, which then falls back."""
+    try:
+        return rewrite.prepare(site)
+    except Exception as error:
+        return Edit(before_call=partial(_raise, error))
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _has_one_path(spec: CallSpec, config: CompileConfig) -> bool:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_fastpath import FastPath, rewrites
 from lightning_fastpath.errors import FallbackError
@@ -68,3 +69,18 @@ def test_two_edits_of_one_weight_are_an_error_that_names_both(monkeypatch):
     assert isinstance(raised.value.__cause__, ConflictingEdits)
     run = compare(Task, warns=1)
     assert "one and two both replace" in run.warnings[0] and not run.rewrites.keys() & {"one", "two"}
+
+
+def test_a_rewrite_that_raises_while_it_is_prepared_costs_only_the_rewrites(monkeypatch):
+    class Greedy(Rewrite):
+        name = "greedy"
+
+        def prepare(self, site):
+            raise torch.OutOfMemoryError("no room for a copy")
+
+    monkeypatch.setattr(rewrites, "REWRITES", (Greedy,))
+    run = compare(Task, warns=1)
+    assert "no room for a copy" in run.warnings[0] and "greedy" in run.warnings[0] and run.region()["fast_calls"]
+    with pytest.raises(FallbackError) as raised:
+        fit(Task, FastPath(backend="eager", strict=True))
+    assert isinstance(raised.value.__cause__, torch.OutOfMemoryError)
