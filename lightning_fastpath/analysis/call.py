@@ -36,6 +36,7 @@ from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.stores import History, Store
 from lightning_fastpath.guards import volatile
 from lightning_fastpath.guards.builder import GuardBuilder
+from lightning_fastpath.guards.caches import CachedResult
 from lightning_fastpath.guards.guard import Guard
 from lightning_fastpath.guards.stores import Proposal, is_only_appended_to, propose_stores
 
@@ -70,6 +71,7 @@ class CallAnalysis:
     parameters: list[nn.Parameter] = field(default_factory=list)  # those that it read
     state: list[Tensor] = field(default_factory=list)  # tensors that it updates, such as running statistics
     held: list[Tensor] = field(default_factory=list)  # other tensors that it read, whose addresses a graph keeps
+    cached: list[CachedResult] = field(default_factory=list)  # that it read from a `functools` cache
     output_orders: list[tuple[int, ...]] = field(default_factory=list)
     output_labels: list[dict[str, Structure]] = field(default_factory=list)
     differentiable_outputs: tuple[bool, ...] = ()
@@ -91,7 +93,15 @@ class CallAnalysis:
 
     def holds(self) -> bool:
         """Whether all that the call and its backward pass read is as it was."""
-        return self.guard.holds() and (self.backward.guard is None or self.backward.guard.holds())
+        backward = self.backward.guard
+        return self.guard.holds() and (backward is None or backward.holds()) and self.caches_hold()
+
+    def caches_hold(self) -> bool:
+        return all(map(CachedResult.is_kept, self.cached))
+
+    @property
+    def fills_cache(self) -> bool:
+        return self.graph_obstacle == Code.FILLS_CACHE()
 
 
 def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = False) -> tuple[Any, CallAnalysis]:
@@ -239,6 +249,7 @@ def _sort_tensors(
     for tensor in filter(is_ordinary, (*analysis.parameters, *module.buffers())):
         if storage_id(tensor) in effects.outside:
             guards.add_member(tensor)
+    _guard_cached_tensors(analysis, guards)
     if given & effects.written.keys():
         return Code.WRITES_ARGUMENT()
     if parameters & effects.written.keys():
@@ -262,6 +273,17 @@ def _sort_tensors(
         analysis.graph_obstacle = Code.SHARDED()
     _note_host_tensors(analysis, inputs, given)
     return None
+
+
+def _guard_cached_tensors(analysis: CallAnalysis, guards: GuardBuilder) -> None:
+    """A graph keeps their addresses, so it holds only while the cache does."""
+    for cache in list(guards.caches):
+        for result in cache.earlier:
+            if not analysis.effects.outside.keys().isdisjoint(map(storage_id, result.tensors)):
+                analysis.cached.append(result)
+                guards.add_root(result.value, "a cached result")
+        if cache.has_gained_tensors():
+            analysis.graph_obstacle = Code.FILLS_CACHE()
 
 
 def _note_host_tensors(analysis: CallAnalysis, inputs: CallInputs, given: set[int]) -> None:

@@ -133,6 +133,7 @@ class Code(Enum):
     RESEEDS = "it seeds the random state"
     RNN_DROPOUT = "cuDNN draws an RNN's dropout from a state of its own, which cannot be rewound"
     UNGUARDED_TENSOR = "it reads a tensor by a route that cannot be guarded"
+    FILLS_CACHE = "it keeps putting new tensors into a `functools` cache"
     LARGE_ARRAY = "it reads the array {}, which is too large to guard"
     LARGE_CONTAINER = "it reads {}, which is too large to guard"
     SHARDED = "it would keep a whole copy of the weights that FSDP has sharded"

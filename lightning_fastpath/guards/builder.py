@@ -36,6 +36,7 @@ from lightning_fastpath.core.pytree import is_native, is_ordinary
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.stores import Container, Store
 from lightning_fastpath.guards import readers
+from lightning_fastpath.guards.caches import CACHE, VisitedCache
 from lightning_fastpath.guards.guard import Guard
 from lightning_fastpath.guards.imports import imported_by
 from lightning_fastpath.guards.libraries import is_library, is_library_container
@@ -70,6 +71,7 @@ class GuardBuilder:
         self.unfollowed: str | None = None  # the first thing that may keep state out of any guard's reach
         self.codes: list[types.CodeType] = []
         self.containers: dict[int, Visited] = {}
+        self.caches: list[VisitedCache] = []
         self._inputs = {
             (id(holder), key) for holder, key in (*unsharded, *(each.entry for each in stores))
         }  # not state
@@ -131,6 +133,7 @@ class GuardBuilder:
         """What waits for a name refers back to the builder, and would keep the guard alive until a collection."""
         self._waiting.clear()
         self.containers.clear()
+        self.caches.clear()
 
     def _note_name(self, name: Any) -> None:
         self._names.add(name)
@@ -205,6 +208,8 @@ class GuardBuilder:
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value
+        if type(value) is CACHE:
+            self.caches.append(VisitedCache(value))
         if isinstance(value, Tensor):
             if is_ordinary(value):
                 self._visit_tensor(value, label)

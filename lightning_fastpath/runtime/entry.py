@@ -152,8 +152,10 @@ class CacheEntry:
         context.note_one_off_work()
         self._shape_graphs.release()
         context.memory.evict_for_preparation()
-        if self.spec.may_branch:
+        if self.spec.may_branch or self.spec.analysis.fills_cache:
             result, analysis = self._analyze_and_undo(inputs)
+            if analysis and analysis.fills_cache:  # later calls will find it filled
+                result, analysis = self._analyze_and_undo(inputs)
             if analysis is None:
                 return result
             self._adopt(analysis)

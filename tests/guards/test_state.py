@@ -8,6 +8,7 @@ import functools
 import importlib
 import itertools
 import multiprocessing
+import operator
 import os
 import queue
 import random
@@ -231,18 +232,15 @@ def test_a_member_that_is_reached_by_a_computed_name_is_guarded(target):
 
 def test_a_tensor_that_no_name_leads_to_costs_the_graph(target):
     def make():
-        @functools.cache
-        def factor():
-            return torch.full((), task.scale, device=target.accelerator)
+        hidden = types.SimpleNamespace(table={})
+        factor = operator.methodcaller("get", "factor")
 
         class Changing(Task):
             def on_train_batch_start(self, batch, batch_idx):
-                factor.cache_clear()
-                self.scale = 1 / (1 + batch_idx)
-                factor()
+                hidden.table["factor"] = torch.full((), 1 / (1 + batch_idx), device=target.accelerator)
 
-        task = Changing(scaled(lambda net: factor()))
-        return task
+        read = functools.partial(operator.methodcaller("__call__", hidden.table), factor)
+        return Changing(scaled(lambda net: read()))
 
     fast = compare(make, target)
     fast.assert_fast(CPU)
