@@ -279,10 +279,10 @@ def _guard_cached_tensors(analysis: CallAnalysis, guards: GuardBuilder) -> None:
     """A graph keeps their addresses, so it holds only while the cache does."""
     for cache in list(guards.caches):
         for result in cache.earlier:
-            if not analysis.effects.outside.keys().isdisjoint(map(storage_id, result.tensors)):
+            if not result.storages.isdisjoint(analysis.effects.outside):
                 analysis.cached.append(result)
                 guards.add_root(result.value, "a cached result")
-        if cache.has_gained_tensors():
+        if cache.has_gained_tensors(guards.storages):
             analysis.graph_obstacle = Code.FILLS_CACHE()
 
 

@@ -13,6 +13,7 @@ from lightning_fastpath.compile.blocks import BlockCompiler
 from lightning_fastpath.compile.program import Blocks, Program
 from lightning_fastpath.compile.spec import CallSpec, CompileConfig
 from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph, compile_subgraph, unless_on_host
+from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.partition.blocks import find_blocks, find_shell
@@ -114,6 +115,7 @@ def _prepared(rewrite: Rewrite, site: Site) -> Edit | Declined | None:
     try:
         return rewrite.prepare(site)
     except Exception as error:
+        log_swallowed(f"{rewrite.name} cannot be prepared", error)
         return Edit(before_call=partial(_raise, error))
 
 

@@ -77,6 +77,22 @@ def test_so_is_one_that_the_first_call_of_a_second_size_has_filled(target):
     assert fast.region()["graph_replays"] >= 10
 
 
+@pytest.mark.parametrize("maxsize", [None, 1])
+@pytest.mark.parametrize("key", ["input", "derived"])
+def test_a_cache_whose_key_is_a_new_tensor_in_each_call_costs_nothing(target, maxsize, key):
+    def make():
+        signs = functools.lru_cache(maxsize)(lambda x: x.detach().sign())
+
+        class Signed(Net):
+            def forward(self, x):
+                return super().forward(x) * signs(x if key == "input" else x.detach() + 1)
+
+        return Task(Signed())
+
+    fast = compare(make, target, data=rows([6] * 12))
+    assert fast.region()["graph_replays"] == 10
+
+
 def test_sizes_that_evict_each_other_run_without_stale_graphs(target):
     fast = compare(positioned(1), target, data=rows((6, 5) * 20))
     assert fast.region()["fast_calls"] >= 20
