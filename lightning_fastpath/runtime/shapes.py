@@ -81,8 +81,8 @@ class ShapeGraphRunner:
                     self._repeats.append(True)
                     self._misses.append(False)
                     return self._after_graph(outcome, spec, inputs)
-        # The guard has the state of the last direct call. One that changes in each call is as good as a new shape.
         cached = [path for path in shape.paths if path[0].analysis.caches_hold()]
+        # The guard has the state of the last direct call. One that changes in each call is as good as a new shape.
         self._repeats.append(is_known and spec.analysis.guard.holds() and len(cached) == len(shape.paths))
         shape.paths = cached
         if has_missed:

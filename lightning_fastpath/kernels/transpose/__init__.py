@@ -26,9 +26,10 @@ def _as_transposes(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor] | No
     is_plain = all(type(each) is Tensor and each.dtype in kernels.DTYPES for each in (source, target))
     if not (is_alike and is_plain and kernels.on_gpu(source.device.type)) or source.requires_grad or source.is_neg():
         return None
-    for read, written in ((source, target.movedim(1, -1)), (source.movedim(1, -1), target)):
-        if read.is_contiguous() and written.is_contiguous():
-            return read.flatten(2) if read is source else read.flatten(1, -2), written
+    if source.is_contiguous() and target.movedim(1, -1).is_contiguous():
+        return source.flatten(2), target
+    if target.is_contiguous() and source.movedim(1, -1).is_contiguous():
+        return source.movedim(1, -1).flatten(1, -2), target
     return None
 
 
