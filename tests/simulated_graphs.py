@@ -24,7 +24,10 @@ from lightning_fastpath.cudagraphs.buffers import weak_ref_tensor
 class Block:
     """One allocation of a capture. It lasts as long as a graph that uses it."""
 
+    of_all_pools = weakref.WeakValueDictionary()
+
     def __init__(self, tensor):
+        Block.of_all_pools[storage_id(tensor)] = self
         self.storage = tensor.untyped_storage()
         self.address, self.size = self.storage.data_ptr(), self.storage.nbytes()
 
@@ -82,8 +85,8 @@ class Tape(TorchDispatchMode):
         return True
 
     def reference(self, tensor):
-        """An alias that keeps the present memory and shape, as a recorded address would."""
-        if (block := self.pool.get(storage_id(tensor))) is None:
+        """An alias that keeps the present memory and shape, as a recorded address would. It holds no pool's block."""
+        if (block := Block.of_all_pools.get(storage_id(tensor))) is None:
             return tensor.data
         self.graphs[-1].blocks.add(block)
         return weak_ref_tensor(tensor)

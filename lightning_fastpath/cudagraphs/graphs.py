@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from lightning_fastpath._compat.cuda import is_refused_synchronization, other_allocator
 from lightning_fastpath._compat.distributed import is_distributed
@@ -118,7 +119,9 @@ class CUDAGraphs:
         later = self._memory.pool_for_backward(pool) if has_backward and not is_distributed() else pool
         if self._may_stack is None:  # each of a dynamic program's shapes would keep memory of its own
             self._may_stack = has_backward and not program.is_dynamic and not result.runs_python_in_backward
-        saved = [*(output.grad_fn for output in result.outputs), *gradients] if is_stacked else []
+        # An edge keeps its autograd graph alive. On torch 2.11, a custom function's `grad_fn` does not.
+        edges = [get_gradient_edge(output) for output in result.outputs if is_stacked and output.requires_grad]
+        saved = [*edges, *gradients] if is_stacked else []
         backward = []
         if has_backward:
             differentiate = partial(result.raw_backward, gradients, retain=is_stacked)

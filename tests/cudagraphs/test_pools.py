@@ -98,6 +98,16 @@ def test_pending_calls_share_memory_whatever_the_order_of_their_backward_passes(
     assert fast.region()["graph_replays"] >= 4 * 7 and 4 <= len(stacked) <= 10
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_stacked_call_that_ends_in_compiled_code_keeps_what_it_saves(with_graphs, stacked, backend):
+    class Small(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.flatten(1).sin()).tanh().exp()
+
+    fast = compare(lambda: Views(net=Small(108, 2)), with_graphs, {"backend": backend}, 2e-4, data=batches((4,) * 6))
+    assert fast.region()["graph_replays"] >= 4 * 7 and fast.region()["compiled_blocks"] == 1 and stacked
+
+
 def test_a_replay_beneath_a_pending_call_would_show(monkeypatch):
     monkeypatch.setattr(pools.StackedPool, "busy", pools.Pool.is_held)
     fast = fit(lambda: Views((2,)), FastPath(backend="eager"), prepare_target("simulated", monkeypatch))
