@@ -36,6 +36,7 @@ class Workload:
     varies: bool = False  # in size, from batch to batch
     recurs: bool = True  # the same batches come round again. Otherwise each round has so many new ones
     channels_last: bool = False  # is the faster layout
+    precision: str = "bf16-mixed"
 
 
 class Supervised(L.LightningModule):

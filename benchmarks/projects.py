@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +19,11 @@ _UNET = {
 
 
 def ldm() -> Workload:
+    """In fp32, as it was trained: its checkpoints recompute without autocast, and raise in mixed precision."""
     from ldm.modules.diffusionmodules.openaimodel import UNetModel
 
-    return _denoising(UNetModel(image_size=32, use_spatial_transformer=True, legacy=False, **_UNET))
+    unet = UNetModel(image_size=32, use_spatial_transformer=True, legacy=False, **_UNET)
+    return replace(_denoising(unet), precision="32-true")
 
 
 def sgm() -> Workload:

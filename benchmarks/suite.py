@@ -20,7 +20,7 @@ NOT_RUN = "not_run"  # the key in `settings` of each failed peer's reason
 MEMORY_GIB = {
     "sd": 30, "gpt2": 18, "resnet50": 5, "t5-small": 6, "nemo-16": 11, "nemo-bf16": 11,
     "lora": 12, "lora-any": 13, "moe": 5, "whisper": 9, "wav2vec2": 12, "detr": 5, "faster-rcnn": 8, "dino": 8,
-    "dcgan": 2, "lstm": 2, "gnn": 2,
+    "dcgan": 2, "lstm": 2, "gnn": 2, "tft": 2, "tabular": 2, "chemprop": 2, "scvi": 2, "asteroid": 7,
 }  # fmt: skip
 
 

@@ -33,7 +33,7 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
         stopwatch.before_round = batches.start_round
     package = import_module("lightning.pytorch" if isinstance(module, L.LightningModule) else "pytorch_lightning")
     logger = package.loggers.TensorBoardLogger(folder)
-    shared = {"precision": "bf16-mixed", "gradient_clip_val": built.clip, "logger": logger}
+    shared = {"precision": built.precision, "gradient_clip_val": built.clip, "logger": logger}
     trainer = package.Trainer(
         devices=1,
         max_epochs=1,

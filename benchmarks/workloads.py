@@ -1,4 +1,4 @@
-"""The models and batches. All have random weights, and train with AdamW in bf16 autocast."""
+"""The models and batches. All have random weights, and most train with AdamW in bf16 autocast."""
 
 from collections.abc import Callable
 from functools import partial
