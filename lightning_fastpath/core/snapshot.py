@@ -14,12 +14,11 @@ from lightning_fastpath._compat.tensors import foreach_mul
 class Snapshot:
     def __init__(self, state: Sequence[Tensor], device: torch.device, random: bool = True) -> None:
         self._device = device
-        by_dtype: dict[torch.dtype, list[Tensor]] = {}
+        self._state = list(state)
+        alike: dict[tuple[torch.dtype, torch.device, int], list[Tensor]] = {}
         for tensor in state:
-            by_dtype.setdefault(tensor.dtype, []).append(tensor)
-        self._state = [tensor for tensors in by_dtype.values() for tensor in tensors]
-        # One launch for each dtype. Multiplying by True changes neither a value nor a dtype.
-        self._values = [value for tensors in by_dtype.values() for value in foreach_mul(tensors, True)]
+            alike.setdefault((tensor.dtype, tensor.device, tensor.dim()), []).append(tensor)
+        self._copies = [(tensors, _copied(tensors)) for tensors in alike.values()]
         self._random = random_state(device) if random else None
         self._host_random = self._host_rewinds() if random else []
 
@@ -35,8 +34,9 @@ class Snapshot:
         return self._random is not None and not all(map(torch.equal, self._random, random_state(self._device)))
 
     def restore(self) -> None:
-        for tensor, value in zip(self._state, self._values, strict=True):
-            tensor.copy_(value)
+        for tensors, values in self._copies:
+            for tensor, value in zip(tensors, values(), strict=True):
+                tensor.copy_(value)
         for put_back in self._host_random:
             put_back()
         if self._random is not None:
@@ -57,6 +57,16 @@ class ReplaySnapshot(Snapshot):
 
     def _host_rewinds(self) -> list[Callable[[], None]]:
         return []
+
+
+def _copied(tensors: list[Tensor]) -> Callable[[], Sequence[Tensor]]:
+    """In one launch. A norm's statistics also share one allocation, which is most of what the host spends on them."""
+    if tensors[0].dim() > 1:
+        return partial(tuple, foreach_mul(tensors, True))  # that changes neither a value nor a dtype
+    joined = tensors[0].new_empty(0)  # as `out`, which autocast leaves alone
+    if tensors[0].dim() == 0:
+        return torch.stack(tensors, out=joined).unbind
+    return partial(torch.cat(tensors, out=joined).split, list(map(Tensor.numel, tensors)))
 
 
 def random_state(device: torch.device) -> list[Tensor]:
