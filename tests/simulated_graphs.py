@@ -20,14 +20,14 @@ from lightning_fastpath.core.observer import tensors_in
 from lightning_fastpath.cudagraphs import capture, graphs
 from lightning_fastpath.cudagraphs.buffers import weak_ref_tensor
 
+BLOCKS = weakref.WeakValueDictionary()  # of all pools, by their storage
+
 
 class Block:
     """One allocation of a capture. It lasts as long as a graph that uses it."""
 
-    of_all_pools = weakref.WeakValueDictionary()
-
     def __init__(self, tensor):
-        Block.of_all_pools[storage_id(tensor)] = self
+        BLOCKS[storage_id(tensor)] = self
         self.storage = tensor.untyped_storage()
         self.address, self.size = self.storage.data_ptr(), self.storage.nbytes()
 
@@ -86,7 +86,7 @@ class Tape(TorchDispatchMode):
 
     def reference(self, tensor):
         """An alias that keeps the present memory and shape, as a recorded address would. It holds no pool's block."""
-        if (block := Block.of_all_pools.get(storage_id(tensor))) is None:
+        if (block := BLOCKS.get(storage_id(tensor))) is None:
             return tensor.data
         self.graphs[-1].blocks.add(block)
         return weak_ref_tensor(tensor)

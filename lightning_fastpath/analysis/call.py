@@ -1,8 +1,9 @@
 """Runs one real call in eager, and finds out whether it could be repeated, replaced and replayed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -19,6 +20,7 @@ from lightning_fastpath.analysis.listener import CodeListener
 from lightning_fastpath.analysis.outputs import Alias, find_aliases, find_ancestors, find_idle_inputs
 from lightning_fastpath.analysis.touches import TouchProbe
 from lightning_fastpath.core import members
+from lightning_fastpath.core.arguments import Arguments
 from lightning_fastpath.core.calls import Profile
 from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
@@ -117,6 +119,7 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
     )
     on_host = [host.is_on_host(tensor, inputs.device.type) for tensor in inputs.tensors]
     analysis = CallAnalysis(guards.guard, guards.unnamed, OpEffects(strict))
+    arguments = Arguments(call[0], call[1])
     buffers, tracked = [], [tensor.requires_grad for tensor in inputs.tensors]
     with analysis.effects.inspecting():
         buffers = [(each, each.clone()) for each in plain_buffers(module)]
@@ -142,7 +145,7 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
     analysis.called = listener.called
     with analysis.effects.inspecting():
         with suppress(OpaqueValue):  # it becomes the obstacle below
-            outputs = flatten(result)[0]
+            outputs = flatten(method.recorded(result, arguments))[0]
             nodes = autograd_nodes(outputs, inputs.tensors)
             note_hidden_work(analysis.effects, nodes, buffers)
         touched.ids.update(map(id, outputs))
@@ -157,7 +160,8 @@ def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = 
             or _misused_store(method.stores, changes, guards)
             or _changed_state(analysis, guards)
             or _sort_tensors(analysis, module, inputs, guards, bool(method.unsharded))
-            or _inspect_result(analysis, result, (*call[:3], *map(Store.state, method.stores)), inputs)
+            or _changed_arguments(analysis, method, arguments, inputs, guards)
+            or _inspect_result(analysis, partial(method.recorded, result, arguments), inputs)
             or _new_leaf(outputs, inputs.tensors, tracked)
             or _other_device(analysis.effects, inputs.device)
             or listener.obstacle
@@ -302,17 +306,36 @@ def _note_host_tensors(analysis: CallAnalysis, inputs: CallInputs, given: set[in
         effects.note_data_read(host.digest(tensor))
 
 
-def _inspect_result(analysis: CallAnalysis, result: Any, call: Any, inputs: CallInputs) -> Reason | None:
+def _changed_arguments(
+    analysis: CallAnalysis, method: Method, arguments: Arguments, inputs: CallInputs, guards: GuardBuilder
+) -> Reason | None:
+    if _are_as_given(inputs, method.stores):
+        return None
+    # What the call also reaches by a name would not follow the changes to a copy.
+    is_state = any(guards.has_visited(each) or id(each) in guards.filled for each in arguments.changed())
+    with arguments.undone():
+        can_replay = not is_state and arguments.are_distinct and _are_as_given(inputs, method.stores)
+    if can_replay and not method.changes_arguments:
+        analysis.proposal = Proposal((), inputs.structure, changes_arguments=True)
+    return None if can_replay and method.changes_arguments else Code.CHANGES_ARGUMENT()
+
+
+def _are_as_given(inputs: CallInputs, stores: Sequence[Store]) -> bool:
     try:
-        outputs, _ = flatten(result)
-        tensors, structure = flatten(call)
+        tensors, structure = flatten((*inputs.given[:3], *map(Store.state, stores)))
+    except OpaqueValue:
+        return False
+    return structure == inputs.structure and all(map(is_, tensors, inputs.tensors))
+
+
+def _inspect_result(analysis: CallAnalysis, result: Callable[[], Any], inputs: CallInputs) -> Reason | None:
+    try:
+        outputs, _ = flatten(result())
     except OpaqueValue as opaque:
         return Code.OPAQUE_RESULT(str(opaque))
-    if structure != inputs.structure or not all(map(is_, tensors, inputs.tensors)):
-        return Code.CHANGES_ARGUMENT()
     if not outputs:
         return Code.NO_TENSOR_RESULT()
-    if any(each.requires_grad and host.is_on_host(each, inputs.device.type) for each in (*outputs, *tensors)):
+    if any(each.requires_grad and host.is_on_host(each, inputs.device.type) for each in (*outputs, *inputs.tensors)):
         analysis.graph_obstacle = Code.HOST_STATE()
     analysis.output_orders = [output.dim_order() for output in outputs]
     analysis.output_labels = list(map(labels_of, outputs))

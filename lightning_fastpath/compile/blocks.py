@@ -13,7 +13,7 @@ from torch import fx, nn
 
 from lightning_fastpath import __version__
 from lightning_fastpath._compat import dynamo
-from lightning_fastpath._compat.dispatch import tree_map_only
+from lightning_fastpath._compat.dispatch import tree_leaves, tree_map_only
 from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph
 from lightning_fastpath.compile.verified_graphs import UnverifiedGraph, VerifiedGraphs
 from lightning_fastpath.core.log import demoting, log_swallowed
@@ -43,6 +43,12 @@ def _in_precision(
         return function(module, *args, **kwargs)
     with torch.autocast(device_type, dtype=dtype, cache_enabled=False):
         return function(module, *args, **kwargs)
+
+
+def _resolved(argument: Any) -> Any:
+    """No copy where none is needed, since the block may fill a list or dict for its caller."""
+    is_deferred = any(isinstance(leaf, Deferred) for leaf in tree_leaves(argument))
+    return tree_map_only(Deferred, resolve, argument) if is_deferred else argument
 
 
 def _warn_unless_traced(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
@@ -104,7 +110,7 @@ class BlockCompiler:
             if torch.compiler.is_compiling():  # a block that another block calls
                 return function(module, *args, **kwargs)
             if not _PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
-                args, kwargs = tree_map_only(Deferred, resolve, (args, kwargs))
+                args, kwargs = tuple(map(_resolved, args)), {key: _resolved(each) for key, each in kwargs.items()}
             dtype, runs = autocast_dtype(device_type), self._graph_runs
             with autocast(device_type, None):
                 result = compiled(function, module, device_type, dtype, args, kwargs)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_fastpath._compat.fsdp import Slot
 from lightning_fastpath._compat.modules import parameter_table
 from lightning_fastpath._compat.rnn import KEEP_FLAT_WEIGHTS, weight_list_swaps
+from lightning_fastpath.core.arguments import Arguments
 from lightning_fastpath.core.patching import Swap, swapped
 from lightning_fastpath.core.pytree import Structure, unflatten
 from lightning_fastpath.core.static_weights import StaticWeights
@@ -31,10 +32,19 @@ class Method:
     stores: tuple[Store, ...] = ()
     static_weights: StaticWeights | None = None
     volatile: tuple[tuple[object, str], ...] = ()  # attributes that have changed between calls
+    changes_arguments: bool = False  # then its result is as `Arguments.record` gives it
 
     def __call__(self, tensors: Sequence[Tensor], structure: Structure) -> Any:
         args, kwargs, _, *contents = unflatten(tensors, structure)
-        return self.run(args, kwargs, contents)
+        arguments = Arguments(args, kwargs) if self.changes_arguments else None
+        returned = self.run(args, kwargs, contents)
+        return self.recorded(returned, arguments) if arguments else returned
+
+    def recorded(self, returned: Any, arguments: Arguments) -> Any:
+        """From what ``run`` has returned to what calling it returns."""
+        if not self.changes_arguments:
+            return returned
+        return (arguments.record(returned[0]), returned[1]) if self.stores else arguments.record(returned)
 
     def run(self, args: Any, kwargs: Any, contents: Sequence[Any], changes: list[Any] | None = None) -> Any:
         """``changes`` is filled even if the call raises."""

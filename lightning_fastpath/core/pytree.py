@@ -7,7 +7,7 @@ import enum
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -59,6 +59,13 @@ def objects_in(value: Any) -> Iterator[Any]:
         yield from objects_in(each)
 
 
+def with_objects_replaced(value: Any, replacements: Mapping[int, Any]) -> Any:
+    """A copy with the same tensors, and with a replacement for each object that has one by its id."""
+    found = {key: (index, each) for index, (key, each) in enumerate(replacements.items())}
+    structure = _describe(value, found, lambda tensor: found.setdefault(id(tensor), (len(found), tensor))[1], ())
+    return unflatten([each for _, each in found.values()], structure)
+
+
 def without_tensors(value: Any) -> Any:
     """A copy in which any use of a tensor raises. Flattened, it has none."""
     if type(value) is tuple and list(map(type, value)) == [Tensor]:  # by far the commonest
@@ -73,10 +80,10 @@ def _describe(
     if isinstance(item, Tensor):
         if (item := resolve(item)) is _UNREAD:
             return ("unread",)
-        if not is_ordinary(item):
-            raise OpaqueValue(f"a sparse, nested or subclassed tensor ({type(item).__name__})")
         if id(item) in found:
             return "tensor", found[id(item)][0], ()
+        if not is_ordinary(item):
+            raise OpaqueValue(f"a sparse, nested or subclassed tensor ({type(item).__name__})")
         index, _ = found[id(item)] = len(found), item
         if not vars(item):
             return "tensor", index, ()
@@ -85,6 +92,8 @@ def _describe(
     cls: type = type(item)
     if isinstance(item, _CONSTANTS + _FUNCTIONS):
         return "constant", cls, item
+    if id(item) in found:  # it is to be replaced as a tensor is
+        return "tensor", found[id(item)][0], ()
     if cls is weakref.ref:  # such as that from a graph batch's storage back to the batch
         for level, each in enumerate(around):
             if each is not None and each is item():

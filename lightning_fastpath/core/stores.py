@@ -33,7 +33,7 @@ class Store(ABC):
     def _put(self, content: Any) -> None: ...
 
     @abstractmethod
-    def _change_since(self, content: Any) -> Any: ...
+    def change_since(self, content: Any) -> Any: ...
 
     def state(self) -> Any:
         """What a call may depend on."""
@@ -45,7 +45,7 @@ class Store(ABC):
         original = self.content()
         self._put(content)
         try:
-            yield lambda: self._change_since(content)
+            yield lambda: self.change_since(content)
         finally:
             self._put(original)
 
@@ -69,7 +69,7 @@ class Attribute(Store):
         else:
             holder.pop(key, None)
 
-    def _change_since(self, content: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def change_since(self, content: tuple[Any, ...]) -> tuple[Any, ...] | None:
         now = self.content()
         return None if len(now) == len(content) and all(map(is_, now, content)) else now
 
@@ -98,7 +98,7 @@ class Container(Store):
     def _put(self, content: Any) -> None:
         self.apply((True, content))
 
-    def _change_since(self, content: Any) -> tuple[bool, Any]:
+    def change_since(self, content: Any) -> tuple[bool, Any]:
         now = self.content()
         if isinstance(now, list):
             is_longer = len(now) >= len(content) and all(map(is_, now, content))

@@ -35,6 +35,7 @@ class Visited:
 class Proposal:
     stores: tuple[Store, ...]
     found: tuple[Any, ...]  # if two calls differ in it, they are filling a cache
+    changes_arguments: bool = False
 
 
 def propose_stores(

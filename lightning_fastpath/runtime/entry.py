@@ -8,6 +8,7 @@ from typing import Any
 from lightning_fastpath.analysis.call import CallAnalysis, CallInputs, analyze_call
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.spec import CallSpec, Sample
+from lightning_fastpath.core.arguments import Arguments
 from lightning_fastpath.core.log import StateMachine
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
@@ -180,11 +181,12 @@ class CacheEntry:
     def _analyze_and_undo(self, inputs: CallInputs) -> tuple[Any, CallAnalysis | None]:
         """Only a call that is shown to be repeatable may be repeated. Any other stands, and its result is given."""
         spec, stats = self.spec, self.stats
-        before = Snapshot(spec.state, self._context.device)
+        before, arguments = Snapshot(spec.state, self._context.device), Arguments(*inputs.given[:2])
         result, analysis = analyze_call(spec.method, spec.module_path, inputs, spec.options.strict)
         stats.obstructed = stats.obstructed + 1 if analysis.obstacle else 0
         if not analysis.obstacle and before.covers(analysis.state):
             before.restore()
+            arguments.undo()
             return None, analysis
         result = spec.method.deliver(result)
         if not analysis.obstacle:

@@ -26,6 +26,7 @@ from lightning_fastpath._compat.fsdp import is_fsdp_hook
 from lightning_fastpath.analysis.call import CallInputs
 from lightning_fastpath.compile.program import ForwardResult, Gradients
 from lightning_fastpath.compile.spec import CallSpec
+from lightning_fastpath.core.arguments import Arguments
 from lightning_fastpath.core.pytree import unflatten
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.runtime.recompute import SavedCall
@@ -55,7 +56,8 @@ def attach(
     for index, alias in aliases.items():
         outputs[index] = alias.of([*inputs.tensors, *outputs])
     returned = unflatten(outputs, result.structure)
-    return spec.method.deliver(returned) if spec.method.stores else returned
+    returned = spec.method.deliver(returned) if spec.method.stores else returned
+    return Arguments(*inputs.given[:2]).replay(returned) if spec.method.changes_arguments else returned
 
 
 class BackwardState:

@@ -38,8 +38,10 @@ class MovingState:
         if not (earlier and self._proposal and earlier.found == self._proposal.found):
             return None
         self._extensions += 1
-        is_settling = self._extensions <= policy.MAX_STORE_EXTENSIONS
-        return replace(method, stores=method.stores + self._proposal.stores) if is_settling else None
+        if self._extensions > policy.MAX_STORE_EXTENSIONS:
+            return None
+        changes_arguments = method.changes_arguments or self._proposal.changes_arguments
+        return replace(method, stores=method.stores + self._proposal.stores, changes_arguments=changes_arguments)
 
     def with_volatile(self, method: Method) -> Method:
         """Unlike the other changes, this one costs nothing and leaves calls as they are. So it is made at once."""

@@ -133,7 +133,7 @@ def state_after(state: EntryState, reason: Reason) -> EntryState:
 
 def is_lasting(obstacle: Reason, times_in_a_row: int) -> bool:
     """A side effect may be only a cache that is filled on first use."""
-    return times_in_a_row > 1 or obstacle.code not in (Code.CHANGES_STATE, Code.CALLS_OUTSIDE)
+    return times_in_a_row > 1 or obstacle.code not in (Code.CHANGES_STATE, Code.CHANGES_ARGUMENT, Code.CALLS_OUTSIDE)
 
 
 def should_split(entries: Iterable[Stats], step: int) -> bool:

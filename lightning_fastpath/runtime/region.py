@@ -10,6 +10,7 @@ from lightning_fastpath._compat.fsdp import is_sharded, weight_slots
 from lightning_fastpath.analysis.call import CallAnalysis, CallInputs, analyze_call
 from lightning_fastpath.analysis.causes import InputHistory, causes_in
 from lightning_fastpath.compile.spec import CallSpec
+from lightning_fastpath.core.arguments import Arguments
 from lightning_fastpath.core.calls import Profile
 from lightning_fastpath.core.log import StateMachine, logger
 from lightning_fastpath.core.method import Method
@@ -90,6 +91,9 @@ class Region:
             inputs = CallInputs.of(args, kwargs, self._context.device, method.unsharded, method.stores)
         except OpaqueValue as opaque:
             self._meet_obstacle(Code.OPAQUE_ARGUMENT(str(opaque)), step)
+            return eager()
+        if method.changes_arguments and not Arguments(args, kwargs).are_distinct:
+            self._meet_obstacle(Code.CHANGES_ARGUMENT(), step)
             return eager()
         static = cache.find(key := static_key(inputs))
         if static and static.is_decided:
