@@ -5,6 +5,7 @@ A weight is laid out anew in the cast that autocast would make anyway.
 """
 
 from collections.abc import Iterator
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from lightning_fastpath.kernels.transpose import transpose_cast
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Option, Rewrite, Site
 
 _OPTION = Option("channels_last", ("auto", True, False))
+_Convolution = nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
 
 class ChannelsLast(Rewrite):
@@ -23,11 +25,11 @@ class ChannelsLast(Rewrite):
     options = (_OPTION,)
 
     def alternatives(self, module: nn.Module, device_type: str) -> Iterator[tuple[Option, bool]]:
-        if any(isinstance(member, nn.Conv2d | nn.Conv3d) for member in module.modules()):
+        if any(map(_is_convolution, module.modules())):
             yield _OPTION, device_type != "cuda"
 
     def prepare(self, site: Site) -> Edit | Declined | None:
-        convolutions = [module for module in site.modules if isinstance(module, nn.Conv2d | nn.Conv3d)]
+        convolutions = list(filter(_is_convolution, site.modules))
         if site.options[_OPTION] is False or not convolutions:
             return None
         device_type = site.global_state.device_type
@@ -41,13 +43,34 @@ class ChannelsLast(Rewrite):
         mixin = _PlainConvolution if kernels.why_unavailable(device_type) else _KernelConvolution
         return Edit(
             counts={self.name: len(convolutions)},
-            mixins=[(module, mixin) for module in convolutions],
-            layouts={module: _layout(isinstance(module, nn.Conv2d)) for module in convolutions},
+            mixins=[(module, _TransposedConvolution if module.transposed else mixin) for module in convolutions],
+            layouts={module: _layout(len(module.kernel_size) == 2) for module in convolutions},
         )
+
+
+def _is_convolution(module: nn.Module) -> TypeGuard[_Convolution]:
+    """A transposed one has no method that sees its operands, so its ``forward`` has to be torch's own."""
+    is_transposed = type(module).forward in (nn.ConvTranspose2d.forward, nn.ConvTranspose3d.forward)
+    return is_transposed or isinstance(module, nn.Conv2d | nn.Conv3d)
 
 
 def _layout(is_2d: bool) -> torch.memory_format:
     return torch.channels_last if is_2d else torch.channels_last_3d
+
+
+def _safe_for_group_norm(output: Tensor) -> Tensor:
+    """Torch's CPU GroupNorm crashes in backward on a channels-last input that needs no gradient."""
+    is_frozen = output.device.type == "cpu" and torch.is_grad_enabled() and not output.requires_grad
+    return output.contiguous() if is_frozen else output
+
+
+class _TransposedConvolution:
+    kernel_size: tuple[int, ...]
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if input.dim() == len(self.kernel_size) + 2:
+            input = input.contiguous(memory_format=_layout(input.dim() == 4))
+        return _safe_for_group_norm(super().forward(input, output_size))  # type: ignore[misc]
 
 
 class _PlainConvolution(ConvolutionMixin):
@@ -58,11 +81,7 @@ class _PlainConvolution(ConvolutionMixin):
         if input.dim() == weight.dim():
             layout = _layout(weight.dim() == 4)
             input, weight = input.contiguous(memory_format=layout), self._lay_out(weight, layout)
-        output = super().fastpath_convolve(input, weight, bias)
-        if output.device.type == "cpu" and torch.is_grad_enabled() and not output.requires_grad:
-            # torch's CPU GroupNorm crashes in backward on a channels-last input that needs no gradient.
-            return output.contiguous()
-        return output
+        return _safe_for_group_norm(super().fastpath_convolve(input, weight, bias))
 
 
 class _KernelConvolution(_PlainConvolution):

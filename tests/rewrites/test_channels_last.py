@@ -56,6 +56,36 @@ def test_volumes_run_channels_last_too(target):
     assert compare(volume_net, target, ON).rewrites["channels_last"] == 2
 
 
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_transposed_convolutions_run_channels_last_too(target, backend):
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.out = nn.ConvTranspose2d(3, 8, 3, 2, 1), nn.ConvTranspose2d(8, 8, 2)
+
+        def forward(self, x):
+            return self.out(self.up(x, output_size=[12, 12]).tanh()).mean((2, 3))[:, :2]
+
+    fast = compare(lambda: Task(Decoder()), target, {**ON, "backend": backend}, 2e-4)
+    fast.assert_fast(target)
+    assert fast.rewrites["channels_last"] == 2
+
+
+def test_the_compiler_sees_a_channels_last_input_of_a_transposed_convolution(device):
+    inputs = []
+
+    def backend(graph, example_inputs):
+        nodes = graph.graph.find_nodes(op="call_function", target=torch.conv_transpose2d)
+        inputs.extend(node.args[0].meta["example_value"] for node in nodes)
+        return graph.forward
+
+    def decoder():
+        return Task(nn.Sequential(nn.ConvTranspose2d(3, 2, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+
+    compare(decoder, Target(device), {**ON, "backend": backend})
+    assert len(inputs) == 1 and inputs[0].is_contiguous(memory_format=torch.channels_last)
+
+
 def test_a_trained_group_norm_after_a_frozen_convolution_does_not_crash_the_cpu():
     def frozen_stem():
         net = ConvNet()
