@@ -53,3 +53,9 @@ def other_allocator() -> str | None:
         return "no caching"
     backend = torch.cuda.get_allocator_backend()
     return None if backend == "native" else backend
+
+
+def is_on_side_stream(device: torch.device) -> bool:
+    """Many times quicker than making two ``Stream`` objects."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return bool(torch._C._cuda_getCurrentRawStream(index))

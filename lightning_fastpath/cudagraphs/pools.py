@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from lightning_fastpath.cudagraphs import capture
 _MANY_PENDING = 2
 _TOLERATED_SLACK = 256 << 20
 _TOLERATED_GROWTH = 32 << 20  # of a pool, by work that borrows it
+_is_held = attrgetter("is_held")
 
 
 class Pool:
@@ -50,13 +52,13 @@ class StackedPool(Pool):
 
     def __init__(self, earlier: "Sequence[StackedPool]") -> None:
         super().__init__(earlier[0].handle if earlier else capture.new_pool())
-        self._later: weakref.WeakSet[StackedPool] = weakref.WeakSet()
+        self._later: list[StackedPool] = []
         for pool in earlier:
-            pool._later.add(self)
+            pool._later.append(self)
 
     @property
     def busy(self) -> bool:
-        return self.is_held or any(pool.is_held for pool in self._later)
+        return self.is_held or any(map(_is_held, self._later))
 
 
 class Graphs(Protocol):

@@ -3,6 +3,7 @@
 import torch
 
 from lightning_fastpath._compat.autograd import has_saved_tensor_hooks, in_function_transform
+from lightning_fastpath._compat.cuda import is_on_side_stream
 from lightning_fastpath._compat.dispatch import has_dispatch_mode, has_function_mode
 from lightning_fastpath._compat.modules import has_global_hooks
 from lightning_fastpath.core.reasons import Code, Reason
@@ -22,6 +23,6 @@ def why_eager_here(device: torch.device) -> Reason | None:
         return Code.IN_INFERENCE_MODE()
     if has_global_hooks():
         return Code.GLOBAL_HOOKS()
-    if device.type == "cuda" and torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
+    if device.type == "cuda" and is_on_side_stream(device):
         return Code.ON_SIDE_STREAM()
     return why_eager_under_ddp()

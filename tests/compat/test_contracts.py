@@ -453,6 +453,14 @@ def pool_of(tensor):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuda", "cuda:0"])
+def test_a_side_stream_is_noticed(name):
+    assert not cuda.is_on_side_stream(torch.device(name))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert cuda.is_on_side_stream(torch.device(name))
+
+
+@pytest.mark.gpu
 def test_allocations_go_to_a_pool_and_come_back():
     pool, index = torch.cuda.graph_pool_handle(), torch.cuda.current_device()
     with cuda.allocating_from(pool, index):

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from lightning_fastpath import kernels
+from lightning_fastpath._compat.tensors import foreach_copy_
 
 ROWS, TAPS = 256, 16  # a program moves so many rows of a filter, or ROWS * TAPS elements of anything else
 VECTOR = 8
 _ALIGNMENT = 128
+_FEWEST = 3
 _MAX_BUFFER = 1 << 26  # elements; one huge buffer could not reuse the allocator's smaller blocks
 
 
-@dataclass
+@dataclass(eq=False)
 class _Batch:
     """Tensors that share one launch and one output buffer."""
 
@@ -55,7 +57,17 @@ class Converter:
                 batches.append(_Batch(source, target.dtype, to_channels_last))
                 filling[key] = batches[-1]
             filling[key].add(index, source, target, taps)
+        # Launching our kernel takes the host as long as several of torch's copies.
+        for batch in [each for each in batches if len(each.rows) < _FEWEST and all(row[-1] == 1 for row in each.rows)]:
+            batches.remove(batch)
+            self._one_by_one += [index for index, *_ in batch.places]
         self._launches = [(batch, *_tables(batch)) for batch in batches]
+        alike: dict[tuple[object, ...], list[tuple[int, Tensor]]] = {}  # what torch can copy in one launch
+        for place, index in enumerate(self._one_by_one, len(batches)):
+            source, target = self._sources[index], targets[index]
+            kind = (source.dtype, target.dtype, source.device, source.stride() == target.stride())
+            alike.setdefault(kind, []).append((place, source))
+        self._groups = [tuple(zip(*pairs, strict=True)) for pairs in alike.values()]
 
     def __call__(self) -> list[Tensor]:
         buffers = self.allocate()
@@ -85,8 +97,11 @@ class Converter:
                     VECTOR,
                     enable_fp_fusion=True,
                 )
-        for index, buffer in zip(self._one_by_one, buffers[len(self._launches) :], strict=True):
-            buffer.copy_(self._sources[index])
+        for places, sources in self._groups:
+            if len(places) == 1:
+                buffers[places[0]].copy_(sources[0])
+            else:
+                foreach_copy_([buffers[place] for place in places], sources)
 
     def results(self, buffers: Sequence[Tensor]) -> list[Tensor]:
         results = list(self._sources)
