@@ -29,6 +29,9 @@ class Constants:
         self.answers: dict[Place, Any] = {}  # None for a line that also reads other values
         self._storages: dict[int, StorageWeakRef] = {}  # the reference keeps the id from being used again
 
+    def __contains__(self, tensor: Tensor) -> bool:
+        return storage_id(tensor) in self._storages
+
     def note_operator(self, op: Any, inputs: Sequence[Tensor], results: Iterable[Tensor]) -> None:
         """``results`` are all tensors that it returned or wrote to."""
         if op.namespace != "aten":  # it may write to more than it declares
@@ -37,7 +40,7 @@ class Constants:
         is_constant = (
             torch.Tag.nondeterministic_seeded not in op.tags
             and not any(word in op.name() for word in _LEAVES_VALUES_OPEN)
-            and all(storage_id(tensor) in self._storages for tensor in inputs)
+            and all(tensor in self for tensor in inputs)
         )
         for tensor in results:
             if is_constant and not (tensor.is_floating_point() or tensor.is_complex()):
@@ -53,7 +56,7 @@ class Constants:
     def settles(self, tensor: Tensor, value: Any) -> bool:
         """Whether this line of code will read the same value in every call."""
         place = asking_place()
-        if storage_id(tensor) not in self._storages or self.answers.setdefault(place, value) != value:
+        if tensor not in self or self.answers.setdefault(place, value) != value:
             self.answers[place] = None
         return self.answers[place] is not None
 

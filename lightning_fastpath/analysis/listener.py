@@ -123,7 +123,10 @@ class CodeListener:
     def _values_are_exported(self, tensor: object) -> None:
         if isinstance(tensor, Tensor) and tensor.is_cpu:  # any other is copied first, which the dispatcher sees
             with self._effects.inspecting(), DisableTorchFunction(), without_modes():
-                self._effects.note_data_read(host.digest(tensor))
+                if tensor in self._effects.constants:
+                    self._effects.reads_values = True
+                else:
+                    self._effects.note_data_read(host.digest(tensor))
 
 
 def _home_of(function: Any) -> str | None:

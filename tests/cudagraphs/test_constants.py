@@ -52,8 +52,12 @@ def written_unseen(x):
 @pytest.mark.parametrize("target", GRAPHS, indirect=True)
 @pytest.mark.parametrize(
     "question",
-    [lambda x: int(counted(x).sum()) / 10, lambda x: bool((counted(x).diff() != 1).any())],
-    ids=["number", "false"],
+    [
+        lambda x: int(counted(x).sum()) / 10,
+        lambda x: bool((counted(x).diff() != 1).any()),
+        lambda x: sum(torch.arange(len(x)).tolist()) / 10,
+    ],
+    ids=["number", "false", "list"],
 )
 def test_a_value_that_follows_from_the_sizes_is_no_obstacle(target, question):
     assert not reads_data(question)
@@ -103,3 +107,7 @@ def test_code_that_has_a_way_around_its_read_is_told_of_the_capture(target, monk
         return 0 if torch.cuda.is_current_stream_capturing() else int(x.isnan().sum())
 
     compare(asking(question), target).assert_fast(target)
+
+
+def test_a_list_of_values_that_follow_from_the_data_is_a_read():
+    assert reads_data(lambda x: sum(counted(x).add_(x[:, 0, 0, 0] > 0).tolist()))
