@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from lightning_fastpath.metrics.timing import StepTime
 
 TIMED_STEPS = 4  # of a turn. One more goes before them, in which graphs are captured again
+OPTIMIZER = "(optimizer)"  # a part that is not a region
 _ROUNDS = 4
 _CLEAR = 1.25  # a lead that needs no second round
 _TIE = 1.03
@@ -59,7 +60,12 @@ def schedule(
     nothing: Off = frozenset()
     overall = yield from _compare(nothing, named.union(droppable), may_stop=not (in_step or uneven))
     if uneven:
-        return Verdict(overall, dict.fromkeys(droppable if overall.second_always_wins else (), overall.ratio))
+        lost = dict.fromkeys(droppable if overall.second_always_wins else (), overall.ratio)
+        if OPTIMIZER in lost and len(lost) > 1 and not in_step:  # most likely the loss is the regions'
+            off = frozenset(lost) - {OPTIMIZER}
+            if not (yield from _compare(off, off | {OPTIMIZER}, may_stop=False)).second_always_wins:
+                del lost[OPTIMIZER]
+        return Verdict(overall, lost)
     lost = dict.fromkeys(() if overall.first_wins else droppable, overall.ratio)
     if in_step or (overall.is_clear and overall.first_wins) or len(droppable) + len(named) < 2:
         return Verdict(overall, lost)

@@ -7,10 +7,11 @@ from lightning_fastpath.core.reasons import Reason
 from lightning_fastpath.optim.optimizers import Optimizers
 from lightning_fastpath.runtime.engine import Engine
 from lightning_fastpath.runtime.tuning import TuningPolicy
+from lightning_fastpath.tune.ab_schedule import OPTIMIZER
 
 T = TypeVar("T")
 
-_OPTIMIZER, _ALL_REGIONS = "(optimizer)", "(regions)"  # parts that are not one region's path
+_ALL_REGIONS = "(regions)"  # a part that is not one region's path
 _MAX_PARTS = 4
 
 
@@ -24,22 +25,22 @@ class Parts:
         if sum(not named for named in applied.values()) > _MAX_PARTS:
             applied = {**{path: True for path, named in applied.items() if named}, _ALL_REGIONS: False}
         if self._optimizers.is_applied:
-            applied[_OPTIMIZER] = self._optimizers.is_named
+            applied[OPTIMIZER] = self._optimizers.is_named
         named_parts = frozenset(part for part, named in applied.items() if named)
         return [part for part in applied if part not in named_parts], named_parts
 
     def switch_off(self, parts: frozenset[str]) -> None:
         self._engine.switch_off(self._by_path(dict.fromkeys(parts)))
-        self._optimizers.switch_off(_OPTIMIZER in parts)
+        self._optimizers.switch_off(OPTIMIZER in parts)
 
     def drop(self, reasons: Mapping[str, Reason]) -> None:
         """All others are switched on."""
         self._optimizers.switch_off(False)
-        if _OPTIMIZER in reasons:
-            self._optimizers.drop(reasons[_OPTIMIZER])
+        if OPTIMIZER in reasons:
+            self._optimizers.drop(reasons[OPTIMIZER])
         by_path = self._by_path(reasons)
         self._engine.drop(by_path)
-        self._tuning.on_dropped(by_path.keys(), optimizer=_OPTIMIZER in reasons)
+        self._tuning.on_dropped(by_path.keys(), optimizer=OPTIMIZER in reasons)
 
     def _by_path(self, by_part: Mapping[str, T]) -> dict[str, T]:
         applied = self._engine.applied().items()

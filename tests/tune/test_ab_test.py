@@ -129,6 +129,13 @@ def test_where_sizes_vary_only_a_loss_in_every_round_counts(costs, clock, added,
     assert ("differ in size" in run.skipped("timing against eager")) == (status == "active")
 
 
+def test_where_sizes_vary_the_optimizer_does_not_go_with_a_region_that_loses(costs):
+    costs["net"] = 300
+    run = fit(Task, FastPath(), data=batches(range(2, 112)))
+    assert statuses(run) == {"net": "fallback"} and run.report["summary"]["speed_up"] == pytest.approx(1)
+    assert run.rewrites["fused_optimizer"] == 1 and not run.skipped("fused_optimizer")
+
+
 @pytest.mark.parametrize("options", [{"backend": "inductor"}, {"regions": ["net"]}, {"channels_last": True}])
 def test_what_the_user_names_stays_with_a_warning(costs, options):
     costs["net"] = 100
