@@ -188,9 +188,8 @@ def dcgan(small: bool = False) -> Workload:
     images, width = (4, 4) if small else (128, 64)
     # Compiled, the discriminator raises: its second call overwrites what its first has kept for the backward pass.
     parts = (Part("generator"),)
-    return Workload(
-        Dcgan(width), parts, lambda: {"image": torch.rand(images, 3, 64, 64) * 2 - 1}, batches=16, channels_last=True
-    )
+    # Nor channels-last: Inductor's code for the generator then stops at an assertion on strides.
+    return Workload(Dcgan(width), parts, lambda: {"image": torch.rand(images, 3, 64, 64) * 2 - 1}, batches=16)
 
 
 def lstm(small: bool = False) -> Workload:

@@ -44,7 +44,7 @@ class ChannelsLast(Rewrite):
         return Edit(
             counts={self.name: len(convolutions)},
             mixins=[(module, _TransposedConvolution if module.transposed else mixin) for module in convolutions],
-            layouts={module: _layout(len(module.kernel_size) == 2) for module in convolutions},
+            layouts={module: _weight_layout(module) for module in convolutions},
         )
 
 
@@ -56,6 +56,11 @@ def _is_convolution(module: nn.Module) -> TypeGuard[_Convolution]:
 
 def _layout(is_2d: bool) -> torch.memory_format:
     return torch.channels_last if is_2d else torch.channels_last_3d
+
+
+def _weight_layout(module: _Convolution) -> torch.memory_format:
+    """A transposed one follows its input. On one of 1x1, Inductor and cuDNN disagree if the weight has to decide."""
+    return torch.contiguous_format if module.transposed else _layout(len(module.kernel_size) == 2)
 
 
 def _safe_for_group_norm(output: Tensor) -> Tensor:
