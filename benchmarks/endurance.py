@@ -50,7 +50,10 @@ def train(run: str, workload: str, steps: int) -> dict[str, Any]:
         crops = Crops(shipped_photographs(), tokenize, side, count * batch_size, seed=0)
         return list(torch.utils.data.DataLoader(crops, batch_size))
 
-    recorder, plugins = Recorder(steps // SAMPLES), [FastPath(strict=True)] if run == "fastpath" else []
+    recorder, plugins = (
+        Recorder(steps // SAMPLES),
+        [FastPath(strict=True, wait_for_compiler=True)] if run == "fastpath" else [],
+    )
     with tempfile.TemporaryDirectory() as folder:
         trainer = L.Trainer(
             precision="bf16-mixed",

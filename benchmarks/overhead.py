@@ -19,7 +19,11 @@ from lightning_fastpath.runs import Measurement, Run
 
 # Width, samples, and the steps of a round, which is long enough to take in the logging that is done in batches.
 SIZES = {"matmuls": (2048, 8192, 30) if DEVICE.type == "cuda" else (384, 1024, 4), "trivial": (8, 8, 200)}
-ADDED = {"Callback": L.Callback, "FastPath": FastPath, "ThroughputLogger": ThroughputLogger}
+ADDED = {
+    "Callback": L.Callback,
+    "FastPath": lambda: FastPath(wait_for_compiler=True),
+    "ThroughputLogger": ThroughputLogger,
+}
 PEERS = {"matmuls": ("eager", "Callback", "FastPath"), "trivial": ("eager", "Callback", "ThroughputLogger")}
 
 

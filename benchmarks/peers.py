@@ -25,7 +25,8 @@ def eager(workload: Workload) -> Setup:
 
 
 def fastpath(workload: Workload, **options: Any) -> Setup:
-    return workload.module, {"plugins": [lightning_fastpath.FastPath(**options)]}  # loaded in no other peer's process
+    plugin = lightning_fastpath.FastPath(**{"wait_for_compiler": True, **options})  # loaded in no other peer's process
+    return workload.module, {"plugins": [plugin]}
 
 
 def apex(workload: Workload) -> Setup:

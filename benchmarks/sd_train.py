@@ -51,7 +51,7 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, script: str
     L.Trainer.fit = timed_fit
     os.environ["MASTER_PORT"] = str(LightningEnvironment().main_port)
     own = [f"trainer.precision={workload.removeprefix('nemo-')}", f"exp_manager.exp_dir={folder}"]
-    sys.argv = [script, *OVERRIDES, *own, *["++model.fastpath=true"] * (peer == "fastpath")]
+    sys.argv = [script, *OVERRIDES, *own, *["++model.fastpath.wait_for_compiler=true"] * (peer == "fastpath")]
     runpy.run_path(script, run_name="__main__")
 
 

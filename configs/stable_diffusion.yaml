@@ -7,7 +7,8 @@ model:
   name: auto  # a file in configs/model; auto is sd on a GPU and tiny on a CPU
   pretrained: null  # a hub name or folder in diffusers' layout; it replaces the architecture in that file
   learning_rate: 1.0e-4
-  fastpath: {}  # any FastPath option, or false
+  fastpath:  # any FastPath option, or false
+    wait_for_compiler: true  # so that a short run shows the final speed
 
 data:
   folder: null  # images with captions; null uses the photographs that scikit-image ships

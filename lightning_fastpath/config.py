@@ -18,6 +18,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "optimizer": ("auto", "torch", "apex", False),
     "verify": (True, False),
     "strict": (True, False),
+    "wait_for_compiler": (True, False),
 }
 
 
@@ -85,6 +86,7 @@ class Options:
     optimizer: str | Literal[False] = "auto"
     tune_seconds: float | None = None
     plan: str | None = None
+    wait_for_compiler: bool = False
 
     @property
     def region_options(self) -> list[RegionOptions]:
@@ -98,7 +100,7 @@ class Options:
 
 _OWN_FIELDS = tuple(option.name for option in fields(RegionOptions))
 _REGION_KEYS = tuple(name for name in _OWN_FIELDS if name not in ("is_named", "of_rewrites"))
-_RUN_KEYS = ("regions", "exclude", "optimizer", "tune", "plan")
+_RUN_KEYS = ("regions", "exclude", "optimizer", "tune", "plan", "wait_for_compiler")
 OPTION_NAMES = (*_RUN_KEYS, *_REGION_KEYS)  # the rewrites declare more
 
 
@@ -116,6 +118,7 @@ def parse_options(
         optimizer=parse_choice("optimizer", values.get("optimizer", "auto")),
         tune_seconds=_tune_seconds(values.get("tune")),
         plan=_plan_path(values.get("plan")),
+        wait_for_compiler=parse_choice("wait_for_compiler", values.get("wait_for_compiler", False)),
     )
 
 

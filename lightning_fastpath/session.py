@@ -1,7 +1,7 @@
 """FastPath for one model and one run, in any training loop."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -21,7 +21,7 @@ from lightning_fastpath.metrics.timing import StepClock, StepTime
 from lightning_fastpath.optim.fused import FusedOptimizer
 from lightning_fastpath.optim.optimizers import Optimizers
 from lightning_fastpath.report import Report
-from lightning_fastpath.runtime.context import Context
+from lightning_fastpath.runtime.context import Context, Schedule
 from lightning_fastpath.runtime.engine import Engine
 from lightning_fastpath.runtime.options import check_model
 from lightning_fastpath.tune import check_files, create_policy
@@ -47,6 +47,8 @@ class Loop:
     plan_folder: Path | None = None  # where a search may save its plan. None on the ranks that save nothing
     closes: bool = True  # it calls `close`, so a thread count that is tuned can be put back
     obstacle: Reason | None = None  # why the model and its optimizers have to stay untouched
+    steps_left: Callable[[], int | None] = lambda: None  # calls of `Session.step` in training
+    say: Callable[[str], None] | None = None  # to the user, from any thread
 
 
 def check(model: nn.Module, options: Options, device: torch.device) -> None:
@@ -66,7 +68,9 @@ class Session:
         self.steps: Counter[Phase] = Counter()
         self._loop, self._phase = loop, Phase.TRAIN
         self._tuning = create_policy(model, options, device, loop.plan_folder, sets_threads=loop.closes)
-        self._context = Context(device, self._tuning)
+        # A search times compiled code, and a plan is to give the same steps in each run.
+        waits = options.wait_for_compiler or options.tune_seconds is not None or options.plan is not None
+        self._context = Context(device, self._tuning, Schedule(waits, loop.steps_left, loop.say))
         self._training = Engine(model, options, self._context, loop.entry_points)
         self._engines = {} if loop.obstacle else {Phase.TRAIN: self._training}  # any other phase runs in eager
         self._optimizers = Optimizers(False if loop.obstacle else options.optimizer, loop.ranks)
@@ -109,14 +113,23 @@ class Session:
         clock, test = self._loop.clock, self._ab_test
         if clock and test and clock.ended_steps > test.steps:
             is_warmed_up = test.is_over or not self._engines or (has_updated and self._training.warmed_up)
+            is_compiling = is_warmed_up and not test.is_over and bool(self._training.compiles())
             shapes_vary = not test.is_over and self._training.shapes_vary
             work, audits = self._context.one_off_work, self._context.audits.audits
-            test.step_ended(StepFacts(work, is_warmed_up, shapes_vary, self._tuning.is_final, audits))
+            test.step_ended(StepFacts(work, is_warmed_up, shapes_vary, self._tuning.is_final, audits, is_compiling))
 
     @property
     def warmed_up(self) -> bool:
         """Whether it has compiled, has been timed against eager, and runs its steady steps."""
-        return self._ab_test.is_over if self._ab_test else self._training.warmed_up
+        return self._ab_test.is_over if self._ab_test else self._training.warmed_up and not self._training.compiles()
+
+    @property
+    def progress(self) -> str | None:
+        """While blocks are compiled in the background."""
+        if not (compiles := self._training.compiles()):
+            return None
+        done, jobs = map(sum, zip(*(each.progress for each in compiles), strict=True))
+        return f"tier 1, {done}/{jobs} blocks compiled" if jobs else "tier 1"
 
     def steady_steps(self) -> Sequence[StepTime]:
         return self._ab_test.timings().steps if self._ab_test else ()
@@ -140,6 +153,7 @@ class Session:
         )
 
     def close(self) -> None:
+        self._context.workers.close()
         self._context.memory.destroy()
         self._context.static_graph.close()
         self._tuning.close()

@@ -51,6 +51,15 @@ def ab_test_only_on_request(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def workers_only_on_request(request, monkeypatch):
+    """When workers finish depends on the time, so other tests wait for the compiler."""
+    from lightning_fastpath.workers import pool
+
+    if not request.node.get_closest_marker("workers"):
+        monkeypatch.setattr(pool, "capacity", lambda device: 0)
+
+
+@pytest.fixture(autouse=True)
 def layout_kernel_only_on_request(request, monkeypatch):
     from tests.training import skip_the_interpreted_layout_kernel
 

@@ -2,14 +2,17 @@
 
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 
-from lightning_fastpath._compat import inductor
+from lightning_fastpath._compat import aot_cache, inductor
 from lightning_fastpath.backends.compiled import Compiled
+from lightning_fastpath.backends.traced import runnable
 from lightning_fastpath.core.observer import ObserverMode
 from lightning_fastpath.core.shapes import example, has_static_shape
 from lightning_fastpath.errors import ConfigError, nearest
@@ -23,6 +26,9 @@ DEFAULTS = {
     "layout_optimization": False,  # the channels-last rewrite decides the layout
     "triton.autotune_pointwise": False,  # it lengthens the warm-up, for no gain that could be measured
 }
+
+Taker = Callable[[aot_cache.NotCached, torch.fx.GraphModule, Mapping[str, Any]], None]
+_taker: ContextVar[Taker | None] = ContextVar("fastpath_taker", default=None)
 
 
 def create(options: Mapping[str, Any]) -> Callable[..., Any]:
@@ -40,9 +46,26 @@ def create(options: Mapping[str, Any]) -> Callable[..., Any]:
     return partial(_compile, {**DEFAULTS, **modes[mode], **settings, "triton.cudagraphs": False})
 
 
+@contextmanager
+def handing_over(take: Taker) -> Iterator[None]:
+    """Meanwhile a graph that is not in the cache goes to ``take``, with its options, and runs as it was traced."""
+    token = _taker.set(take)
+    try:
+        yield
+    finally:
+        _taker.reset(token)
+
+
 def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
     padding = {"force_shape_pad": True} if has_unaligned_batched_matmuls(graph, "cuda") else {}
-    compiled = inductor.compile_graph(graph, example_inputs, {**padding, **settings})
+    options, take = {**padding, **settings}, _taker.get()
+    try:
+        with aot_cache.cached_only() if take else nullcontext():
+            compiled = inductor.compile_graph(graph, example_inputs, options)
+    except aot_cache.NotCached as miss:
+        assert take is not None
+        take(miss, graph, options)
+        return runnable(graph).forward
     probes = [_Fallbacks()]
 
     def run(*args: Any) -> Any:

@@ -56,7 +56,8 @@ def _fit(job: Job, folder: str, exchange: Exchange) -> dict[str, Any]:
         stopwatch.wait_for_start()
         target.load_function(Path(job.file), job.function)(stopwatch=stopwatch, folder=folder, **job.arguments)
     else:
-        plugins = [] if job.options is None else [lightning_fastpath.FastPath(**job.options)]
+        options = {**(job.options or {}), "wait_for_compiler": True}  # the final tier is what is timed
+        plugins = [] if job.options is None else [lightning_fastpath.FastPath(**options)]
         module, loader = target.build(job)
         trainer = target.trainer_for(module, job, folder, [stopwatch], plugins)
         stopwatch.wait_for_start()

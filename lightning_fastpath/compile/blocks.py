@@ -5,6 +5,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,21 @@ AOT_AUTOGRAD = {
 _warn = warnings.warn
 # Lightning may wrap these to empty autocast's cache, which breaks the graph. In a region that cache is off.
 _GRAD_MODES: list[Swap] = [(vars(torch), name, getattr(torch.autograd, name)) for name in ("no_grad", "inference_mode")]
+_is_late: ContextVar[Callable[[], bool]] = ContextVar("fastpath_is_late", default=bool)
+
+
+class Paused(BaseException):
+    """Not an Exception, which the model's own code might catch."""
+
+
+@contextmanager
+def pausing(is_late: Callable[[], bool]) -> Iterator[None]:
+    """Meanwhile, a block that has been traced raises Paused if it is late. The next pass finds that block done."""
+    token = _is_late.set(is_late)
+    try:
+        yield
+    finally:
+        _is_late.reset(token)
 
 
 def _in_precision(
@@ -111,9 +127,11 @@ class BlockCompiler:
                 return function(module, *args, **kwargs)
             if not _PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
                 args, kwargs = tuple(map(_resolved, args)), {key: _resolved(each) for key, each in kwargs.items()}
-            dtype, runs = autocast_dtype(device_type), self._graph_runs
+            dtype, runs, compiles = autocast_dtype(device_type), self._graph_runs, self._compiles
             with autocast(device_type, None):
                 result = compiled(function, module, device_type, dtype, args, kwargs)
+            if self._compiles > compiles and _is_late.get()():
+                raise Paused
             count({COMPILED_BLOCKS: int(self._graph_runs > runs)})
             return result
 

@@ -1,5 +1,6 @@
 """Builds programs for the regions of one run, sharing compiled code between them."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -36,6 +37,12 @@ class ProgramBuilder:
         self.device = device
         self._rewrites = [create() for create in rewrites.REWRITES]
         self._compilers: dict[tuple[object, ...], BlockCompiler | None] = {}
+
+    def with_new_compilers(self) -> "ProgramBuilder":
+        """It shares the rewrites, and what they keep, but traces each block anew."""
+        other = copy.copy(self)
+        vars(other).update(_compilers={})
+        return other
 
     def build(self, spec: CallSpec, config: CompileConfig) -> Build:
         edits, declined = self._edits(spec, config)

@@ -1,7 +1,7 @@
 """What a program is built from: one kind of call, a sample of it, and a choice of compiler and rewrites."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -72,6 +72,9 @@ class CallSpec:
     @property
     def wants_compiler(self) -> bool:
         return backend_name(self.options.backend) != NO_COMPILER and self.method.module not in self.untraceable
+
+    def without_compiler(self) -> "CallSpec":
+        return replace(self, options=replace(self.options, backend=NO_COMPILER, backend_options={}))
 
     @property
     def prefers_fullgraph(self) -> bool:

@@ -16,7 +16,7 @@ from lightning_fastpath.core.snapshot import Snapshot
 Forward = Callable[[list[torch.Tensor], Structure], ForwardResult]
 
 # They are about the compiler, which the user has not called. The report has what follows from them.
-_COMPILERS_WARNINGS = r"Dynamo |Error detected in \w+\. Traceback|TensorFloat32 tensor cores|\s*Online softmax"
+COMPILERS_WARNINGS = r"Dynamo |Error detected in \w+\. Traceback|TensorFloat32 tensor cores|\s*Online softmax"
 
 
 def trace(builder: ProgramBuilder, spec: CallSpec, config: CompileConfig, sample: Sample) -> list[Subgraph]:
@@ -41,7 +41,7 @@ def compile_program(program: Program, spec: CallSpec, sample: Sample) -> None:
     for context in contexts:
         try:
             with context(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", _COMPILERS_WARNINGS)
+                warnings.filterwarnings("ignore", COMPILERS_WARNINGS)
                 run_sample(program, program.forward, sample)
         finally:
             before.restore()

@@ -176,6 +176,12 @@ class Code(Enum):
     NOT_CALLED = "it was not called"
     NOT_YET_PREPARED = "it has not yet been called often enough to be prepared"
 
+    # Why a region stays in its first tier
+    STILL_COMPILING = "its blocks are still being compiled"
+    NOT_REPAID = "it would hold training up for about {:.0f} s, and save about {:.0f} s in the {} steps that are left"
+    WORKER_CRASHED = "a worker process ended while it compiled"
+    COMPILED_NO_FASTER = "a call takes {:.2f} ms with compiled code, and {:.2f} ms without"
+
     # What a fallback costs, with its cause
     SPLIT = "it cannot run as one region: {}"
     SOME_CALLS_EAGER = "some calls run in eager: {}"

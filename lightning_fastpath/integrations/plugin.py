@@ -18,7 +18,7 @@ from lightning_fastpath.integrations.throughput import ThroughputLogger
 from lightning_fastpath.report import Report
 
 if not loading.obstacle():
-    from lightning_fastpath.integrations.lightning.fit import Fit, adopt_optimizers, attach
+    from lightning_fastpath.integrations.lightning.fit import Fit, adopt_optimizers, attach, show_progress
     from lightning_fastpath.integrations.lightning.run_record import publish
     from lightning_fastpath.runtime.options import check_options
     from lightning_fastpath.session import Phase, check
@@ -42,6 +42,7 @@ class FastPath(Callback, internals.PluginStandIn):
         strict: Raise where a region would otherwise fall back with a warning.
         tune: Search for each region's fastest options and save them as a plan. A number limits it to so many seconds.
         plan: The file of a plan to replay, or with ``tune`` to save to.
+        wait_for_compiler: Compile in the third step, where blocks would compile in the background while graphs train.
         throughput: True, False, or a ThroughputLogger.
     """
 
@@ -60,6 +61,7 @@ class FastPath(Callback, internals.PluginStandIn):
         strict: bool = False,
         tune: bool | float = False,
         plan: str | os.PathLike[str] | None = None,
+        wait_for_compiler: bool = False,
         throughput: bool | ThroughputLogger = True,
         **unknown: Any,
     ) -> None:
@@ -74,6 +76,7 @@ class FastPath(Callback, internals.PluginStandIn):
             "strict": strict,
             "tune": tune,
             "plan": plan,
+            "wait_for_compiler": wait_for_compiler,
         }
         # Rewrites declare their own options. These two are named here as well, as they were released.
         of_rewrites = {"channels_last": channels_last, "group_norm": group_norm}
@@ -135,6 +138,8 @@ class FastPath(Callback, internals.PluginStandIn):
         if self._fit:
             self._fit.meter.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
             self._fit.session.step_ended(has_updated=self._announced or trainer.global_step > 0)
+            if not self._announced:
+                show_progress(trainer, self._fit.session.progress)
             if not self._announced and self.warmed_up:
                 self._announced = True
                 pl_module.print(replace(self.report(), summary=None))

@@ -52,6 +52,14 @@ def usable_cores() -> int:
     return cores
 
 
+def free_host_bytes() -> int:
+    """Within its container's limit. 0 where the system does not tell."""
+    found = re.search(r"^MemAvailable:\s*(\d+) kB", _text("/proc/meminfo"), re.MULTILINE)
+    free, limit = int(found[1]) << 10 if found else 0, _text("/sys/fs/cgroup/memory.max").strip()
+    used = re.search(r"^anon (\d+)", _text("/sys/fs/cgroup/memory.stat"), re.MULTILINE)
+    return min(free, int(limit) - int(used[1])) if limit.isdigit() and used else free
+
+
 @cache
 def _processor() -> str:
     found = re.search(r"^model name\s*: (.+)$", _text("/proc/cpuinfo"), re.MULTILINE)

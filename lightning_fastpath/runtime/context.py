@@ -1,5 +1,7 @@
 """What the regions of one engine share."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,14 +10,25 @@ from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.cudagraphs.pools import GraphMemory
 from lightning_fastpath.runtime.audit import AuditSchedule
 from lightning_fastpath.runtime.ddp import StaticGraph
+from lightning_fastpath.workers.pool import Workers
 
 if TYPE_CHECKING:
     from lightning_fastpath.runtime.tuning import TuningPolicy
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """What the loop knows of the run ahead, and how it speaks to the user."""
+
+    waits_for_compiler: bool = True
+    steps_left: Callable[[], int | None] = lambda: None
+    say: Callable[[str], None] | None = None
+
+
 class Context:
-    def __init__(self, device: torch.device, tuning: "TuningPolicy") -> None:
-        self.device, self.tuning = device, tuning
+    def __init__(self, device: torch.device, tuning: "TuningPolicy", schedule: Schedule | None = None) -> None:
+        self.device, self.tuning, self.schedule, self.workers = device, tuning, schedule or Schedule(), Workers()
+        self.compiled_in = 0  # the last step in which the trainer did a share of a background compile
         self.builder, self.memory = ProgramBuilder(device), GraphMemory(device)
         self.audits, self.static_graph = AuditSchedule(), StaticGraph()
         self._preparing_calls = 0

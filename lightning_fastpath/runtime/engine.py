@@ -26,6 +26,7 @@ from lightning_fastpath.partition.regions import RegionSpec, inner_calls, partit
 from lightning_fastpath.records import Decision, RewriteRecord
 from lightning_fastpath.report import Report
 from lightning_fastpath.runtime import policy, reporting
+from lightning_fastpath.runtime.background import BackgroundCompile
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.region import Region
 from lightning_fastpath.runtime.states import Dispatching, Split
@@ -97,6 +98,11 @@ class Engine:
     def warmed_up(self) -> bool:
         are_settled = all(region.is_settled for region in self._running)
         return policy.is_warmed_up(self._steps, self._steps - self._last_added_in, are_settled)
+
+    def compiles(self) -> list[BackgroundCompile]:
+        """Those under way, of the entries that are still called."""
+        entries = (entry for region in self._running for entry in region.cache.entries if entry.is_compiling)
+        return [each.background for each in entries if each.background and not policy.is_idle(each.stats, self._steps)]
 
     @property
     def shapes_vary(self) -> bool:

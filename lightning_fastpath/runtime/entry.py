@@ -1,5 +1,6 @@
 """A cache entry: one kind of call of a region. It asks the policy what to do with each call, and does it."""
 
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
@@ -10,11 +11,13 @@ from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.spec import CallSpec, Sample
 from lightning_fastpath.core.arguments import Arguments
 from lightning_fastpath.core.log import StateMachine
+from lightning_fastpath.core.pauses import announced
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.guards.structure import structure_guard
 from lightning_fastpath.runtime import policy
 from lightning_fastpath.runtime.audit import Auditor
+from lightning_fastpath.runtime.background import BackgroundCompile, Ended, Ready, Undecided, suits
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.function import attach
 from lightning_fastpath.runtime.policy import Action, CallFacts, Stats
@@ -40,6 +43,10 @@ class CacheEntry:
         self._auditor = Auditor(context.audits, context.memory)
         self._shape_graphs = ShapeGraphRunner(context.memory, self._auditor)
         self.diverging = self._shape_graphs.diverging
+        self.background: BackgroundCompile | None = (
+            None  # from its first preparation, unless that waits for the compiler
+        )
+        self._name = name
 
     @property
     def state(self) -> EntryState:
@@ -48,6 +55,12 @@ class CacheEntry:
     @property
     def is_decided(self) -> bool:
         return isinstance(self._machine.state, (Active, Disabled))
+
+    @property
+    def is_compiling(self) -> bool:
+        return isinstance(self.state, Active) and not (
+            self.background is None or isinstance(self.background.state, Ended)
+        )
 
     def matches(self) -> bool:
         """Whether the Python state is the one that it is for."""
@@ -62,13 +75,14 @@ class CacheEntry:
     def call(self, inputs: CallInputs, step: int, eager: Eager, dynamic: "CacheEntry | None" = None) -> Any:
         """The ``dynamic`` entry serves the call until this kind has proved common."""
         state, stats, spec = self._machine.state, self.stats, self.spec
-        stats.steps, stats.last_step = stats.steps + (step != stats.last_step), step
+        stats.steps, stats.last_step, stats.calls = stats.steps + (step != stats.last_step), step, stats.calls + 1
         facts = CallFacts(
             step,
             spec.analysis.backward.obstacle,
             isinstance(state, Active) and state.program.met_unverified_path,
             spec.dynamic and spec.options.verify and _shapes(inputs) not in stats.verified_shapes,
             dynamic.state if dynamic else None,
+            self.background is not None and self._context.compiled_in < step and self.background.is_due(),
         )
         match policy.next_action(state, stats, facts):
             case Action.RUN:
@@ -77,6 +91,8 @@ class CacheEntry:
                 return self._probe(inputs, eager)
             case Action.PREPARE:
                 return self._prepare(inputs, eager)
+            case Action.COMPILE:
+                return self._compile(inputs, eager)
             case Action.DELEGATE if dynamic:
                 return dynamic.call(inputs, step, eager)
             case Action.DISABLE:
@@ -147,6 +163,29 @@ class CacheEntry:
         result, analysis = self._analyze_and_undo(inputs)
         return self._finish(self._shape_graphs.add(self.spec, analysis, inputs), inputs, eager) if analysis else result
 
+    def _compile(self, inputs: CallInputs, eager: Eager) -> Any:
+        """One entry in each step does a share, so that no step is held up for long."""
+        context, stats, spec, background, state = self._context, self.stats, self.spec, self.background, self.state
+        assert background is not None and isinstance(state, Active)
+        if isinstance(background.state, Undecided):
+            background.weigh(spec, stats.calls / stats.steps)
+            return self._run(inputs, eager)
+        context.compiled_in = stats.last_step
+        if background.has_code:
+            return self._prepare(inputs, eager)
+        context.note_one_off_work()
+        if spec.may_branch:
+            result, analysis = self._analyze_and_undo(inputs)
+            if analysis is None:
+                return result
+            spec = replace(spec, analysis=analysis)
+        with announced(context.schedule.say, f"tracing {spec.path} for the compiler"):
+            background.advance(spec, self._sample(inputs), state.prepared)
+        return self._run(inputs, eager)
+
+    def _sample(self, inputs: CallInputs) -> Sample:
+        return Sample(inputs, self.stats.used_outputs or self.spec.differentiable_outputs)
+
     def _prepare(self, inputs: CallInputs, eager: Eager) -> Any:
         context, stats = self._context, self.stats
         stats.preparations += 1
@@ -160,12 +199,17 @@ class CacheEntry:
             if analysis is None:
                 return result
             self._adopt(analysis)
-        sample = Sample(inputs, stats.used_outputs or self.spec.differentiable_outputs)
+        sample = self._sample(inputs)
         if (options := context.tuning.options_for(context, self.spec, sample)) is None:
             return eager()
         self.spec, earlier = replace(self.spec, options=options), self.state
         known = earlier.failures if isinstance(earlier, Active | Invalidated) else self._known
-        outcome, failures = prepare(context, self.spec, sample, known)
+        outcome, failures = self._next_tier(sample, known)
+        if (background := self.background) and isinstance(background.state, Ready) and isinstance(earlier, Active):
+            if not background.conclude(self.spec, sample, earlier.prepared, outcome):
+                del outcome  # its graphs hold memory
+                return self._run(inputs, eager)
+            stats.verified_shapes.clear()
         stats.verified_shapes.add(_shapes(inputs))
         if isinstance(outcome, Disabled):
             self._transition(outcome)
@@ -177,6 +221,21 @@ class CacheEntry:
         how = [type(runner).__name__, "compiled" if outcome.is_compiled else "not compiled", *map(str, outcome.faults)]
         self._transition(Active(runner, outcome, failures), ", ".join(how))
         return self._run(inputs, eager)
+
+    def _next_tier(self, sample: Sample, known: Failures) -> tuple[Prepared | Disabled, Failures]:
+        context, spec, began = self._context, self.spec, time.monotonic()
+        if self.stats.preparations == 1 and suits(context, spec):
+            self.background = BackgroundCompile(f"{self._name}, its compile", context)
+        background = self.background
+        if background is None or background.has_code:
+            doing = "compiling and verifying" if spec.wants_compiler and background is None else "verifying"
+            with announced(context.schedule.say, f"{doing} {spec.path}"):
+                return prepare(context, spec, sample, known, background.builder if background else None)
+        with announced(context.schedule.say, f"verifying {spec.path}"):
+            outcome, failures = prepare(context, spec.without_compiler(), sample, known)
+        if isinstance(outcome, Prepared):
+            background.note_first_tier(spec, sample, outcome, time.monotonic() - began)
+        return outcome, failures
 
     def _analyze_and_undo(self, inputs: CallInputs) -> tuple[Any, CallAnalysis | None]:
         """Only a call that is shown to be repeatable may be repeated. Any other stands, and its result is given."""

@@ -38,6 +38,12 @@ MAX_PATHS = 4  # with a graph, for each shape
 MAX_MISSES = 6  # of the last SHAPE_WINDOW calls, for which the host read values that no graph has
 HEADROOM = 3  # the graphs' pool, the calls of new shapes beside it, and as much again
 
+# Tiers
+TRACING_SECONDS = 2.0  # in one step. The block that is being traced then is finished
+COMPILERS_GAIN = 0.25  # of a call's time
+COMPILERS_START_SECONDS = 8.0
+PREPARATIONS_PER_COMPILE = 3  # the trainer's share of a compile, in first tiers
+
 # Audits
 EARLY_CALLS = 64  # up to here, a call is audited if its number is a power of two
 EARLY_BLIND_CALLS = 32  # and these all are, if it uses something that no guard can look into
@@ -55,6 +61,7 @@ class Action(Enum):
     PROBE = auto()
     PREPARE = auto()
     ADD_GRAPH = auto()
+    COMPILE = auto()  # the trainer's next share of it
     RUN = auto()
     DISABLE = auto()
 
@@ -66,6 +73,7 @@ class Stats:
     first_step: int
     last_step: int
     steps: int = 1  # that had a call of it
+    calls: int = 1
     used_outputs: tuple[bool, ...] | None = None  # those that get a gradient, once that is known
     preparations: int = 0
     verified_shapes: set[Hashable] = field(default_factory=set)
@@ -84,6 +92,7 @@ class CallFacts(NamedTuple):
     met_unverified_path: bool = False  # in an earlier call
     has_unverified_shape: bool = False
     dynamic: EntryState | None = None  # of the entry that takes any shape, if one could serve this call
+    compile_is_due: bool = False
 
 
 def next_action(state: EntryState, stats: Stats, call: CallFacts) -> Action:
@@ -94,7 +103,7 @@ def next_action(state: EntryState, stats: Stats, call: CallFacts) -> Action:
     if isinstance(state, Active):
         verifies_shape = call.has_unverified_shape and len(stats.verified_shapes) < VERIFIED_SHAPES
         is_due = (call.met_unverified_path or verifies_shape) and stats.preparations < MAX_PREPARATIONS
-        return Action.PREPARE if is_due else Action.RUN
+        return Action.PREPARE if is_due else Action.COMPILE if call.compile_is_due else Action.RUN
     if not _is_common(stats, call):
         return Action.EAGER if call.dynamic is None else Action.DELEGATE
     if stats.used_outputs is not None or isinstance(state, Invalidated):
@@ -145,6 +154,13 @@ def needs_dynamic_entry(earlier_entries: Sequence[int], step: int) -> bool:
     """``earlier_entries`` are the steps in which entries of the same dynamic key were made."""
     recent = sum(step - made <= RARE for made in earlier_entries)
     return len(earlier_entries) >= MAX_STATIC_ENTRIES or recent >= MAX_RECENT_ENTRIES
+
+
+def why_not_compile(first_tier_seconds: float, call_ms: float, calls_per_step: float, steps_left: int) -> Reason | None:
+    """``first_tier_seconds`` is how long that took to prepare, and ``call_ms`` what a call of it takes."""
+    cost = COMPILERS_START_SECONDS + PREPARATIONS_PER_COMPILE * first_tier_seconds
+    gain = COMPILERS_GAIN * call_ms / 1e3 * calls_per_step * steps_left
+    return Code.NOT_REPAID(cost, gain, steps_left) if gain < cost else None
 
 
 def is_idle(stats: Stats, step: int) -> bool:

@@ -14,7 +14,7 @@ from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.effects import MatmulProbe
 from lightning_fastpath.backends import backend_name
-from lightning_fastpath.compile.builder import eager_program
+from lightning_fastpath.compile.builder import ProgramBuilder, eager_program
 from lightning_fastpath.compile.program import DirectResult, Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
 from lightning_fastpath.compile.warm_up import Forward, compile_program, run_sample
@@ -59,10 +59,11 @@ class Prepared:
 
 
 def prepare(
-    context: Context, spec: CallSpec, sample: Sample, failures: Failures
+    context: Context, spec: CallSpec, sample: Sample, failures: Failures, builder: ProgramBuilder | None = None
 ) -> tuple[Prepared | Disabled, Failures]:
     """It changes no entry. Weights, gradients, buffers and the random state are left as they were."""
-    python_random, preparation = random.getstate(), _Preparation(context, spec, sample, failures)
+    python_random = random.getstate()
+    preparation = _Preparation(context, spec, sample, failures, builder or context.builder)
     try:
         with named_range(f"prepare {spec.path}"):
             return preparation.run(), preparation.failures()
@@ -73,9 +74,11 @@ def prepare(
 class _Preparation:
     """Tries one config after another, and keeps note of what each fallback has cost."""
 
-    def __init__(self, context: Context, spec: CallSpec, sample: Sample, known: Failures) -> None:
+    def __init__(
+        self, context: Context, spec: CallSpec, sample: Sample, known: Failures, builder: ProgramBuilder
+    ) -> None:
         self._context, self._spec, self._sample, self._known = context, spec, sample, known
-        self._build = lru_cache(maxsize=1)(partial(context.builder.build, spec))
+        self._build = lru_cache(maxsize=1)(partial(builder.build, spec))
         self._failed = dict(known.configs)
         self._faults: list[Reason] = []
         self._declined: dict[str, Reason] = {}

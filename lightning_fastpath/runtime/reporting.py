@@ -25,7 +25,7 @@ def record(region: Region) -> RegionRecord:
         return RegionRecord(region.path, NO_COMPILER, "fallback", _names(log.eager_dtypes), _why_eager(region, entry))
     prepared, wanted = state.prepared, backend_name(entry.spec.options.backend)
     blocks = prepared.program.counts[COMPILED_BLOCKS]
-    as_wanted = blocks > 0 or not entry.spec.wants_compiler
+    as_wanted = blocks > 0 or not entry.spec.wants_compiler or _why_first_tier(entry) is not None
     met_unverified = prepared.program.met_unverified_path or Code.UNVERIFIED_PATH() in log.notes
     uncompiled = Code.UNVERIFIED_PATH() if met_unverified else Code.OUT_OF_COMPILES()
     has_shape_graphs = prepared.later_graphs is not None and entry.stats.has_replayed
@@ -72,6 +72,8 @@ def _skipped_by(entry: CacheEntry, is_main: bool) -> Iterator[tuple[str, Reason]
         yield from state.declined.items()
         yield from ((_SOME_CALLS, fault) for fault in state.faults if not is_main)
     if isinstance(state, Active):
+        if reason := _why_first_tier(entry):
+            yield "the compiler", reason
         if doubt := state.prepared.verdict.doubt:
             yield "a conclusive verification", doubt
         if state.program.met_unverified_path:
@@ -80,6 +82,10 @@ def _skipped_by(entry: CacheEntry, is_main: bool) -> Iterator[tuple[str, Reason]
             yield "cuda_graphs", state.runner.why_no_graph
         if entry.stats.last_recompute:
             yield "some backward passes", entry.stats.last_recompute
+
+
+def _why_first_tier(entry: CacheEntry) -> Reason | None:
+    return entry.background.why_uncompiled if entry.background else None
 
 
 def _main_entry(region: Region) -> CacheEntry | None:

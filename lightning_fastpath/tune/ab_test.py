@@ -28,6 +28,11 @@ class WarmingUp:
 
 
 @dataclass(frozen=True)
+class FirstTier:
+    """Stands for a step that runs fast while blocks compile. The test waits for those."""
+
+
+@dataclass(frozen=True)
 class Switching:
     """The untimed step at the start of a turn."""
 
@@ -44,7 +49,7 @@ class Steady:
     dropped: Off = _NOTHING
 
 
-TestState = WarmingUp | Switching | Timing | Steady
+TestState = WarmingUp | FirstTier | Switching | Timing | Steady
 
 
 class StepFacts(NamedTuple):
@@ -55,6 +60,7 @@ class StepFacts(NamedTuple):
     shapes_vary: bool
     follows_plan: bool
     audits: int = 0  # so far
+    is_compiling: bool = False  # in the background, while a first tier runs
 
 
 class ABTest:
@@ -71,6 +77,7 @@ class ABTest:
         self._warm_up: list[float] = []
         self._before_steady: list[float] = []
         self._steady: deque[StepTime] = deque(maxlen=_KEPT_STEPS)
+        self._first_tier: deque[StepTime] = deque(maxlen=_KEPT_STEPS)
         self._turns: dict[Off, list[StepTime]] = defaultdict(list)
         self._everything = _NOTHING  # what is off in eager's turns
         self._left = self._one_off_work = self._audits = 0
@@ -86,7 +93,8 @@ class ABTest:
         ours = self._turns.get(state.dropped if isinstance(state, Steady) else _NOTHING, [])
         eager = self._turns.get(self._everything) if self._everything and self._are_comparable else None
         steady = list(self._steady)
-        return Timings(steady or ours, self._warm_up, self._before_steady, _median(eager), _median(ours or steady))
+        steps = steady or ours or list(self._first_tier)
+        return Timings(steps, self._warm_up, self._before_steady, _median(eager), _median(ours or steady))
 
     def on_times(self, times: list[StepTime]) -> None:
         for time in times:
@@ -102,12 +110,13 @@ class ABTest:
         is_one_off = isinstance(state, Timing) and facts.one_off_work != self._one_off_work
         if isinstance(state, Timing) and facts.audits != self._audits:
             is_one_off, self._spare_steps = is_one_off or self._spare_steps <= 0, self._spare_steps - 1
+        is_first_tier = isinstance(state, WarmingUp) and facts.is_compiling and facts.one_off_work == self._one_off_work
         self._one_off_work, self._audits = facts.one_off_work, facts.audits
-        self._untimed.append(WarmingUp() if is_one_off else state)
+        self._untimed.append(FirstTier() if is_first_tier else WarmingUp() if is_one_off else state)
         if self._early:
             self.on_times([self._early.pop()])
         if isinstance(state, WarmingUp):
-            if facts.is_warmed_up and (self._ranks == 1 or self.steps >= MAX_WARM_UP_STEPS):
+            if facts.is_warmed_up and not facts.is_compiling and (self._ranks == 1 or self.steps >= MAX_WARM_UP_STEPS):
                 self._start(facts)
         elif isinstance(state, Switching):
             # Among ranks a turn cannot be lengthened, but its median ignores one slow step.
@@ -130,6 +139,8 @@ class ABTest:
         self._before_steady.append(time.milliseconds)
         if isinstance(state, WarmingUp):
             self._warm_up.append(time.milliseconds)
+        elif isinstance(state, FirstTier):
+            self._first_tier.append(time)
         elif isinstance(state, Timing):
             self._turns[state.off].append(time)
 

@@ -21,12 +21,13 @@ from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.storage import FileError, FilePath
 from lightning_fastpath.errors import ConfigError, FastPathWarning
 from lightning_fastpath.metrics.environment import usable_cores
+from lightning_fastpath.runtime import stopwatch
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.options import check_options, parse_options
 from lightning_fastpath.runtime.prepare import Prepared, prepare
 from lightning_fastpath.runtime.states import Failures
 from lightning_fastpath.runtime.tuning import TuningPolicy
-from lightning_fastpath.tune import identity, stopwatch
+from lightning_fastpath.tune import identity
 from lightning_fastpath.tune.plans import Choice, SavedPlan
 
 _TIE = 0.97  # a change has to take less than this share of the time

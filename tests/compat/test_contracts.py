@@ -2,16 +2,20 @@
 
 import copy
 import logging
+import operator
 import pickle
 import sys
+import uuid
 from functools import partial
 
 import pytest
+import sympy
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from lightning_fastpath._compat import (
+    aot_cache,
     apex,
     autograd,
     cuda,
@@ -638,3 +642,64 @@ def test_compiled_code_can_retain_its_graph_once():
     with dynamo.retaining_once():
         (output := compiled(x)).sum().backward(retain_graph=True)
     assert output.grad_fn.saved_tensors and not autograd.has_packed_tensors(output.grad_fn)
+
+
+def test_a_graph_that_is_not_cached_is_noticed_and_can_be_cached_under_its_key():
+    """A worker's part is played by this process."""
+    seen = []
+
+    def backend(graph, inputs):
+        try:
+            with aot_cache.cached_only():
+                return inductor.compile_graph(graph, inputs, {})
+        except aot_cache.NotCached as miss:
+            seen.append((miss, graph))
+            return graph.forward
+
+    def run():
+        torch._dynamo.reset()
+        return torch.compile(lambda x: x.mm(x), backend=backend, dynamic=False)(torch.ones(3, 3))
+
+    with torch.compiler.config.patch(cache_key_tag=str(uuid.uuid4())):
+        run()
+        ((miss, graph),) = seen
+        assert miss.key and [each.shape for each in miss.inputs] == [(3, 3)] and miss.static_inputs == []
+        with aot_cache.caching_as(miss.key, []) as mode:
+            inductor.compile_graph(graph, [mode.from_tensor(torch.ones(3, 3), static_shapes=True)], {})
+        assert run().eq(3).all() and len(seen) == 1
+
+
+def test_a_size_can_be_made_again_from_its_expression():
+    symbol = sympy.Symbol("s", integer=True)
+    with aot_cache.caching_as("key", []) as mode:
+        size = aot_cache.evaluate(2 * symbol + 1, {symbol: aot_cache.new_size(mode, "s", 5)})
+    assert size.node.hint == 11 and len(size.node.expr.free_symbols) == 1
+
+
+def test_settings_can_be_taken_to_another_process():
+    saved, switches = aot_cache.saved_settings(), aot_cache.kernel_switches()
+    with torch._inductor.config.patch(fallback_random=True), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        aot_cache.load_settings(saved)
+        aot_cache.set_kernel_switches(switches)
+        assert not torch._inductor.config.fallback_random and torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_operators_are_found_by_their_names():
+    for op in (torch.ops.aten.add, torch.ops.aten.add.Tensor, torch.ops.higher_order.tag_activation_checkpoint):
+        assert operator.attrgetter(aot_cache.operator_name(op))(torch.ops) is op
+    assert aot_cache.operator_name(torch.add) is None
+
+
+@pytest.mark.parametrize("is_selective", [False, True])
+def test_a_selective_checkpoint_is_told_from_a_plain_one(is_selective):
+    found, policy = [], partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, [])
+    options = {"use_reentrant": False, **({"context_fn": policy} if is_selective else {})}
+
+    def backend(graph, inputs):
+        found.extend(map(aot_cache.has_checkpoint_policy, graph.children()))
+        return lambda *inputs: inputs
+
+    torch._dynamo.reset()
+    function = torch.compile(lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x, **options), backend=backend)
+    function(torch.ones(2, requires_grad=True))
+    assert found == [is_selective]

@@ -20,7 +20,8 @@ USES = """
 import pytest
 from lightning_fastpath import FastPath
 from lightning_fastpath.errors import ConfigError
-from lightning_fastpath.tune import search, stopwatch
+from lightning_fastpath.runtime import stopwatch
+from lightning_fastpath.tune import search
 from tests.test_docs import Swishing
 from tests.training import ConvNet, Task, fit
 

@@ -14,7 +14,8 @@ from torch import nn
 from lightning_fastpath import FastPath, accelerate, backends
 from lightning_fastpath.api import report
 from lightning_fastpath.errors import ConfigError
-from lightning_fastpath.tune import identity, search, stopwatch
+from lightning_fastpath.runtime import stopwatch
+from lightning_fastpath.tune import identity, search
 from lightning_fastpath.tune.plans import SavedPlan
 from tests.training import ROOT, Block, ConvNet, Task, batches, compare, fit
 

@@ -1,0 +1,192 @@
+"""The second tier of a cache entry: compiled code that is made ready while the first tier trains.
+
+Its blocks are traced over some calls, and what Inductor's cache lacks goes to workers. Once they have filled the cache,
+the blocks are traced again and loaded from it. So the code that runs is always found by the trainer's own compiler.
+"""
+
+import math
+import time
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from lightning_fastpath._compat.aot_cache import NotCached
+from lightning_fastpath._compat.distributed import is_distributed
+from lightning_fastpath.backends import backend_name, inductor
+from lightning_fastpath.compile import blocks
+from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, Sample
+from lightning_fastpath.compile.warm_up import COMPILERS_WARNINGS
+from lightning_fastpath.core.log import StateMachine, swallowing
+from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.core.snapshot import Snapshot
+from lightning_fastpath.cudagraphs import capture, graphs
+from lightning_fastpath.cudagraphs.buffers import static_copies
+from lightning_fastpath.runtime import policy, stopwatch
+from lightning_fastpath.runtime.context import Context
+from lightning_fastpath.runtime.prepare import Prepared
+from lightning_fastpath.runtime.states import Disabled
+from lightning_fastpath.workers import pool
+from lightning_fastpath.workers.jobs import Job
+from lightning_fastpath.workers.pool import Outcome
+
+
+@dataclass(frozen=True)
+class Undecided:
+    """The first tier has yet to run."""
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """Graphs that the cache lacks are sent to workers."""
+
+
+@dataclass(frozen=True)
+class Compiling:
+    """Only the workers have something to do."""
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What no worker could compile is compiled here."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    """To be verified and captured."""
+
+
+@dataclass(frozen=True)
+class Ended:
+    """Without a reason, the compiled code has had its turn."""
+
+    reason: Reason | None = None
+
+
+State = Undecided | Tracing | Compiling | Loading | Ready | Ended
+
+
+def suits(context: Context, spec: CallSpec) -> bool:
+    """Otherwise the entry waits for its compiler. On a CPU, workers would take the cores that train."""
+    # Another process's code is not taken on trust.
+    is_for_workers = spec.wants_compiler and backend_name(spec.options.backend) == "inductor" and spec.options.verify
+    if context.schedule.waits_for_compiler or not is_for_workers or torch.are_deterministic_algorithms_enabled():
+        return False
+    return not (graphs.why_no_graphs(context.device.type) or is_distributed()) and pool.capacity(context.device) > 0
+
+
+class BackgroundCompile:
+    def __init__(self, name: str, context: Context) -> None:
+        self.builder, self._context = context.builder.with_new_compilers(), context
+        self._machine: StateMachine[State] = StateMachine(name, Undecided())
+        self._jobs: set[Future[Outcome]] = set()
+        self._has_missed = self._needs_breaks = False
+        self._first_tier: tuple[float, float] | None = None  # the seconds of its preparation, and the ms of a call
+
+    @property
+    def state(self) -> State:
+        return self._machine.state
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """The graphs that workers have finished, and all that they were given."""
+        return sum(job.done() for job in self._jobs), len(self._jobs)
+
+    @property
+    def why_uncompiled(self) -> Reason | None:
+        return self.state.reason if isinstance(self.state, Ended) else Code.STILL_COMPILING()
+
+    @property
+    def has_code(self) -> bool:
+        """Whether a preparation is to use the compiler."""
+        return isinstance(self.state, Ready) or self.state == Ended()
+
+    def note_first_tier(self, spec: CallSpec, sample: Sample, prepared: Prepared, seconds: float) -> None:
+        if self._first_tier is None:
+            self._first_tier = seconds, _milliseconds(spec, sample, prepared)
+
+    def weigh(self, spec: CallSpec, calls_per_step: float) -> None:
+        """Before it has begun: end it if the run is too short, unless the user has asked for the backend."""
+        steps_left = self._context.schedule.steps_left()
+        if self._first_tier and steps_left is not None and spec.options.backend == "auto":
+            reason = policy.why_not_compile(*self._first_tier, calls_per_step, steps_left)
+            self._machine.move(Ended(reason) if reason else Tracing(), reason or f"{steps_left} steps are left")
+        else:
+            self._machine.move(Tracing(), "it is asked for, or the run's length is not known")
+
+    def conclude(self, spec: CallSpec, sample: Sample, first: Prepared, second: Prepared | Disabled) -> bool:
+        """Whether the second tier takes the first one's place. Only graphs are timed closely enough to tell a loss."""
+        reason = second.faults[-1] if isinstance(second, Disabled) else None
+        if isinstance(second, Prepared) and first.graphs and second.graphs and spec.options.backend == "auto":
+            compiled, plain = (_milliseconds(spec, sample, each) for each in (second, first))
+            reason = Code.COMPILED_NO_FASTER(compiled, plain) if second.is_compiled and compiled > plain else None
+        self._machine.move(Ended(reason), reason or "it is prepared")
+        return reason is None
+
+    def is_due(self) -> bool:
+        """Whether the trainer's process has something to do for it."""
+        if isinstance(self.state, Compiling):
+            return all(job.done() for job in self._jobs)
+        return not isinstance(self.state, Ended)
+
+    def advance(self, spec: CallSpec, sample: Sample, first_tier: Prepared) -> None:
+        """By one forward pass, or a part of one, which changes nothing."""
+        if isinstance(self.state, Compiling):
+            if any(job.result() is Outcome.CRASHED for job in self._jobs):
+                self._machine.move(Ended(Code.WORKER_CRASHED()), Code.WORKER_CRASHED())
+                return
+            self.builder = self.builder.with_new_compilers()  # the first ones hold the graphs as traced
+            self._machine.move(Loading(), f"{len(self._jobs)} jobs are done")
+        if not self._pass(spec, sample, first_tier):
+            return
+        if isinstance(self.state, Tracing) and self._has_missed:
+            self._machine.move(Compiling(), f"{len(self._jobs)} jobs")
+        else:
+            self._machine.move(Ready(), "all is traced")
+
+    def _pass(self, spec: CallSpec, sample: Sample, first_tier: Prepared) -> bool:
+        """Whether it has come to its end. One that fails has too, and the preparation finds the fallback."""
+        is_whole = spec.prefers_fullgraph and not self._needs_breaks
+        config, device = FULLGRAPH if is_whole else replace(first_tier.config, compiler=True), self._context.device
+        self._context.memory.make_room()
+        before, deadline = Snapshot(spec.state, device), time.monotonic() + policy.TRACING_SECONDS
+        with ExitStack() as stack, swallowing(Exception, "a pass for the compiler has failed"):
+            stack.enter_context(capture.returning_memory(device))
+            stack.callback(spec.analysis.guard.refresh)  # libraries fill caches while they are traced
+            stack.callback(before.restore)
+            program, tensors = self.builder.build(spec, config).program, sample.inputs.tensors
+            for context in program.dry_runs:
+                stack.enter_context(context())
+            if first_tier.graphs:
+                stack.enter_context(first_tier.graphs.constants.on_capturing())
+            if isinstance(self.state, Tracing):
+                stack.enter_context(inductor.handing_over(self._submit))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", COMPILERS_WARNINGS)
+            program.before_call()
+            with suppress(blocks.Paused), blocks.pausing(lambda: time.monotonic() > deadline):
+                # Compiled code is tied to strides, so it has to meet inputs like a graph's own.
+                has_graphs = first_tier.graphs or first_tier.later_graphs
+                program.forward(static_copies(tensors) if has_graphs else tensors, sample.inputs.structure)
+                return True
+            return False
+        self._needs_breaks = True
+        return not is_whole
+
+    def _submit(self, miss: NotCached, module: fx.GraphModule, options: Mapping[str, Any]) -> None:
+        self._has_missed = True
+        with swallowing(Exception, "a graph cannot be sent to a worker"):
+            self._jobs.add(self._context.workers.submit(Job.of(miss, module, options)))
+
+
+def _milliseconds(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:
+    if prepared.later_graphs:
+        return prepared.later_graphs.direct_ms
+    with swallowing(Exception, "a tier cannot be timed"):
+        return stopwatch.prepared_ms(spec, sample, prepared)
+    return math.inf

@@ -1,0 +1,1 @@
+"""Compiling in other processes, which fill Inductor's cache while the trainer goes on."""

@@ -1,0 +1,47 @@
+"""A worker. It reads pickled jobs, and answers each with None or the error's traceback."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+
+from lightning_fastpath.core.log import log_swallowed
+
+_NICENESS = 19
+
+
+def _end_with(trainer: int) -> None:
+    """The end of its input would not tell: a loader's processes hold the pipe too, and a compile reads none."""
+    while os.getppid() == trainer:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main(trainer: int, device_bytes: int) -> None:
+    os.nice(_NICENESS)
+    threading.Thread(target=_end_with, args=[trainer], daemon=True).start()
+    answers = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # so that nothing printed gets into an answer
+
+    import torch
+
+    import lightning_fastpath.rewrites  # noqa: F401  # registers our operators
+
+    while True:
+        job, failure = pickle.load(sys.stdin.buffer), None
+        try:
+            if job.device.type == "cuda":
+                torch.cuda.set_device(job.device)
+                torch.cuda.set_per_process_memory_fraction(min(device_bytes / torch.cuda.mem_get_info()[1], 1.0))
+            job.compile()
+        except Exception as error:
+            log_swallowed("a job has failed", error)
+            failure = traceback.format_exc()
+        pickle.dump(failure, answers)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

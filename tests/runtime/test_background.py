@@ -1,0 +1,202 @@
+"""Graphs train at once, and compiled code that workers have made takes their place."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import wait
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+from lightning_fastpath import FastPath
+from lightning_fastpath.core import pauses
+from lightning_fastpath.runtime import background, policy
+from lightning_fastpath.workers import jobs, pool
+from tests.cudagraphs.test_breaks import rows
+from tests.training import ROOT, Task, compare, fit, prepare_target
+
+pytestmark = pytest.mark.workers
+INDUCTOR = {"backend": "inductor"}
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def target(request, monkeypatch):
+    monkeypatch.setattr(pool, "capacity", lambda device: 1)
+    return prepare_target(request.param, monkeypatch)
+
+
+@pytest.fixture
+def cold():
+    """Graphs get new keys. The kernels' own caches stay, which saves most of the time."""
+    counters.clear()
+    with torch.compiler.config.patch(cache_key_tag=f"{os.getpid()}.{time.time()}"):
+        yield
+
+
+@pytest.fixture
+def submitted(monkeypatch):
+    futures, submit = [], pool.Workers.submit
+    monkeypatch.setattr(pool.Workers, "submit", lambda *args: futures.append(submit(*args)) or futures[-1])
+    return futures
+
+
+class Watch(L.Callback):
+    """Notes each step's tier. From step ``until`` on, it waits for the workers."""
+
+    def __init__(self, submitted, until=8):
+        self.submitted, self.until, self.blocks, self.bar = submitted, until, [], []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        for plugin in (each for each in trainer.callbacks if isinstance(each, FastPath)):
+            self.blocks.append(sum(region.compiled_blocks for region in plugin.report().regions))
+            self.bar.append(trainer.progress_bar_metrics.get("fastpath"))
+        if index >= self.until:
+            wait(self.submitted)
+
+
+class Layer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.norm, self.down = nn.Linear(8, width), nn.BatchNorm1d(width), nn.Linear(width, 8)
+
+    def forward(self, x):
+        hidden = self.norm(self.up(x))
+        return x + checkpoint(lambda h: self.down(nn.functional.dropout(h.tanh(), 0.2)), hidden, use_reentrant=False)
+
+
+def two_kinds():
+    return Task(nn.Sequential(Layer(16), Layer(16), Layer(24), Layer(24)))
+
+
+def one_layer():
+    return Task(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+
+
+def test_graphs_train_while_workers_compile_and_the_next_run_needs_none(target, cold, submitted, monkeypatch):
+    monkeypatch.setattr(policy, "TRACING_SECONDS", 0)
+    watch = Watch(submitted)
+    fast = compare(
+        two_kinds, target, INDUCTOR, 2e-4, data=rows(20), callbacks=lambda: [watch], enable_progress_bar=True
+    )
+    assert [each.result() for each in submitted] == [
+        pool.Outcome.CACHED
+    ] * 3  # the first layer's input needs no gradient
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 3 and not counters["inductor"]["fxgraph_cache_miss"]
+    assert not any(watch.blocks[:9]) and watch.blocks[-1] == 4 and fast.region()["graph_replays"] == 18
+    assert watch.bar[5:8] == [f"tier 1, 0/{jobs} blocks compiled" for jobs in (1, 2, 3)] and watch.bar[-1] is None
+    assert not fast.skipped("the compiler")
+
+    again = compare(two_kinds, target, INDUCTOR, 2e-4, data=rows(9))
+    assert len(submitted) == 3 and again.region()["compiled_blocks"] == 4
+
+
+def test_dynamic_shapes_are_compiled_by_workers_too(target, cold, submitted):
+    data = torch.utils.data.DataLoader([list(torch.rand(2, size, 8)) for size in range(9, 33)], batch_size=None)
+    fast = compare(one_layer, target, INDUCTOR, 2e-4, data=data, callbacks=lambda: [Watch(submitted)])
+    assert [each.result() for each in submitted] == [pool.Outcome.CACHED]
+    assert fast.region()["compiled_blocks"] == 1 and not counters["inductor"]["fxgraph_cache_miss"]
+
+
+def test_a_worker_compiles_under_the_autocast_that_a_graph_break_leaves_on(target, cold, submitted):
+    class Broken(nn.Linear):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return self.project(x)
+
+        def project(self, x):
+            hidden = super().forward(x)
+            torch._dynamo.graph_break()
+            return hidden
+
+    arguments = {"data": rows(14), "callbacks": lambda: [Watch(submitted)], "precision": "bf16-mixed"}
+    fast = compare(lambda: Task(Broken(8, 8)), target, INDUCTOR, 2e-2, **arguments)
+    assert submitted and fast.region()["compiled_blocks"] == 1
+
+
+def test_a_short_run_keeps_its_graphs_and_says_why(target, submitted):
+    fast = compare(one_layer, target, {"backend": "auto"}, 2e-4, data=rows(10), max_epochs=2)
+    fast.assert_fast(target)
+    assert not submitted and fast.region()["compiled_blocks"] == 0
+    assert "in the 17 steps that are left" in fast.skipped("the compiler")
+
+
+@pytest.mark.parametrize("how", [{"wait_for_compiler": True}, {"deterministic": True}])
+def test_the_third_step_compiles_on_request(target, submitted, how, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    plugin, watch = FastPath(wait_for_compiler="wait_for_compiler" in how), Watch(submitted)
+    fit(one_layer, plugin, target, rows(4), callbacks=lambda: [watch], deterministic="deterministic" in how)
+    assert watch.blocks == [0, 0, 1, 1] and not submitted
+
+
+def test_a_crashed_worker_costs_only_its_compile(target, cold, submitted, monkeypatch):
+    ask = pool._ask
+    monkeypatch.setattr(pool, "_ask", lambda process, job: process.kill() or ask(process, job))
+    fast = compare(one_layer, target, INDUCTOR, 2e-4, data=rows(14), callbacks=lambda: [Watch(submitted)])
+    assert fast.region()["graph_replays"] == 12 and "worker process ended" in fast.skipped("the compiler")
+
+
+def test_what_no_worker_can_take_is_compiled_by_the_trainer(target, cold, submitted, monkeypatch):
+    monkeypatch.setattr(jobs._Graph, "of", lambda module: 1 / 0)
+    fast = compare(one_layer, target, INDUCTOR, 2e-4, data=rows(10))
+    assert not submitted and fast.region()["compiled_blocks"] == 1
+
+
+@pytest.mark.parametrize("is_faster", [False, True])
+def test_compiled_code_has_to_be_faster(target, submitted, monkeypatch, is_faster):
+    def milliseconds(spec, sample, prepared):
+        measure(spec, sample, prepared)
+        return 1e6 if prepared.is_compiled == is_faster else 2e6
+
+    measure = background._milliseconds
+    monkeypatch.setattr(background, "_milliseconds", milliseconds)
+    fast = compare(one_layer, target, {"backend": "auto"}, 2e-4, data=rows(16), callbacks=lambda: [Watch(submitted)])
+    assert fast.region()["graph_replays"] == 14 and fast.region()["compiled_blocks"] == is_faster
+    assert ("with compiled code" in fast.skipped("the compiler")) != is_faster
+
+
+def test_a_long_pause_is_announced_and_a_short_one_is_not(target, monkeypatch, capsys):
+    fit(one_layer, FastPath(backend="eager"), target, rows(4))
+    assert "FastPath: verifying" not in capsys.readouterr().out
+    monkeypatch.setattr(pauses, "NOTABLE_SECONDS", 0)
+    fit(one_layer, FastPath(backend="eager"), target, rows(4))
+    assert "FastPath: verifying net\n" in capsys.readouterr().out
+
+
+SCRIPT = """
+import time, torch
+from lightning_fastpath.workers import jobs, pool
+
+workers = pool.Workers()
+workers.submit(jobs.Job("key", torch.device("cpu"), b""))
+print(next(iter(workers._processes)).pid, flush=True)
+time.sleep(60)
+"""
+
+
+def test_a_worker_ends_when_its_trainer_is_killed():
+    with subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, cwd=ROOT) as trainer:
+        worker = int(trainer.stdout.readline())
+        assert is_running(worker)
+        trainer.send_signal(signal.SIGKILL)
+    assert any(time.sleep(0.1) or not is_running(worker) for _ in range(300))
+
+
+def test_workers_end_with_the_fit(target, cold, monkeypatch):
+    started, start = [], pool.Workers._start
+    monkeypatch.setattr(pool.Workers, "_start", lambda workers: start(workers) or started.extend(workers._processes))
+    fast = fit(one_layer, FastPath(**INDUCTOR), target, rows(6))
+    assert len(started) == 1 and not is_running(started[0].pid) and "still being" in fast.skipped("the compiler")
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as status:
+            return status.read().rpartition(")")[2].split()[0] != "Z"
+    except FileNotFoundError:
+        return False
