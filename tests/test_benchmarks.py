@@ -113,6 +113,10 @@ H200 = ["h200_first", "h200_second"]
     [
         (H200, "benchmarks"),
         *(([name], "benchmarks") for name in ("h200_warm_up", "h200_cold", "h100", "h100_warm_up")),
+        (["everyday_h100_1", "everyday_h100_2", "everyday_h100_3"], "everyday"),
+        (["everyday_h200"], "everyday"),
+        (["projects_h100"], "everyday"),
+        (["projects_h200_1", "projects_h200_2"], "everyday"),
         (["vae_encoder"], "thunder"),
     ],
 )
