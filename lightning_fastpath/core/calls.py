@@ -31,11 +31,13 @@ class Work(NamedTuple):
     choices: tuple[bool, ...] = ()  # the truth values that it has read
     operators: int = 0
     copies: float = 0.0  # in launches: what a graph would spend on its inputs and outputs
+    calls: int = 1
 
     def followed_by(self, other: "Work") -> "Work":
         sizes, values = hash((self.sizes, other.sizes)), hash((self.values, other.values))
         operators, copies = self.operators + other.operators, self.copies + other.copies
-        return Work(self.cost + other.cost, sizes, values, self.choices + other.choices, operators, copies)
+        choices, calls = self.choices + other.choices, self.calls + other.calls
+        return Work(self.cost + other.cost, sizes, values, choices, operators, copies, calls)
 
 
 @dataclass(frozen=True)

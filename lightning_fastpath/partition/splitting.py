@@ -9,7 +9,7 @@ from lightning_fastpath.core.calls import Call, Profile, Work
 from lightning_fastpath.partition.regions import inner_calls
 
 MANY_CHOICES = 4  # so many branches on values make more paths than there are graphs for
-_FEW_OPERATORS = 4  # a region takes the host as long as so many do in eager, with their backward pass
+_FEW_LAUNCHES = 12  # a region's call takes the host longer than so many do in eager, with their backward pass
 _MANY_READS = 10  # each is a graph break, and so many make compiling the whole slow and of little use
 _LARGE_PART = 0.1  # of the region's work, as are these:
 _STEADY_SHARE = 0.2  # that parts without varying reads must have
@@ -64,7 +64,8 @@ class Splitter:
         """Not a few operators, or a small part whose sizes vary, such as one expert of many."""
         works = self._works(call)
         is_fixed = len({work.sizes for work in works}) <= 1
-        return self._share([call]) >= _LARGE_PART or (is_fixed and all(w.operators >= _FEW_OPERATORS for w in works))
+        repays_calls = all(work.cost >= _FEW_LAUNCHES * work.calls for work in works)
+        return self._share([call]) >= _LARGE_PART or (is_fixed and repays_calls)
 
     def _is_large_and_fixed(self, call: Call) -> bool:
         works = self._works(call)

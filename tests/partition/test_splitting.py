@@ -101,7 +101,7 @@ def test_a_fixed_encoder_beside_a_decoder_whose_lengths_never_recur(target, prep
 class Dropping(nn.Module):
     def __init__(self, draw):
         super().__init__()
-        self.layers, self.draw = nn.ModuleList(Layer() for _ in range(8)), draw
+        self.layers, self.draw = nn.ModuleList(nn.Sequential(Layer(), Layer(), Layer()) for _ in range(8)), draw
 
     def forward(self, x):
         for layer in self.layers:
@@ -113,6 +113,19 @@ class Dropping(nn.Module):
 def test_layer_drop_leaves_a_graph_for_each_layer(target, draw, warns):
     fast = compare(lambda: Task(Dropping(draw)), target, None, 1e-4, warns, data=rows(24))
     assert replayed(fast) == {f"net.layers.{index}" for index in range(8)}
+
+
+def test_a_part_with_few_operators_in_each_call_stays_in_eager(target):
+    class Finishing(Detector):
+        def __init__(self):
+            super().__init__()
+            self.backbone, self.small = nn.Sequential(*(Layer() for _ in range(30))), Layer()
+
+        def forward(self, x):
+            return self.small(self.small(self.small(super().forward(x)))) / 100
+
+    fast = compare(lambda: Task(Finishing()), target, None, 1e-3, data=rows(10))
+    assert replayed(fast) == {"net.backbone"}
 
 
 def test_values_that_start_to_change_late_split_the_region_then(target):
