@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,21 +35,27 @@ AOT_AUTOGRAD = {
 _warn = warnings.warn
 # Lightning may wrap these to empty autocast's cache, which breaks the graph. In a region that cache is off.
 _GRAD_MODES: list[Swap] = [(vars(torch), name, getattr(torch.autograd, name)) for name in ("no_grad", "inference_mode")]
-_is_late: ContextVar[Callable[[], bool]] = ContextVar("fastpath_is_late", default=bool)
+_budget: ContextVar["TracingBudget | None"] = ContextVar("fastpath_tracing_budget", default=None)
 
 
-class Paused(BaseException):
-    """Not an Exception, which the model's own code might catch."""
+@dataclass
+class TracingBudget:
+    """Once a block has been traced too late, the rest of the pass runs in eager. The next pass finds that block done.
 
+    The pass is not stopped, since a ``forward`` may have changed something that it puts back at its end.
+    """
 
-@contextmanager
-def pausing(is_late: Callable[[], bool]) -> Iterator[None]:
-    """Meanwhile, a block that has been traced raises Paused if it is late. The next pass finds that block done."""
-    token = _is_late.set(is_late)
-    try:
-        yield
-    finally:
-        _is_late.reset(token)
+    is_late: Callable[[], bool]
+    is_spent: bool = False
+    has_skipped: bool = False
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        token = _budget.set(self)
+        try:
+            yield
+        finally:
+            _budget.reset(token)
 
 
 def _in_precision(
@@ -125,13 +132,16 @@ class BlockCompiler:
         def block(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():  # a block that another block calls
                 return function(module, *args, **kwargs)
+            if (budget := _budget.get()) and budget.is_spent:
+                budget.has_skipped = True
+                return function(module, *args, **kwargs)
             if not _PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
                 args, kwargs = tuple(map(_resolved, args)), {key: _resolved(each) for key, each in kwargs.items()}
             dtype, runs, compiles = autocast_dtype(device_type), self._graph_runs, self._compiles
             with autocast(device_type, None):
                 result = compiled(function, module, device_type, dtype, args, kwargs)
-            if self._compiles > compiles and _is_late.get()():
-                raise Paused
+            if budget and self._compiles > compiles:
+                budget.is_spent = budget.is_late()
             count({COMPILED_BLOCKS: int(self._graph_runs > runs)})
             return result
 

@@ -18,7 +18,7 @@ from lightning_fastpath.integrations.throughput import ThroughputLogger
 from lightning_fastpath.report import Report
 
 if not loading.obstacle():
-    from lightning_fastpath.integrations.lightning.fit import Fit, adopt_optimizers, attach, show_progress
+    from lightning_fastpath.integrations.lightning.fit import Fit, adopt_optimizers, attach
     from lightning_fastpath.integrations.lightning.run_record import publish
     from lightning_fastpath.runtime.options import check_options
     from lightning_fastpath.session import Phase, check
@@ -139,7 +139,7 @@ class FastPath(Callback, internals.PluginStandIn):
             self._fit.meter.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
             self._fit.session.step_ended(has_updated=self._announced or trainer.global_step > 0)
             if not self._announced:
-                show_progress(trainer, self._fit.session.progress)
+                self._fit.progress.show(self._fit.session.progress)
             if not self._announced and self.warmed_up:
                 self._announced = True
                 pl_module.print(replace(self.report(), summary=None))

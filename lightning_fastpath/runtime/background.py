@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,10 +19,11 @@ from torch import fx
 from lightning_fastpath._compat.aot_cache import NotCached
 from lightning_fastpath._compat.distributed import is_distributed
 from lightning_fastpath.backends import backend_name, inductor
-from lightning_fastpath.compile import blocks
+from lightning_fastpath.compile.blocks import TracingBudget
+from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, Sample
 from lightning_fastpath.compile.warm_up import COMPILERS_WARNINGS
-from lightning_fastpath.core.log import StateMachine, swallowing
+from lightning_fastpath.core.log import StateMachine, log_swallowed, swallowing
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs import capture, graphs
@@ -135,7 +136,7 @@ class BackgroundCompile:
         return not isinstance(self.state, Ended)
 
     def advance(self, spec: CallSpec, sample: Sample, first_tier: Prepared) -> None:
-        """By one forward pass, or a part of one, which changes nothing."""
+        """By one forward pass, which changes nothing."""
         if isinstance(self.state, Compiling):
             if any(job.result() is Outcome.CRASHED for job in self._jobs):
                 self._machine.move(Ended(Code.WORKER_CRASHED()), Code.WORKER_CRASHED())
@@ -150,16 +151,29 @@ class BackgroundCompile:
             self._machine.move(Ready(), "all is traced")
 
     def _pass(self, spec: CallSpec, sample: Sample, first_tier: Prepared) -> bool:
-        """Whether it has come to its end. One that fails has too, and the preparation finds the fallback."""
-        is_whole = spec.prefers_fullgraph and not self._needs_breaks
-        config, device = FULLGRAPH if is_whole else replace(first_tier.config, compiler=True), self._context.device
+        """Whether nothing is left to trace. After a failure nothing is, and the preparation finds the fallback."""
+        is_whole, device = spec.prefers_fullgraph and not self._needs_breaks, self._context.device
+        config = FULLGRAPH if is_whole else replace(first_tier.config, compiler=True)
         self._context.memory.make_room()
         before, deadline = Snapshot(spec.state, device), time.monotonic() + policy.TRACING_SECONDS
-        with ExitStack() as stack, swallowing(Exception, "a pass for the compiler has failed"):
-            stack.enter_context(capture.returning_memory(device))
-            stack.callback(spec.analysis.guard.refresh)  # libraries fill caches while they are traced
-            stack.callback(before.restore)
-            program, tensors = self.builder.build(spec, config).program, sample.inputs.tensors
+        budget = TracingBudget(lambda: time.monotonic() > deadline)
+        try:
+            with capture.returning_memory(device), budget.in_force():
+                self._forward(self.builder.build(spec, config).program, sample, first_tier)
+        except Exception as error:
+            log_swallowed("a pass for the compiler has failed", error)
+            spec.analysis.guard.roll_back()
+            self._needs_breaks = True
+            return not is_whole
+        finally:
+            before.restore()
+        spec.analysis.guard.refresh()  # libraries fill caches while they are traced
+        return not budget.has_skipped
+
+    def _forward(self, program: Program, sample: Sample, first_tier: Prepared) -> None:
+        """As the preparation will run it, so that Dynamo's guards hold there."""
+        tensors, has_graphs = sample.inputs.tensors, first_tier.graphs or first_tier.later_graphs
+        with ExitStack() as stack:
             for context in program.dry_runs:
                 stack.enter_context(context())
             if first_tier.graphs:
@@ -169,14 +183,7 @@ class BackgroundCompile:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", COMPILERS_WARNINGS)
             program.before_call()
-            with suppress(blocks.Paused), blocks.pausing(lambda: time.monotonic() > deadline):
-                # Compiled code is tied to strides, so it has to meet inputs like a graph's own.
-                has_graphs = first_tier.graphs or first_tier.later_graphs
-                program.forward(static_copies(tensors) if has_graphs else tensors, sample.inputs.structure)
-                return True
-            return False
-        self._needs_breaks = True
-        return not is_whole
+            program.forward(static_copies(tensors) if has_graphs else tensors, sample.inputs.structure)
 
     def _submit(self, miss: NotCached, module: fx.GraphModule, options: Mapping[str, Any]) -> None:
         self._has_missed = True

@@ -4,6 +4,7 @@ import io
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from lightning_fastpath._compat import aot_cache, inductor
 from lightning_fastpath._compat.tensors import storage_id
+from lightning_fastpath.core.shapes import span
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class Job:
     def of(cls, miss: aot_cache.NotCached, module: fx.GraphModule, options: Mapping[str, Any]) -> "Job":
         """Raises if no other process could compile it as this one would."""
         tensors = [each for each in miss.inputs if isinstance(each, Tensor)]
-        if miss.key is None or not tensors or len(set(map(storage_id, tensors))) < len(tensors):
-            raise NotImplementedError("the graph is not cacheable, or its inputs share memory")
+        if miss.key is None or not tensors or _may_overlap(tensors):
+            raise NotImplementedError("the graph is not cacheable, or its inputs overlap")
         hints: dict[Any, int] = {}
         inputs = [_Input.of(each, hints) if isinstance(each, Tensor) else _size(each, hints) for each in miss.inputs]
         work = _Work(_Graph.of(module), inputs, hints, miss.static_inputs, dict(options), _Settings.current())
@@ -110,8 +112,7 @@ class _Input:
         shape, strides, (offset,) = ([_value(each, sizes) for each in group] for group in groups)
         tensor = torch.empty_strided(shape, strides, dtype=self.dtype, device=self.device)
         if self.offset != 0:
-            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            tensor = tensor.new_empty(offset + span).as_strided(shape, strides, offset).detach()
+            tensor = tensor.new_empty(offset + span(tensor)).as_strided(shape, strides, offset).detach()
         if self.is_leaf:
             return tensor.requires_grad_(self.requires_grad)
         with torch.enable_grad():  # the graph may write to it
@@ -174,6 +175,20 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         name = aot_cache.operator_name(value)
         return NotImplemented if name is None else (_operator, (name,))
+
+
+def _may_overlap(tensors: Sequence[Tensor]) -> bool:
+    """A worker gives each its own memory. That makes no difference to weights that only lie in one buffer."""
+    by_storage: dict[int, list[Tensor]] = {}
+    for tensor in tensors:
+        by_storage.setdefault(storage_id(tensor), []).append(tensor)
+    for sharing in (each for each in by_storage.values() if len(each) > 1):
+        bounds = [(each.storage_offset() * each.itemsize, span(each) * each.itemsize) for each in sharing]
+        if not all(type(number) is int for pair in bounds for number in pair):
+            return True
+        if any(start + size > later for (start, size), (later, _) in pairwise(sorted(bounds))):
+            return True
+    return False
 
 
 def _referred(value: Any) -> Any:

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 
 import lightning as L
 import pytest
@@ -96,6 +96,27 @@ def test_graphs_train_while_workers_compile_and_the_next_run_needs_none(target, 
     assert len(submitted) == 3 and again.region()["compiled_blocks"] == 4
 
 
+def test_tracing_over_several_steps_leaves_nothing_half_done(target, cold, monkeypatch):
+    class Scaling(nn.ModuleList):
+        def forward(self, x):
+            self.scale *= 2
+            for layer in self:
+                x = layer(x)
+            self.scale /= 2
+            return x * self.scale
+
+    def make():
+        net = Scaling(two_kinds().net)
+        net.scale = 1.0
+        return Task(net)
+
+    monkeypatch.setattr(policy, "TRACING_SECONDS", 0)
+    monkeypatch.setattr(pool.Workers, "submit", lambda *args: Future())
+    fast = compare(make, target, INDUCTOR, 2e-4, data=rows(10))
+    assert fast.model.net.scale == 1 and fast.region()["graph_replays"] == 8
+    assert "still being" in fast.skipped("the compiler")
+
+
 def test_dynamic_shapes_are_compiled_by_workers_too(target, cold, submitted):
     data = torch.utils.data.DataLoader([list(torch.rand(2, size, 8)) for size in range(9, 33)], batch_size=None)
     fast = compare(one_layer, target, INDUCTOR, 2e-4, data=data, callbacks=lambda: [Watch(submitted)])
@@ -117,6 +138,21 @@ def test_a_worker_compiles_under_the_autocast_that_a_graph_break_leaves_on(targe
     arguments = {"data": rows(14), "callbacks": lambda: [Watch(submitted)], "precision": "bf16-mixed"}
     fast = compare(lambda: Task(Broken(8, 8)), target, INDUCTOR, 2e-2, **arguments)
     assert submitted and fast.region()["compiled_blocks"] == 1
+
+
+@pytest.mark.parametrize(("start", "jobs_sent"), [(64, 1), (60, 0)], ids=["side by side", "overlapping"])
+def test_weights_in_one_buffer_go_to_a_worker_unless_they_overlap(target, cold, submitted, start, jobs_sent):
+    class Packed(nn.Linear):
+        def forward(self, x):
+            if not hasattr(self, "first"):
+                flat = torch.arange(128.0, device=x.device) / 500
+                self.first, self.second = flat[:64].view(8, 8).detach(), flat[start : start + 64].view(8, 8).detach()
+            return super().forward(x) @ self.first @ self.second
+
+    arguments = {"data": rows(14), "callbacks": lambda: [Watch(submitted)]}
+    fast = compare(lambda: Task(Packed(8, 8)), target, INDUCTOR, 2e-4, **arguments)
+    assert [each.result() for each in submitted] == [pool.Outcome.CACHED] * jobs_sent
+    assert fast.region()["compiled_blocks"] == 1 and counters["aot_autograd"]["autograd_cache_hit"] == jobs_sent
 
 
 def test_a_short_run_keeps_its_graphs_and_says_why(target, submitted):
