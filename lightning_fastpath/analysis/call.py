@@ -20,7 +20,7 @@ from lightning_fastpath.analysis.listener import CodeListener
 from lightning_fastpath.analysis.outputs import Alias, find_aliases, find_ancestors, find_idle_inputs
 from lightning_fastpath.analysis.touches import TouchProbe
 from lightning_fastpath.core import members
-from lightning_fastpath.core.arguments import Arguments
+from lightning_fastpath.core.arguments import Arguments, are_distinct
 from lightning_fastpath.core.calls import Profile
 from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
@@ -314,7 +314,7 @@ def _changed_arguments(
     # What the call also reaches by a name would not follow the changes to a copy.
     is_state = any(guards.has_visited(each) or id(each) in guards.filled for each in arguments.changed())
     with arguments.undone():
-        can_replay = not is_state and arguments.are_distinct and _are_as_given(inputs, method.stores)
+        can_replay = not is_state and _are_as_given(inputs, method.stores) and are_distinct(*inputs.given[:2])
     if can_replay and not method.changes_arguments:
         analysis.proposal = Proposal((), inputs.structure, changes_arguments=True)
     return None if can_replay and method.changes_arguments else Code.CHANGES_ARGUMENT()

@@ -41,7 +41,7 @@ class ProgramBuilder:
     def with_new_compilers(self) -> "ProgramBuilder":
         """It shares the rewrites, and what they keep, but traces each block anew."""
         other = copy.copy(self)
-        vars(other).update(_compilers={})
+        other._compilers = {}
         return other
 
     def build(self, spec: CallSpec, config: CompileConfig) -> Build:

@@ -1,8 +1,8 @@
 """Tracing and compiling, each by a pass over the sample that leaves no trace in the model or the random state."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -16,7 +16,14 @@ from lightning_fastpath.core.snapshot import Snapshot
 Forward = Callable[[list[torch.Tensor], Structure], ForwardResult]
 
 # They are about the compiler, which the user has not called. The report has what follows from them.
-COMPILERS_WARNINGS = r"Dynamo |Error detected in \w+\. Traceback|TensorFloat32 tensor cores|\s*Online softmax"
+_COMPILERS_WARNINGS = r"Dynamo |Error detected in \w+\. Traceback|TensorFloat32 tensor cores|\s*Online softmax"
+
+
+@contextmanager
+def without_compilers_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _COMPILERS_WARNINGS)
+        yield
 
 
 def trace(builder: ProgramBuilder, spec: CallSpec, config: CompileConfig, sample: Sample) -> list[Subgraph]:
@@ -40,8 +47,7 @@ def compile_program(program: Program, spec: CallSpec, sample: Sample) -> None:
     contexts: list[Callable[[], AbstractContextManager[None]]] = [*program.dry_runs, nullcontext]
     for context in contexts:
         try:
-            with context(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", COMPILERS_WARNINGS)
+            with context(), without_compilers_warnings():
                 run_sample(program, program.forward, sample)
         finally:
             before.restore()

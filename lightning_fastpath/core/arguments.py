@@ -18,6 +18,12 @@ class _Argument:
     index: int
 
 
+def are_distinct(args: Any, kwargs: Any) -> bool:
+    """Of an object that is given twice, there would be two copies."""
+    ids = list(map(id, objects_in((args, kwargs))))
+    return len(set(ids)) == len(ids)
+
+
 class Arguments:
     """It has to be made before the call."""
 
@@ -29,11 +35,6 @@ class Arguments:
         )
         self._containers = [Container("an argument", True, ({None: each}, None)) for each in found]
         self._before = [container.content() for container in self._containers]
-
-    @property
-    def are_distinct(self) -> bool:
-        """Of one that is given twice, there would be two copies."""
-        return len(set(map(id, self._objects))) == len(self._objects)
 
     def changed(self) -> list[Any]:
         return [self._objects[index] for index in self._changes()]

@@ -6,7 +6,6 @@ the blocks are traced again and loaded from it. So the code that runs is always 
 
 import math
 import time
-import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -22,7 +21,7 @@ from lightning_fastpath.backends import backend_name, inductor
 from lightning_fastpath.compile.blocks import TracingBudget
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, Sample
-from lightning_fastpath.compile.warm_up import COMPILERS_WARNINGS
+from lightning_fastpath.compile.warm_up import without_compilers_warnings
 from lightning_fastpath.core.log import StateMachine, log_swallowed, swallowing
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
@@ -108,13 +107,14 @@ class BackgroundCompile:
         return isinstance(self.state, Ready) or self.state == Ended()
 
     def note_first_tier(self, spec: CallSpec, sample: Sample, prepared: Prepared, seconds: float) -> None:
-        if self._first_tier is None:
+        """For ``weigh``, which has nothing to decide if the user has asked for the backend."""
+        if self._first_tier is None and spec.options.backend == "auto":
             self._first_tier = seconds, _milliseconds(spec, sample, prepared)
 
-    def weigh(self, spec: CallSpec, calls_per_step: float) -> None:
-        """Before it has begun: end it if the run is too short, unless the user has asked for the backend."""
+    def weigh(self, calls_per_step: float) -> None:
+        """Before it has begun: end it if the run is too short."""
         steps_left = self._context.schedule.steps_left()
-        if self._first_tier and steps_left is not None and spec.options.backend == "auto":
+        if self._first_tier and steps_left is not None:
             reason = policy.why_not_compile(*self._first_tier, calls_per_step, steps_left)
             self._machine.move(Ended(reason) if reason else Tracing(), reason or f"{steps_left} steps are left")
         else:
@@ -180,8 +180,7 @@ class BackgroundCompile:
                 stack.enter_context(first_tier.graphs.constants.on_capturing())
             if isinstance(self.state, Tracing):
                 stack.enter_context(inductor.handing_over(self._submit))
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", COMPILERS_WARNINGS)
+            stack.enter_context(without_compilers_warnings())
             program.before_call()
             program.forward(static_copies(tensors) if has_graphs else tensors, sample.inputs.structure)
 

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 class Schedule:
     """What the loop knows of the run ahead, and how it speaks to the user."""
 
-    waits_for_compiler: bool = True
-    steps_left: Callable[[], int | None] = lambda: None
-    say: Callable[[str], None] | None = None
+    waits_for_compiler: bool
+    steps_left: Callable[[], int | None]
+    say: Callable[[str], None] | None
 
 
 class Context:
-    def __init__(self, device: torch.device, tuning: "TuningPolicy", schedule: Schedule | None = None) -> None:
-        self.device, self.tuning, self.schedule, self.workers = device, tuning, schedule or Schedule(), Workers()
+    def __init__(self, device: torch.device, tuning: "TuningPolicy", schedule: Schedule) -> None:
+        self.device, self.tuning, self.schedule, self.workers = device, tuning, schedule, Workers()
         self.compiled_in = 0  # the last step in which the trainer did a share of a background compile
         self.builder, self.memory = ProgramBuilder(device), GraphMemory(device)
         self.audits, self.static_graph = AuditSchedule(), StaticGraph()

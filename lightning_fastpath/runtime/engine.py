@@ -101,8 +101,9 @@ class Engine:
 
     def compiles(self) -> list[BackgroundCompile]:
         """Those under way, of the entries that are still called."""
-        entries = (entry for region in self._running for entry in region.cache.entries if entry.is_compiling)
-        return [each.background for each in entries if each.background and not policy.is_idle(each.stats, self._steps)]
+        entries = (entry for region in self._running for entry in region.cache.entries)
+        found = (each.compile_under_way for each in entries if not policy.is_idle(each.stats, self._steps))
+        return list(filter(None, found))
 
     @property
     def shapes_vary(self) -> bool:

@@ -43,9 +43,7 @@ class CacheEntry:
         self._auditor = Auditor(context.audits, context.memory)
         self._shape_graphs = ShapeGraphRunner(context.memory, self._auditor)
         self.diverging = self._shape_graphs.diverging
-        self.background: BackgroundCompile | None = (
-            None  # from its first preparation, unless that waits for the compiler
-        )
+        self.background: BackgroundCompile | None = None  # unless it waits for the compiler
         self._name = name
 
     @property
@@ -57,10 +55,9 @@ class CacheEntry:
         return isinstance(self._machine.state, (Active, Disabled))
 
     @property
-    def is_compiling(self) -> bool:
-        return isinstance(self.state, Active) and not (
-            self.background is None or isinstance(self.background.state, Ended)
-        )
+    def compile_under_way(self) -> BackgroundCompile | None:
+        background = self.background if isinstance(self.state, Active) else None
+        return None if background is None or isinstance(background.state, Ended) else background
 
     def matches(self) -> bool:
         """Whether the Python state is the one that it is for."""
@@ -168,7 +165,7 @@ class CacheEntry:
         context, stats, spec, background, state = self._context, self.stats, self.spec, self.background, self.state
         assert background is not None and isinstance(state, Active)
         if isinstance(background.state, Undecided):
-            background.weigh(spec, stats.calls / stats.steps)
+            background.weigh(stats.calls / stats.steps)
             return self._run(inputs, eager)
         context.compiled_in = stats.last_step
         if background.has_code:
@@ -227,13 +224,13 @@ class CacheEntry:
         if self.stats.preparations == 1 and suits(context, spec):
             self.background = BackgroundCompile(f"{self._name}, its compile", context)
         background = self.background
-        if background is None or background.has_code:
-            doing = "compiling and verifying" if spec.wants_compiler and background is None else "verifying"
-            with announced(context.schedule.say, f"{doing} {spec.path}"):
-                return prepare(context, spec, sample, known, background.builder if background else None)
-        with announced(context.schedule.say, f"verifying {spec.path}"):
-            outcome, failures = prepare(context, spec.without_compiler(), sample, known)
-        if isinstance(outcome, Prepared):
+        is_first_tier = background is not None and not background.has_code
+        builder = background.builder if background and background.has_code else None
+        doing = "compiling and verifying" if spec.wants_compiler and background is None else "verifying"
+        with announced(context.schedule.say, f"{doing} {spec.path}"):
+            tier = spec.without_compiler() if is_first_tier else spec
+            outcome, failures = prepare(context, tier, sample, known, builder)
+        if background and is_first_tier and isinstance(outcome, Prepared):
             background.note_first_tier(spec, sample, outcome, time.monotonic() - began)
         return outcome, failures
 

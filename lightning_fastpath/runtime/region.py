@@ -10,7 +10,7 @@ from lightning_fastpath._compat.fsdp import is_sharded, weight_slots
 from lightning_fastpath.analysis.call import CallAnalysis, CallInputs, analyze_call
 from lightning_fastpath.analysis.causes import InputHistory, causes_in
 from lightning_fastpath.compile.spec import CallSpec
-from lightning_fastpath.core.arguments import Arguments
+from lightning_fastpath.core.arguments import are_distinct
 from lightning_fastpath.core.calls import Profile
 from lightning_fastpath.core.log import StateMachine, logger
 from lightning_fastpath.core.method import Method
@@ -92,7 +92,7 @@ class Region:
         except OpaqueValue as opaque:
             self._meet_obstacle(Code.OPAQUE_ARGUMENT(str(opaque)), step)
             return eager()
-        if method.changes_arguments and not Arguments(args, kwargs).are_distinct:
+        if method.changes_arguments and not are_distinct(args, kwargs):
             self._meet_obstacle(Code.CHANGES_ARGUMENT(), step)
             return eager()
         static = cache.find(key := static_key(inputs))

@@ -7,13 +7,11 @@ import torch
 from torch import nn
 
 from tests.cudagraphs.test_breaks import rows
+from tests.cudagraphs.test_constants import GRAPHS
 from tests.runtime.test_stores import OPTIONS, Layer, train
-from tests.training import Task, compare, prepare_target
+from tests.training import Task, compare
 
-
-@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def target(request, monkeypatch):
-    return prepare_target(request.param, monkeypatch)
+pytestmark = pytest.mark.parametrize("target", GRAPHS, indirect=True)
 
 
 class Net(nn.Module):
