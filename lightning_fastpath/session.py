@@ -14,7 +14,7 @@ from torch import nn
 
 from lightning_fastpath.config import Options
 from lightning_fastpath.core.allocation import make_workspaces
-from lightning_fastpath.core.reasons import Reason
+from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.refusal import refuse
 from lightning_fastpath.metrics.summary import causes_in, summarize_run
 from lightning_fastpath.metrics.timing import StepClock, StepTime
@@ -70,13 +70,14 @@ class Session:
         self._tuning = create_policy(model, options, device, loop.plan_folder, sets_threads=loop.closes)
         # A search times compiled code, and a plan is to give the same steps in each run.
         waits = options.wait_for_compiler or options.tune_seconds is not None or options.plan is not None
-        self._context = Context(device, self._tuning, Schedule(waits, loop.steps_left, loop.say))
+        schedule = Schedule(waits, loop.steps_left, self._step_ms, loop.local_ranks, loop.say)
+        self._context = Context(device, self._tuning, schedule)
         self._training = Engine(model, options, self._context, loop.entry_points)
         self._engines = {} if loop.obstacle else {Phase.TRAIN: self._training}  # any other phase runs in eager
         self._optimizers = Optimizers(False if loop.obstacle else options.optimizer, loop.ranks)
         self._ab_test: ABTest | None = None
         if loop.clock:
-            parts = Parts(self._training, self._optimizers, self._tuning)
+            parts = Parts(self._training, self._optimizers, self._context)
             self._ab_test = ABTest(parts, loop.ranks, partial(loop.clock.collect, wait=True))
             loop.clock.subscribe(self._ab_test.on_times)
 
@@ -145,6 +146,7 @@ class Session:
             return report
         summary = summarize_run(test.timings(), report.regions, device, loop.clock.paused_seconds)
         reasons = [test.why_untimed] if test.why_untimed and not summary.eager_step_ms else []
+        reasons += [Code.VERDICT_REUSED()] if test.reused else []
         return replace(
             report,
             skipped=(*report.skipped, *(reason.decision("", "timing against eager") for reason in reasons)),
@@ -158,3 +160,6 @@ class Session:
         self._context.static_graph.close()
         self._tuning.close()
         self._optimizers.close()
+
+    def _step_ms(self) -> float | None:
+        return self._ab_test.fastest_step_ms() if self._ab_test else None

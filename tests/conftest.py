@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -51,12 +52,19 @@ def ab_test_only_on_request(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def verdicts_of_this_test_alone(tmp_path_factory, monkeypatch):
+    from lightning_fastpath.tune import verdicts
+
+    monkeypatch.setattr(verdicts, "folder", functools.cache(lambda: tmp_path_factory.mktemp("verdicts")))
+
+
+@pytest.fixture(autouse=True)
 def workers_only_on_request(request, monkeypatch):
     """When workers finish depends on the time, so other tests wait for the compiler."""
     from lightning_fastpath.workers import pool
 
     if not request.node.get_closest_marker("workers"):
-        monkeypatch.setattr(pool, "capacity", lambda device: 0)
+        monkeypatch.setattr(pool, "capacity", lambda *_: 0)
 
 
 @pytest.fixture(autouse=True)

@@ -20,11 +20,22 @@ class NotCached(BaseException):
 def cached_only() -> Iterator[None]:
     """Where Inductor would begin to compile, it raises NotCached."""
     from torch._functorch import aot_autograd
+    from torch._functorch._aot_autograd import autograd_cache
+
+    key, make_key = None, autograd_cache.autograd_cache_key
+
+    def noting_key(*args: Any, **kwargs: Any) -> Any:  # torch forgets it if the entry cannot be loaded
+        nonlocal key
+        key, explanation = make_key(*args, **kwargs)
+        return key, explanation
 
     def miss(stack: Any, function: Any, inputs: Any, descriptions: Any, config: Any, *_: Any) -> None:
-        raise NotCached(config.cache_info and config.cache_info.cache_key, inputs, config.static_input_indices or ())
+        raise NotCached(key, inputs, config.static_input_indices or ())
 
-    with patch.object(aot_autograd, "create_aot_state", miss):
+    with (
+        patch.object(autograd_cache, "autograd_cache_key", noting_key),
+        patch.object(aot_autograd, "create_aot_state", miss),
+    ):
         yield
 
 

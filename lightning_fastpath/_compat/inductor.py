@@ -1,6 +1,10 @@
 """Inductor. It is imported on first use, which takes seconds."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from torch import fx
 
@@ -38,3 +42,19 @@ def cache_folder() -> str:
     from torch._inductor.runtime.runtime_utils import cache_dir
 
     return cache_dir()
+
+
+def triton_folders(device_index: int) -> list[str]:
+    """The one that this process uses, and the one that a process would use without a setting."""
+    from torch._inductor.runtime.runtime_utils import triton_cache_dir
+
+    return [triton_cache_dir(device_index), os.path.join(cache_folder(), "triton", str(device_index))]
+
+
+@contextmanager
+def caching_in(folder: str) -> Iterator[None]:
+    """Without what this process has kept in memory."""
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+    with patch.dict(os.environ, TRITON_CACHE_DIR=os.path.join(folder, "triton", "all")), temporary_cache_dir(folder):
+        yield

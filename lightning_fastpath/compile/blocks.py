@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from lightning_fastpath import __version__
 from lightning_fastpath._compat import dynamo
 from lightning_fastpath._compat.dispatch import tree_leaves, tree_map_only
 from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph
@@ -21,6 +20,7 @@ from lightning_fastpath.compile.verified_graphs import UnverifiedGraph, Verified
 from lightning_fastpath.core.log import demoting, log_swallowed
 from lightning_fastpath.core.patching import Swap, swapped
 from lightning_fastpath.core.precision import autocast, autocast_dtype
+from lightning_fastpath.core.versions import source_digest
 from lightning_fastpath.errors import original
 from lightning_fastpath.rewrites.protocol import Deferred, count, resolve
 
@@ -122,7 +122,7 @@ class BlockCompiler:
             "skip_nnmodule_hook_guards": False,  # and by their hooks
             "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # what a checkpoint stores a second time is dropped
         }
-        tag = f"{users_tag}fastpath{__version__}"  # torch's caches know our ops by name only
+        tag = f"{users_tag}fastpath{source_digest('kernels')}"  # torch's caches know our ops by name only
         return [*dynamo.patches(settings, AOT_AUTOGRAD), torch.compiler.config.patch(cache_key_tag=tag)]  # type: ignore[attr-defined]
 
     def stand_in(self, module: nn.Module, name: str, device_type: str) -> Callable[..., Any]:

@@ -176,10 +176,12 @@ class Code(Enum):
     NOT_CALLED = "it was not called"
     NOT_YET_PREPARED = "it has not yet been called often enough to be prepared"
 
-    # Why a region stays in its first tier
+    # Why a region stays in eager or in its first tier
     STILL_COMPILING = "its blocks are still being compiled"
-    NOT_REPAID = "it would hold training up for about {:.0f} s, and save about {:.0f} s in the {} steps that are left"
-    WORKER_CRASHED = "a worker process ended while it compiled"
+    NOT_REPAID = "it would hold training up for about {:.3g} s, and save about {:.3g} s in the {} steps that are left"
+    CAPTURE_NOT_REPAID = "the run is too short to prepare it. The host takes {:.3g} ms of a call's {:.3g} ms, so {}"
+    SMALL_SHARE = "the regions keep the device busy for {:.0%} of a step, so {}"
+    WORKER_CRASHED = "a worker process ended or hung while it compiled"
     COMPILED_NO_FASTER = "a call takes {:.2f} ms with compiled code, and {:.2f} ms without"
 
     # What a fallback costs, with its cause
@@ -209,6 +211,8 @@ class Code(Enum):
     # The A/B test, the search and plans
     NO_GAIN = "it gains nothing here: with it the step ran at {:.2f}x the speed"
     ENDED_EARLY = "the run ended before it had been timed against eager"
+    TEST_NOT_REPAID = "its {} steps in eager would cost about {:.3g} s, and only {} steps are left"
+    VERDICT_REUSED = "an earlier run of this model has done it, and its own steps took as long as these"
     STILL_PREPARING = "new kinds of call were still being prepared"
     PLAN_DECIDED = "the plan has decided"
     DETERMINISTIC = "the run is to be deterministic, and a choice by the clock is not"

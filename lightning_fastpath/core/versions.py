@@ -1,11 +1,14 @@
-"""The releases of torch and Lightning that have been tried, and what happens on the others."""
+"""The releases of torch and Lightning that have been tried, what happens on the others, and which code this is."""
 
+import hashlib
 import re
 import warnings
 from functools import cache
+from pathlib import Path
 
 import torch
 
+from lightning_fastpath import __version__
 from lightning_fastpath._compat.features import first_missing
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.errors import FastPathWarning
@@ -37,6 +40,15 @@ def mention_if_untried(package: str, version: str) -> None:
     if sentence := untried(package, version):
         message = f"{sentence}. It goes on, and whatever fails its checks runs in eager."
         warnings.warn(message, FastPathWarning, stacklevel=1)
+
+
+@cache
+def source_digest(subpackage: str = "") -> str:
+    """For the keys of caches. An install from a clone changes without a new version number."""
+    digest = hashlib.sha256(__version__.encode())
+    for path in sorted(Path(__file__).parents[1].joinpath(subpackage).rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -12,21 +12,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_fastpath._compat.distributed import is_distributed
+from lightning_fastpath.core.ranks import gathered, world_size
 from lightning_fastpath.optim.eligibility import Dtypes, companions, has_kernel, overlapping, same_memory_order
-
-
-def world_size() -> int:
-    return torch.distributed.get_world_size() if is_distributed() else 1
 
 
 def all_choose(kernel: str | None, ranks: int) -> bool:
     """A collective, which each rank runs whatever it has chosen. False if the ranks cannot be asked."""
-    if world_size() != ranks:
-        return False
-    choices: list[str | None] = [None] * ranks
-    torch.distributed.all_gather_object(choices, kernel)
-    return len(set(choices)) == 1
+    return world_size() == ranks and len(set(gathered(kernel))) == 1
 
 
 def update_those_that_suit(

@@ -4,7 +4,6 @@ Its blocks are traced over some calls, and what Inductor's cache lacks goes to w
 the blocks are traced again and loaded from it. So the code that runs is always found by the trainer's own compiler.
 """
 
-import math
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -16,7 +15,6 @@ import torch
 from torch import fx
 
 from lightning_fastpath._compat.aot_cache import NotCached
-from lightning_fastpath._compat.distributed import is_distributed
 from lightning_fastpath.backends import backend_name, inductor
 from lightning_fastpath.compile.blocks import TracingBudget
 from lightning_fastpath.compile.program import Program
@@ -29,6 +27,7 @@ from lightning_fastpath.cudagraphs import capture, graphs
 from lightning_fastpath.cudagraphs.buffers import static_copies
 from lightning_fastpath.runtime import policy, stopwatch
 from lightning_fastpath.runtime.context import Context
+from lightning_fastpath.runtime.payback import WEIGHING_STEPS, Forecast
 from lightning_fastpath.runtime.prepare import Prepared
 from lightning_fastpath.runtime.states import Disabled
 from lightning_fastpath.workers import pool
@@ -38,7 +37,7 @@ from lightning_fastpath.workers.pool import Outcome
 
 @dataclass(frozen=True)
 class Undecided:
-    """The first tier has yet to run."""
+    """The first tier has yet to show how long a step takes."""
 
 
 @dataclass(frozen=True)
@@ -77,16 +76,17 @@ def suits(context: Context, spec: CallSpec) -> bool:
     is_for_workers = spec.wants_compiler and backend_name(spec.options.backend) == "inductor" and spec.options.verify
     if context.schedule.waits_for_compiler or not is_for_workers or torch.are_deterministic_algorithms_enabled():
         return False
-    return not (graphs.why_no_graphs(context.device.type) or is_distributed()) and pool.capacity(context.device) > 0
+    if graphs.why_no_graphs(context.device.type) or spec.method.unsharded:  # FSDP's units get no graphs
+        return False
+    return pool.capacity(context.device, context.schedule.local_ranks) > 0
 
 
 class BackgroundCompile:
-    def __init__(self, name: str, context: Context) -> None:
-        self.builder, self._context = context.builder.with_new_compilers(), context
+    def __init__(self, name: str, context: Context, forecast: Forecast) -> None:
+        self.builder, self._context, self._forecast = context.builder.with_new_compilers(), context, forecast
         self._machine: StateMachine[State] = StateMachine(name, Undecided())
         self._jobs: set[Future[Outcome]] = set()
         self._has_missed = self._needs_breaks = False
-        self._first_tier: tuple[float, float] | None = None  # the seconds of its preparation, and the ms of a call
 
     @property
     def state(self) -> State:
@@ -107,25 +107,37 @@ class BackgroundCompile:
         return isinstance(self.state, Ready) or self.state == Ended()
 
     def note_first_tier(self, spec: CallSpec, sample: Sample, prepared: Prepared, seconds: float) -> None:
-        """For ``weigh``, which has nothing to decide if the user has asked for the backend."""
-        if self._first_tier is None and spec.options.backend == "auto":
-            self._first_tier = seconds, _milliseconds(spec, sample, prepared)
-
-    def weigh(self, calls_per_step: float) -> None:
-        """Before it has begun: end it if the run is too short."""
-        steps_left = self._context.schedule.steps_left()
-        if self._first_tier and steps_left is not None:
-            reason = policy.why_not_compile(*self._first_tier, calls_per_step, steps_left)
-            self._machine.move(Ended(reason) if reason else Tracing(), reason or f"{steps_left} steps are left")
+        forecast = self._forecast
+        if forecast.live_since is not None:
+            return
+        forecast.live_since, forecast.preparation_seconds = forecast.stats.last_step, seconds
+        if later := prepared.later_graphs:
+            forecast.direct_ms, forecast.graph_ms = later.direct_ms, later.graph_ms
+        elif prepared.graphs:
+            forecast.graph_ms = _milliseconds(spec, sample, prepared)
         else:
-            self._machine.move(Tracing(), "it is asked for, or the run's length is not known")
+            forecast.direct_ms = _milliseconds(spec, sample, prepared)
+        self._context.payback.forecasts.append(forecast)
+
+    def takes_turn(self, spec: CallSpec) -> bool:
+        """Whether the trainer is to do a share of it in this call."""
+        context, forecast, step = self._context, self._forecast, self._forecast.stats.last_step
+        if not isinstance(self.state, Undecided):
+            return context.compile_turns.take(forecast, step)
+        context.compile_turns.enlist(forecast, step)
+        if spec.options.backend != "auto":
+            self._machine.move(Tracing(), "it is asked for")
+        elif step - (forecast.live_since or 0) >= WEIGHING_STEPS:
+            reason = context.payback.why_not_compile(forecast)
+            self._machine.move(Ended(reason) if reason else Tracing(), reason or "the run can repay it")
+        return False
 
     def conclude(self, spec: CallSpec, sample: Sample, first: Prepared, second: Prepared | Disabled) -> bool:
         """Whether the second tier takes the first one's place. Only graphs are timed closely enough to tell a loss."""
         reason = second.faults[-1] if isinstance(second, Disabled) else None
         if isinstance(second, Prepared) and first.graphs and second.graphs and spec.options.backend == "auto":
             compiled, plain = (_milliseconds(spec, sample, each) for each in (second, first))
-            reason = Code.COMPILED_NO_FASTER(compiled, plain) if second.is_compiled and compiled > plain else None
+            reason = Code.COMPILED_NO_FASTER(compiled, plain) if second.is_compiled and 0 < plain < compiled else None
         self._machine.move(Ended(reason), reason or "it is prepared")
         return reason is None
 
@@ -191,8 +203,7 @@ class BackgroundCompile:
 
 
 def _milliseconds(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:
-    if prepared.later_graphs:
-        return prepared.later_graphs.direct_ms
+    """0 if it is not known."""
     with swallowing(Exception, "a tier cannot be timed"):
         return stopwatch.prepared_ms(spec, sample, prepared)
-    return math.inf
+    return 0.0

@@ -10,6 +10,7 @@ from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.cudagraphs.pools import GraphMemory
 from lightning_fastpath.runtime.audit import AuditSchedule
 from lightning_fastpath.runtime.ddp import StaticGraph
+from lightning_fastpath.runtime.payback import CompileTurns, Payback
 from lightning_fastpath.workers.pool import Workers
 
 if TYPE_CHECKING:
@@ -22,13 +23,16 @@ class Schedule:
 
     waits_for_compiler: bool
     steps_left: Callable[[], int | None]
+    step_ms: Callable[[], float | None]  # of a step without one-off work
+    local_ranks: int
     say: Callable[[str], None] | None
 
 
 class Context:
     def __init__(self, device: torch.device, tuning: "TuningPolicy", schedule: Schedule) -> None:
-        self.device, self.tuning, self.schedule, self.workers = device, tuning, schedule, Workers()
-        self.compiled_in = 0  # the last step in which the trainer did a share of a background compile
+        self.device, self.tuning, self.schedule = device, tuning, schedule
+        self.workers, self.compile_turns = Workers(schedule.local_ranks), CompileTurns()
+        self.payback = Payback(schedule.steps_left, schedule.step_ms)
         self.builder, self.memory = ProgramBuilder(device), GraphMemory(device)
         self.audits, self.static_graph = AuditSchedule(), StaticGraph()
         self._preparing_calls = 0

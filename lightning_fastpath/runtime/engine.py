@@ -82,6 +82,10 @@ class Engine:
         """The paths of the regions that run fast, each with whether the user has named it."""
         return {region.path: region.spec.options.is_named for region in self._running if region.is_applied}
 
+    def workload(self) -> list[tuple[object, ...]]:
+        """Of each region that runs fast: what it runs as, and how much its calls do."""
+        return [reporting.workload(region) for region in self._running if region.is_applied]
+
     def switch_off(self, paths: Collection[str]) -> None:
         """Until the next call of this. Eager cannot use the graphs' memory, so they are captured anew."""
         if set(paths) != set(self._off):

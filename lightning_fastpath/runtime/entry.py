@@ -15,11 +15,12 @@ from lightning_fastpath.core.pauses import announced
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.guards.structure import structure_guard
-from lightning_fastpath.runtime import policy
+from lightning_fastpath.runtime import policy, stopwatch
 from lightning_fastpath.runtime.audit import Auditor
-from lightning_fastpath.runtime.background import BackgroundCompile, Ended, Ready, Undecided, suits
+from lightning_fastpath.runtime.background import BackgroundCompile, Ended, Ready, suits
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.function import attach
+from lightning_fastpath.runtime.payback import Forecast
 from lightning_fastpath.runtime.policy import Action, CallFacts, Stats
 from lightning_fastpath.runtime.prepare import Prepared, prepare
 from lightning_fastpath.runtime.recompute import SavedCall
@@ -79,7 +80,7 @@ class CacheEntry:
             isinstance(state, Active) and state.program.met_unverified_path,
             spec.dynamic and spec.options.verify and _shapes(inputs) not in stats.verified_shapes,
             dynamic.state if dynamic else None,
-            self.background is not None and self._context.compiled_in < step and self.background.is_due(),
+            self.background is not None and self.background.is_due(),
         )
         match policy.next_action(state, stats, facts):
             case Action.RUN:
@@ -87,7 +88,7 @@ class CacheEntry:
             case Action.PROBE:
                 return self._probe(inputs, eager)
             case Action.PREPARE:
-                return self._prepare(inputs, eager)
+                return self._prepare(inputs, eager, may_decline=dynamic is None)
             case Action.COMPILE:
                 return self._compile(inputs, eager)
             case Action.DELEGATE if dynamic:
@@ -161,13 +162,10 @@ class CacheEntry:
         return self._finish(self._shape_graphs.add(self.spec, analysis, inputs), inputs, eager) if analysis else result
 
     def _compile(self, inputs: CallInputs, eager: Eager) -> Any:
-        """One entry in each step does a share, so that no step is held up for long."""
-        context, stats, spec, background, state = self._context, self.stats, self.spec, self.background, self.state
+        context, spec, background, state = self._context, self.spec, self.background, self.state
         assert background is not None and isinstance(state, Active)
-        if isinstance(background.state, Undecided):
-            background.weigh(stats.calls / stats.steps)
+        if not background.takes_turn(spec):
             return self._run(inputs, eager)
-        context.compiled_in = stats.last_step
         if background.has_code:
             return self._prepare(inputs, eager)
         context.note_one_off_work()
@@ -183,7 +181,8 @@ class CacheEntry:
     def _sample(self, inputs: CallInputs) -> Sample:
         return Sample(inputs, self.stats.used_outputs or self.spec.differentiable_outputs)
 
-    def _prepare(self, inputs: CallInputs, eager: Eager) -> Any:
+    def _prepare(self, inputs: CallInputs, eager: Eager, may_decline: bool = False) -> Any:
+        """``may_decline`` unless another entry serves these calls now, which would lose them to eager."""
         context, stats = self._context, self.stats
         stats.preparations += 1
         context.note_one_off_work()
@@ -200,6 +199,9 @@ class CacheEntry:
         if (options := context.tuning.options_for(context, self.spec, sample)) is None:
             return eager()
         self.spec, earlier = replace(self.spec, options=options), self.state
+        if not isinstance(earlier, Active | Invalidated) and (reason := self._plan_tiers(sample, may_decline)):
+            self._transition(Disabled((), {"some calls": reason}), reason)
+            return eager()
         known = earlier.failures if isinstance(earlier, Active | Invalidated) else self._known
         outcome, failures = self._next_tier(sample, known)
         if (background := self.background) and isinstance(background.state, Ready) and isinstance(earlier, Active):
@@ -219,10 +221,20 @@ class CacheEntry:
         self._transition(Active(runner, outcome, failures), ", ".join(how))
         return self._run(inputs, eager)
 
+    def _plan_tiers(self, sample: Sample, may_decline: bool) -> Reason | None:
+        """Why it is to have none."""
+        context, spec = self._context, self.spec
+        if not suits(context, spec):
+            return None
+        forecast = Forecast(self.stats, stopwatch.eager_call(context, spec, sample))
+        is_optional = may_decline and not (spec.options.is_named or spec.options.strict)
+        if is_optional and (reason := context.payback.why_not_prepare(forecast)):
+            return reason
+        self.background = BackgroundCompile(f"{self._name}, its compile", context, forecast)
+        return None
+
     def _next_tier(self, sample: Sample, known: Failures) -> tuple[Prepared | Disabled, Failures]:
         context, spec, began = self._context, self.spec, time.monotonic()
-        if self.stats.preparations == 1 and suits(context, spec):
-            self.background = BackgroundCompile(f"{self._name}, its compile", context)
         background = self.background
         is_first_tier = background is not None and not background.has_code
         builder = background.builder if background and background.has_code else None

@@ -40,9 +40,6 @@ HEADROOM = 3  # the graphs' pool, the calls of new shapes beside it, and as much
 
 # Tiers
 TRACING_SECONDS = 2.0  # in one step. The block that is being traced then is finished
-COMPILERS_GAIN = 0.25  # of a call's time
-COMPILERS_START_SECONDS = 8.0
-PREPARATIONS_PER_COMPILE = 3  # the trainer's share of a compile, in first tiers
 
 # Audits
 EARLY_CALLS = 64  # up to here, a call is audited if its number is a power of two
@@ -154,13 +151,6 @@ def needs_dynamic_entry(earlier_entries: Sequence[int], step: int) -> bool:
     """``earlier_entries`` are the steps in which entries of the same dynamic key were made."""
     recent = sum(step - made <= RARE for made in earlier_entries)
     return len(earlier_entries) >= MAX_STATIC_ENTRIES or recent >= MAX_RECENT_ENTRIES
-
-
-def why_not_compile(first_tier_seconds: float, call_ms: float, calls_per_step: float, steps_left: int) -> Reason | None:
-    """``first_tier_seconds`` is how long that took to prepare, and ``call_ms`` what a call of it takes."""
-    cost = COMPILERS_START_SECONDS + PREPARATIONS_PER_COMPILE * first_tier_seconds
-    gain = COMPILERS_GAIN * call_ms / 1e3 * calls_per_step * steps_left
-    return Code.NOT_REPAID(cost, gain, steps_left) if gain < cost else None
 
 
 def is_idle(stats: Stats, step: int) -> bool:

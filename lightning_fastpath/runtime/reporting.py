@@ -7,6 +7,7 @@ import torch
 
 from lightning_fastpath.backends import NO_COMPILER, backend_name
 from lightning_fastpath.compile.blocks import COMPILED_BLOCKS
+from lightning_fastpath.core.calls import Work
 from lightning_fastpath.core.precision import dtype_name
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.records import Decision, RegionRecord
@@ -44,6 +45,13 @@ def record(region: Region) -> RegionRecord:
     )
 
 
+def workload(region: Region) -> tuple[object, ...]:
+    row, entry = record(region), _main_entry(region)
+    work = entry.spec.analysis.profile.whole if entry else Work()
+    runs_as = row.backend, row.dtype, row.compiled_blocks, row.cuda_graph, sorted(rewrite_counts(region).items())
+    return region.path, type(region.method.module).__name__, *runs_as, work.operators, work.cost
+
+
 def rewrite_counts(region: Region) -> Counter[str]:
     entry = _main_entry(region)
     counts = entry.state.program.counts if entry and isinstance(entry.state, Active) else Counter()
@@ -52,12 +60,12 @@ def rewrite_counts(region: Region) -> Counter[str]:
 
 def skipped(region: Region) -> list[Decision]:
     main, headline = _main_entry(region), record(region).reason
-    rows = [(_SOME_CALLS, note) for note in region.log.notes if str(note) != headline]
+    rows = [(_SOME_CALLS, note) for note in region.log.notes]
     for entry in region.cache.entries:
         rows += _skipped_by(entry, is_main=entry is main)
     if main is not None:
         rows += [(_SOME_CALLS, Code.TOO_RARE()) for _ in region.cache.left_to_eager()]
-    return list(dict.fromkeys(reason.decision(region.path, what) for what, reason in rows))
+    return list(dict.fromkeys(reason.decision(region.path, what) for what, reason in rows if str(reason) != headline))
 
 
 def causes(region: Region) -> list[Decision]:
@@ -98,7 +106,7 @@ def _main_entry(region: Region) -> CacheEntry | None:
 
 def _why_eager(region: Region, entry: CacheEntry | None) -> str:
     if entry is not None and isinstance(entry.state, Disabled):
-        return joined(entry.state.faults)
+        return joined(entry.state.faults or tuple(entry.state.declined.values()))
     if not isinstance(region.state, Dispatching):
         return str(region.state.reason)
     return str(next(iter(region.log.notes), Code.NOT_YET_PREPARED() if region.was_called else Code.NOT_CALLED()))

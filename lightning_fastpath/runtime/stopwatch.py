@@ -1,17 +1,31 @@
 """Times a region's forward and backward pass on the user's batch, and leaves no trace of it."""
 
 import statistics
+import time
+from collections.abc import Iterator
+from itertools import islice
 
 from lightning_fastpath.compile.builder import eager_program
+from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import CallSpec, CompileConfig, Sample
-from lightning_fastpath.compile.warm_up import run_sample
+from lightning_fastpath.compile.warm_up import Forward, run_sample
+from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.metrics.timing import synchronized_time
 from lightning_fastpath.runtime.context import Context
+from lightning_fastpath.runtime.payback import CallTime
 from lightning_fastpath.runtime.prepare import Prepared
 
 _MIN_CALLS, _MAX_CALLS = 3, 25
-_SECONDS = 0.2
+_MILLISECONDS = 200
+
+
+def eager_call(context: Context, spec: CallSpec, sample: Sample) -> CallTime:
+    """The quicker of two, since the first may find the allocator's cache empty. Zeros if it is not known."""
+    with swallowing(Exception, "an eager call cannot be timed"):  # the preparation meets it again, and reports it
+        program = eager_program(spec, context.device)
+        return min(islice(_calls(spec, sample, program, program.forward), 2), key=lambda call: call.total_ms)
+    return CallTime(0.0, 0.0)
 
 
 def eager_ms(context: Context, spec: CallSpec, sample: Sample) -> float:
@@ -20,15 +34,22 @@ def eager_ms(context: Context, spec: CallSpec, sample: Sample) -> float:
 
 
 def prepared_ms(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:
-    program, device = prepared.program, prepared.program.device
-    before = Snapshot(spec.state, device)
-    seconds: list[float] = []
-    try:
-        while len(seconds) <= _MIN_CALLS or (len(seconds) <= _MAX_CALLS and sum(seconds[1:]) < _SECONDS):
-            started = synchronized_time(device)
-            run_sample(program, prepared.graphs.replay if prepared.graphs else program.forward, sample)
-            seconds.append(synchronized_time(device) - started)
+    program = prepared.program
+    calls = _calls(spec, sample, program, prepared.graphs.replay if prepared.graphs else program.forward)
+    next(calls)
+    times = [call.total_ms for call in islice(calls, _MIN_CALLS)]
+    while len(times) < _MAX_CALLS and sum(times) < _MILLISECONDS:
+        times.append(next(calls).total_ms)
+    return statistics.median(times)
+
+
+def _calls(spec: CallSpec, sample: Sample, program: Program, forward: Forward) -> Iterator[CallTime]:
+    before = Snapshot(spec.state, program.device)
+    while True:
+        try:
+            began = synchronized_time(program.device)
+            run_sample(program, forward, sample)
+            launched, ended = time.perf_counter(), synchronized_time(program.device)
+        finally:
             before.restore()
-    finally:
-        before.restore()
-    return statistics.median(seconds[1:]) * 1e3
+        yield CallTime((launched - began) * 1e3, (ended - began) * 1e3)

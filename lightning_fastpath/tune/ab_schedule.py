@@ -16,6 +16,7 @@ _ROUNDS = 4
 _CLEAR = 1.25  # a lead that needs no second round
 _TIE = 1.03
 _UNEVEN_TIE = 1.1
+_SAME_SPEED = 1.1  # as in an earlier run
 
 Off = frozenset[str]  # the parts that are switched off in a turn
 
@@ -80,12 +81,29 @@ def schedule(
     return Verdict(overall, lost)
 
 
+def eager_steps(uneven: bool) -> int:
+    """The fewest that a schedule takes."""
+    return (TIMED_STEPS + 1) * (_ROUNDS if uneven else 1)
+
+
+def is_as_before(times: Sequence[StepTime], earlier_ms: float) -> bool:
+    return 1 / _SAME_SPEED <= own_ms(times) / earlier_ms <= _SAME_SPEED
+
+
+def own_ms(times: Sequence[StepTime]) -> float:
+    return statistics.median(map(_without_loader, times))
+
+
+def _without_loader(step: StepTime) -> float:
+    return max(step.milliseconds - step.data_wait_milliseconds, 1e-6)
+
+
 def _compare(first: Off, second: Off, may_stop: bool) -> Generator[Off, list[StepTime], Comparison]:
     comparison = Comparison()
     for round_ in range(_ROUNDS):
         times = {}
         for off in (second, first) if round_ % 2 else (first, second):  # so that a drift favours neither
-            times[off] = [max(step.milliseconds - step.data_wait_milliseconds, 1e-6) for step in (yield off)]
+            times[off] = list(map(_without_loader, (yield off)))
         ours, theirs = times[first], times[second]
         comparison.ratios.append(statistics.median(theirs) / statistics.median(ours))
         apart = max(ours) < min(theirs) or max(theirs) < min(ours)

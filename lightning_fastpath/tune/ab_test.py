@@ -10,16 +10,29 @@ from typing import NamedTuple
 import torch
 
 from lightning_fastpath.core.log import StateMachine
+from lightning_fastpath.core.ranks import gathered, world_size
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.errors import FastPathWarning
 from lightning_fastpath.metrics.summary import Timings
 from lightning_fastpath.metrics.timing import StepTime
 from lightning_fastpath.runtime.policy import MAX_WARM_UP_STEPS
-from lightning_fastpath.tune.ab_schedule import TIMED_STEPS, Off, Verdict, schedule
+from lightning_fastpath.tune import verdicts
+from lightning_fastpath.tune.ab_schedule import (
+    TIMED_STEPS,
+    Comparison,
+    Off,
+    Verdict,
+    eager_steps,
+    is_as_before,
+    own_ms,
+    schedule,
+)
 from lightning_fastpath.tune.parts import Parts
 
 _KEPT_STEPS = 2000
 _NOTHING: Off = frozenset()
+
+Turns = Generator[Off, list[StepTime], Verdict | Reason]  # they end in a reason if they have not timed eager
 
 
 @dataclass(frozen=True)
@@ -64,7 +77,7 @@ class StepFacts(NamedTuple):
 
 
 class ABTest:
-    _schedule: Generator[Off, list[StepTime], Verdict]
+    _schedule: Turns
 
     def __init__(self, parts: Parts, ranks: int, collect: Callable[[], None]) -> None:
         """``collect`` waits for the steps that have ended, and hands them to ``on_times``."""
@@ -83,6 +96,7 @@ class ABTest:
         self._left = self._one_off_work = self._audits = 0
         self._spare_steps = 0  # with an audit, that this turn can still take as they come
         self._are_comparable = True  # the times of the turns
+        self.reused: verdicts.SavedVerdict | None = None
 
     @property
     def is_over(self) -> bool:
@@ -94,7 +108,14 @@ class ABTest:
         eager = self._turns.get(self._everything) if self._everything and self._are_comparable else None
         steady = list(self._steady)
         steps = steady or ours or list(self._first_tier)
-        return Timings(steps, self._warm_up, self._before_steady, _median(eager), _median(ours or steady))
+        eager_ms = _median(eager)
+        if self.reused and self._are_comparable:  # the loader may be another one
+            waits = (step.data_wait_milliseconds for step in self._turns[_NOTHING])
+            eager_ms = self.reused.eager_ms + statistics.median(waits)
+        return Timings(steps, self._warm_up, self._before_steady, eager_ms, _median(ours or steady))
+
+    def fastest_step_ms(self) -> float | None:
+        return min((step.milliseconds for step in self._steady or self._first_tier), default=None)
 
     def on_times(self, times: list[StepTime]) -> None:
         for time in times:
@@ -110,13 +131,14 @@ class ABTest:
         is_one_off = isinstance(state, Timing) and facts.one_off_work != self._one_off_work
         if isinstance(state, Timing) and facts.audits != self._audits:
             is_one_off, self._spare_steps = is_one_off or self._spare_steps <= 0, self._spare_steps - 1
-        is_first_tier = isinstance(state, WarmingUp) and facts.is_compiling and facts.one_off_work == self._one_off_work
+        is_plain = (facts.one_off_work, facts.audits) == (self._one_off_work, self._audits)
+        is_first_tier = isinstance(state, WarmingUp) and facts.is_compiling and is_plain
         self._one_off_work, self._audits = facts.one_off_work, facts.audits
         self._untimed.append(FirstTier() if is_first_tier else WarmingUp() if is_one_off else state)
         if self._early:
             self.on_times([self._early.pop()])
         if isinstance(state, WarmingUp):
-            if facts.is_warmed_up and not facts.is_compiling and (self._ranks == 1 or self.steps >= MAX_WARM_UP_STEPS):
+            if self._may_start(facts):
                 self._start(facts)
         elif isinstance(state, Switching):
             # Among ranks a turn cannot be lengthened, but its median ignores one slow step.
@@ -131,6 +153,15 @@ class ABTest:
             if not self._left:
                 self._collect()
                 self._next_turn(self._turns[state.off][-TIMED_STEPS:])
+
+    def _may_start(self, facts: StepFacts) -> bool:
+        """Ranks start in one step, so at fixed steps they ask each other."""
+        is_busy = facts.is_compiling or not facts.is_warmed_up
+        if self._ranks == 1:
+            return not is_busy
+        if self.steps % MAX_WARM_UP_STEPS:
+            return False
+        return not any(gathered(is_busy) if world_size() == self._ranks else [is_busy])
 
     def _file(self, time: StepTime, state: TestState) -> None:
         if isinstance(state, Steady):
@@ -155,14 +186,30 @@ class ABTest:
             self._end_untimed(Code.NOTHING_APPLIED())
         else:
             self._are_comparable = not facts.shapes_vary
-            self._schedule = schedule(droppable, named, in_step=self._ranks > 1, uneven=facts.shapes_vary)
-            self._switch(next(self._schedule))
+            if self._ranks == 1:
+                self._schedule = self._alone(droppable, named, facts.shapes_vary)
+            else:
+                self._schedule = schedule(droppable, named, in_step=True, uneven=facts.shapes_vary)
+            self._next_turn(None)
 
-    def _next_turn(self, times: list[StepTime]) -> None:
+    def _alone(self, droppable: list[str], named: Off, uneven: bool) -> Turns:
+        """A single process may spare itself eager's turns. Among ranks, each would go by its own clock."""
+        setup = self._parts.setup()
+        if (saved := verdicts.load(setup)) and is_as_before((yield _NOTHING), saved.all_on_ms):
+            self.reused = saved
+            return Verdict(Comparison(list(saved.ratios)), saved.dropped)
+        if reason := self._parts.why_not_test(eager_steps(uneven)):
+            return reason
+        verdict = yield from schedule(droppable, named, in_step=False, uneven=uneven)
+        ours, eager = (own_ms(self._turns[off]) for off in (_NOTHING, self._everything))
+        verdicts.save(setup, verdicts.SavedVerdict(tuple(verdict.against_eager.ratios), verdict.dropped, ours, eager))
+        return verdict
+
+    def _next_turn(self, times: list[StepTime] | None) -> None:
         try:
-            off = self._schedule.send(times)
+            off = next(self._schedule) if times is None else self._schedule.send(times)
         except StopIteration as end:
-            self._conclude(end.value)
+            self._conclude(end.value) if isinstance(end.value, Verdict) else self._end_untimed(end.value)
         else:
             self._switch(off)
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from lightning_fastpath.core.reasons import Reason
+from lightning_fastpath.metrics.environment import environment
 from lightning_fastpath.optim.optimizers import Optimizers
+from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.engine import Engine
-from lightning_fastpath.runtime.tuning import TuningPolicy
 from lightning_fastpath.tune.ab_schedule import OPTIMIZER
 
 T = TypeVar("T")
@@ -16,8 +17,8 @@ _MAX_PARTS = 4
 
 
 class Parts:
-    def __init__(self, engine: Engine, optimizers: Optimizers, tuning: TuningPolicy) -> None:
-        self._engine, self._optimizers, self._tuning = engine, optimizers, tuning
+    def __init__(self, engine: Engine, optimizers: Optimizers, context: Context) -> None:
+        self._engine, self._optimizers, self._context = engine, optimizers, context
 
     def applied(self) -> tuple[list[str], frozenset[str]]:
         """Those that "auto" chose, and those that the user named."""
@@ -28,6 +29,15 @@ class Parts:
             applied[OPTIMIZER] = self._optimizers.is_named
         named_parts = frozenset(part for part, named in applied.items() if named)
         return [part for part in applied if part not in named_parts], named_parts
+
+    def setup(self) -> object:
+        """What a verdict is about, in a form that is the same in another process."""
+        droppable, named = self.applied()
+        machine = environment(self._context.device)
+        return machine, droppable, sorted(named), self._engine.workload(), self._optimizers.report()
+
+    def why_not_test(self, eager_steps: int) -> Reason | None:
+        return self._context.payback.why_not_test(eager_steps)
 
     def switch_off(self, parts: frozenset[str]) -> None:
         self._engine.switch_off(self._by_path(dict.fromkeys(parts)))
@@ -40,7 +50,7 @@ class Parts:
             self._optimizers.drop(reasons[OPTIMIZER])
         by_path = self._by_path(reasons)
         self._engine.drop(by_path)
-        self._tuning.on_dropped(by_path.keys(), optimizer=OPTIMIZER in reasons)
+        self._context.tuning.on_dropped(by_path.keys(), optimizer=OPTIMIZER in reasons)
 
     def _by_path(self, by_part: Mapping[str, T]) -> dict[str, T]:
         applied = self._engine.applied().items()

@@ -7,8 +7,12 @@ import sys
 import threading
 import time
 import traceback
+from typing import TYPE_CHECKING
 
 from lightning_fastpath.core.log import log_swallowed
+
+if TYPE_CHECKING:
+    from lightning_fastpath.workers.jobs import Job
 
 _NICENESS = 19
 
@@ -18,6 +22,17 @@ def _end_with(trainer: int) -> None:
     while os.getppid() == trainer:
         time.sleep(0.5)
     os.killpg(0, signal.SIGKILL)
+
+
+def _compile(job: "Job") -> None:
+    from lightning_fastpath.workers import cache
+
+    try:
+        job.compile()
+    except Exception as error:
+        log_swallowed("a job has failed, perhaps because the cache is damaged", error)
+        with cache.rebuilding(job.device.index or 0):
+            job.compile()
 
 
 def main(trainer: int, device_bytes: int) -> None:
@@ -36,7 +51,7 @@ def main(trainer: int, device_bytes: int) -> None:
             if job.device.type == "cuda":
                 torch.cuda.set_device(job.device)
                 torch.cuda.set_per_process_memory_fraction(min(device_bytes / torch.cuda.mem_get_info()[1], 1.0))
-            job.compile()
+            _compile(job)
         except Exception as error:
             log_swallowed("a job has failed", error)
             failure = traceback.format_exc()

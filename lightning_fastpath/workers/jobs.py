@@ -1,7 +1,9 @@
 """A traced graph with all that its compile depends on, in a form that another process can load."""
 
+import hashlib
 import io
 import pickle
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,6 +21,7 @@ from lightning_fastpath.core.shapes import span
 @dataclass(frozen=True)
 class Job:
     key: str  # in the cache. The trainer has computed it, and will look the graph up by it
+    name: str  # the same on all ranks. The key is not, since it covers the device's index
     device: torch.device
     content: bytes
 
@@ -32,9 +35,9 @@ class Job:
         inputs = [_Input.of(each, hints) if isinstance(each, Tensor) else _size(each, hints) for each in miss.inputs]
         work = _Work(_Graph.of(module), inputs, hints, miss.static_inputs, dict(options), _Settings.current())
         _Pickler(content := io.BytesIO()).dump(work)
-        return cls(
-            miss.key, max((each.device for each in tensors), key=lambda each: each.type != "cpu"), content.getvalue()
-        )
+        form = re.sub(r"index=\d+", "", module.code) + repr([(each.shape, each.requires_grad) for each in tensors])
+        device = max((each.device for each in tensors), key=lambda each: each.type != "cpu")
+        return cls(miss.key, hashlib.sha256(form.encode()).hexdigest()[:32], device, content.getvalue())
 
     def compile(self) -> None:
         """It changes the process's settings for good."""

@@ -3,6 +3,7 @@
 import copy
 import logging
 import operator
+import os
 import pickle
 import sys
 import uuid
@@ -376,7 +377,7 @@ def test_a_backend_runs_under_a_fake_mode_and_may_signal():
     assert sys.modules[type(modes[0]).__module__].log is logging.getLogger(dynamo.FAKE_TENSOR_LOGGER)
 
 
-def test_inductor_compiles_with_our_options(monkeypatch):
+def test_inductor_compiles_with_our_options(monkeypatch, tmp_path):
     from lightning_fastpath.backends.inductor import DEFAULTS
 
     assert set(DEFAULTS) | {"force_shape_pad"} <= set(inductor.option_names())
@@ -386,6 +387,12 @@ def test_inductor_compiles_with_our_options(monkeypatch):
     assert inductor.has_no_lowering(aten.histc.default) and not inductor.has_no_lowering(aten.relu.default)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "cache")
     assert inductor.cache_folder().endswith("cache")
+    with inductor.caching_in(str(tmp_path / "other")):
+        assert inductor.cache_folder().endswith("other")
+        assert [os.path.relpath(each, tmp_path) for each in inductor.triton_folders(1)] == [
+            "other/triton/all",
+            "other/triton/1",
+        ]
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@
 import datetime
 import os
 import sys
+import uuid
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +21,8 @@ from lightning_fastpath import FastPath, backends
 from lightning_fastpath.cudagraphs import stages
 from lightning_fastpath.metrics.timing import StepClock
 from lightning_fastpath.runtime.entry import CacheEntry
+from lightning_fastpath.tune.ab_test import ABTest
+from lightning_fastpath.workers import pool
 from tests import simulated_graphs
 from tests.integrations import replicas
 from tests.integrations.test_ddp_flags import Unused
@@ -319,6 +323,27 @@ def ranks_judge_the_race_differently(ranks):
         assert logger.series("fastpath/samples_per_sec")[0][1] == pytest.approx(40 * ranks.count)
 
 
+def ranks_swap_in_different_steps_and_start_the_ab_test_in_one(ranks):
+    """The jobs come back undone, which leaves the compile to each trainer."""
+    job, blocks, starts, start = Future(), [], [], ABTest._start
+
+    class Watched(Task):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if plugin := next((each for each in self.trainer.callbacks if isinstance(each, FastPath)), None):
+                blocks.append(sum(region.compiled_blocks for region in plugin.report().regions))
+                if batch_idx == (7 if ranks.rank else 19):
+                    job.set_result(pool.Outcome.REFUSED)
+
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.config.patch(cache_key_tag=str(uuid.uuid4())):
+        patch.setattr(pool, "capacity", lambda *_: 1)
+        patch.setattr(pool.Workers, "submit", lambda *_: job)
+        patch.setattr(ABTest, "_start", lambda test, facts: starts.append(test.steps) or start(test, facts))
+        net = partial(nn.Sequential, nn.Flatten())
+        options = {"backend": "inductor", "channels_last": "auto"}
+        fast = ranks.compare(lambda: Watched(net(nn.Linear(108, 2))), options, [4] * 34, tolerance=2e-4)
+    assert blocks.index(1) == (9 if ranks.rank else 21) and fast.region()["graph_replays"] == 32 and starts == [32]
+
+
 COMMON = [
     ranks_judge_the_race_differently,
     accumulating,
@@ -335,6 +360,7 @@ SCENARIOS = {
         partial(collectives_inside, from_step=0),
         partial(collectives_inside, from_step=9),
         unused_weights,
+        ranks_swap_in_different_steps_and_start_the_ab_test_in_one,
         buckets_leave_during_the_backward_pass,
         buffers_bucket_views_and_a_compressing_hook,
         one_rank_is_eager_where_ddp_counts_visits,
@@ -351,6 +377,7 @@ def run(ranks):
         with pytest.MonkeyPatch.context() as patch:
             if (ranks.engine, ranks.how) == ("ddp", "gloo"):
                 simulated_graphs.install(patch)
+            patch.setattr(pool, "capacity", lambda *_: 0)
             if scenario not in TIMED:
                 skip_the_ab_test(patch)
             if scenario is not mixed_precision:

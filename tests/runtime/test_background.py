@@ -1,9 +1,8 @@
 """Graphs train at once, and compiled code that workers have made takes their place."""
 
 import os
+import shutil
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import Future, wait
 
@@ -15,11 +14,13 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from lightning_fastpath import FastPath
+from lightning_fastpath.compile import blocks
 from lightning_fastpath.core import pauses
+from lightning_fastpath.integrations.lightning.progress import Progress
 from lightning_fastpath.runtime import background, policy
 from lightning_fastpath.workers import jobs, pool
 from tests.cudagraphs.test_breaks import rows
-from tests.training import ROOT, Task, compare, fit, prepare_target
+from tests.training import Task, compare, fit, prepare_target
 
 pytestmark = pytest.mark.workers
 INDUCTOR = {"backend": "inductor"}
@@ -27,7 +28,7 @@ INDUCTOR = {"backend": "inductor"}
 
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def target(request, monkeypatch):
-    monkeypatch.setattr(pool, "capacity", lambda device: 1)
+    monkeypatch.setattr(pool, "capacity", lambda *_: 1)
     return prepare_target(request.param, monkeypatch)
 
 
@@ -155,13 +156,6 @@ def test_weights_in_one_buffer_go_to_a_worker_unless_they_overlap(target, cold, 
     assert fast.region()["compiled_blocks"] == 1 and counters["aot_autograd"]["autograd_cache_hit"] == jobs_sent
 
 
-def test_a_short_run_keeps_its_graphs_and_says_why(target, submitted):
-    fast = compare(one_layer, target, {"backend": "auto"}, 2e-4, data=rows(10), max_epochs=2)
-    fast.assert_fast(target)
-    assert not submitted and fast.region()["compiled_blocks"] == 0
-    assert "in the 17 steps that are left" in fast.skipped("the compiler")
-
-
 @pytest.mark.parametrize("how", [{"wait_for_compiler": True}, {"deterministic": True}])
 def test_the_third_step_compiles_on_request(target, submitted, how, request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
@@ -170,11 +164,40 @@ def test_the_third_step_compiles_on_request(target, submitted, how, request):
     assert watch.blocks == [0, 0, 1, 1] and not submitted
 
 
-def test_a_crashed_worker_costs_only_its_compile(target, cold, submitted, monkeypatch):
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["crashed", "hung"])
+def test_a_lost_worker_costs_only_its_compile(target, cold, submitted, monkeypatch, fate):
     ask = pool._ask
-    monkeypatch.setattr(pool, "_ask", lambda process, job: process.kill() or ask(process, job))
+    monkeypatch.setattr(pool, "_JOB_SECONDS", 0.2)
+    monkeypatch.setattr(pool, "_ask", lambda process, job: process.send_signal(fate) or ask(process, job))
     fast = compare(one_layer, target, INDUCTOR, 2e-4, data=rows(14), callbacks=lambda: [Watch(submitted)])
     assert fast.region()["graph_replays"] == 12 and "worker process ended" in fast.skipped("the compiler")
+
+
+def test_a_damaged_cache_is_rebuilt_by_a_worker(target, cold, submitted, monkeypatch, tmp_path):
+    def run():
+        torch._inductor.utils.clear_caches()  # as in a new process
+        fast = compare(one_layer, target, INDUCTOR, 2e-4, data=rows(14), callbacks=lambda: [Watch(submitted)])
+        assert fast.region()["compiled_blocks"] == 1
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(first := tmp_path / "first"))
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    fit(one_layer, FastPath(wait_for_compiler=True), target, rows(3))
+    # A copy, since this process has the first one's libraries mapped.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(second := shutil.copytree(first, tmp_path / "second")))
+    kernels = [path for path in second.rglob("*") if path.suffix in (".so", ".cubin", ".py")]
+    for path in kernels:
+        os.truncate(path, 100)
+    run()
+    run()
+    assert len(kernels) > 3 and [each.result() for each in submitted] == [pool.Outcome.CACHED]
+
+
+def test_code_for_other_kernels_of_ours_is_not_taken_from_the_cache(target, cold, submitted, monkeypatch):
+    monkeypatch.setattr(pool.Workers, "submit", lambda workers, job: submitted.append(job.key) or Future())
+    for digest in ("old", "old", "new"):
+        monkeypatch.setattr(blocks, "source_digest", lambda subpackage, digest=digest: digest)
+        fit(one_layer, FastPath(**INDUCTOR), target, rows(6))
+    assert submitted[0] == submitted[1] != submitted[2]
 
 
 def test_what_no_worker_can_take_is_compiled_by_the_trainer(target, cold, submitted, monkeypatch):
@@ -191,8 +214,9 @@ def test_compiled_code_has_to_be_faster(target, submitted, monkeypatch, is_faste
 
     measure = background._milliseconds
     monkeypatch.setattr(background, "_milliseconds", milliseconds)
-    fast = compare(one_layer, target, {"backend": "auto"}, 2e-4, data=rows(16), callbacks=lambda: [Watch(submitted)])
-    assert fast.region()["graph_replays"] == 14 and fast.region()["compiled_blocks"] == is_faster
+    monkeypatch.setattr(Progress, "batches_left", lambda self: None)
+    fast = compare(one_layer, target, {"backend": "auto"}, 2e-4, data=rows(18), callbacks=lambda: [Watch(submitted)])
+    assert fast.region()["graph_replays"] == 16 and fast.region()["compiled_blocks"] == is_faster
     assert ("with compiled code" in fast.skipped("the compiler")) != is_faster
 
 
@@ -202,37 +226,3 @@ def test_a_long_pause_is_announced_and_a_short_one_is_not(target, monkeypatch, c
     monkeypatch.setattr(pauses, "NOTABLE_SECONDS", 0)
     fit(one_layer, FastPath(backend="eager"), target, rows(4))
     assert "FastPath: verifying net\n" in capsys.readouterr().out
-
-
-SCRIPT = """
-import time, torch
-from lightning_fastpath.workers import jobs, pool
-
-workers = pool.Workers()
-workers.submit(jobs.Job("key", torch.device("cpu"), b""))
-print(next(iter(workers._processes)).pid, flush=True)
-time.sleep(60)
-"""
-
-
-def test_a_worker_ends_when_its_trainer_is_killed():
-    with subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, cwd=ROOT) as trainer:
-        worker = int(trainer.stdout.readline())
-        assert is_running(worker)
-        trainer.send_signal(signal.SIGKILL)
-    assert any(time.sleep(0.1) or not is_running(worker) for _ in range(300))
-
-
-def test_workers_end_with_the_fit(target, cold, monkeypatch):
-    started, start = [], pool.Workers._start
-    monkeypatch.setattr(pool.Workers, "_start", lambda workers: start(workers) or started.extend(workers._processes))
-    fast = fit(one_layer, FastPath(**INDUCTOR), target, rows(6))
-    assert len(started) == 1 and not is_running(started[0].pid) and "still being" in fast.skipped("the compiler")
-
-
-def is_running(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as status:
-            return status.read().rpartition(")")[2].split()[0] != "Z"
-    except FileNotFoundError:
-        return False

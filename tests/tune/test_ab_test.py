@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from lightning_fastpath.runs import Run
 from lightning_fastpath.runtime import entry, region
 from lightning_fastpath.runtime.audit import Auditor
 from lightning_fastpath.runtime.entry import CacheEntry
-from lightning_fastpath.tune import ab_schedule
+from lightning_fastpath.tune import ab_schedule, verdicts
 from lightning_fastpath.tune.ab_test import ABTest
 from tests.training import ConvNet, Scalars, Target, Task, assert_same_weights, batches, compare, fit, prepare_target
 
@@ -142,6 +143,45 @@ def test_what_the_user_names_stays_with_a_warning(costs, options):
     run = fit(Task, FastPath(optimizer=False, **options), data=batches((4,) * 20))
     run.assert_fast()
     assert len(run.warnings) == 1 and "0.50x the speed of eager" in run.warnings[0]
+
+
+@pytest.mark.parametrize(("added", "status", "speed_up"), [(-50, "active", 2), (40, "fallback", 1)])
+def test_the_next_run_takes_the_verdict_without_eagers_turns(costs, added, status, speed_up):
+    costs["net"] = added
+    first, second = (fit(Task, FastPath(optimizer=False), data=batches((4,) * steps)) for steps in (20, 14))
+    assert statuses(first) == statuses(second) == {"net": status} and not first.skipped("timing against eager")
+    assert "an earlier run" in second.skipped("timing against eager")
+    assert second.region()["fast_calls"] == 12 if status == "active" else "0.71x" in second.region()["reason"]
+    assert second.report["summary"]["speed_up"] == pytest.approx(speed_up)
+
+
+@pytest.mark.parametrize("change", ["speed", "sizes", "model", "options", "torch", "damage", "zeros", "no caches"])
+def test_a_verdict_that_may_not_hold_is_found_anew(costs, monkeypatch, change):
+    make, options, sizes, costs["net"] = Task, {"optimizer": False}, (4,) * 26, 40
+    fit(make, FastPath(**options), data=batches(sizes))
+    (saved,) = verdicts.folder().iterdir()
+    match change:
+        case "speed":
+            costs["net"] = -50
+        case "sizes":
+            sizes = (5,) * 26
+        case "model":
+            make = lambda: Task(nn.Sequential(ConvNet(), nn.Tanh()))  # noqa: E731
+        case "options":
+            options["optimizer"] = "torch"
+        case "torch":
+            monkeypatch.setattr(torch, "__version__", "2.13.9")
+        case "damage":
+            saved.write_bytes(saved.read_bytes()[:40])
+        case "zeros":
+            saved.write_text(json.dumps({**json.loads(saved.read_text()), "all_on_ms": 0}))
+        case "no caches":
+            monkeypatch.setattr(verdicts, "config", SimpleNamespace(force_disable_caches=True))
+    second = fit(make, FastPath(**options), data=batches(sizes))
+    assert "earlier run" not in second.skipped("timing against eager") and second.report["summary"]["eager_step_ms"]
+    assert statuses(second) == {"net": "active" if change == "speed" else "fallback"}
+    third = fit(make, FastPath(**options), data=batches(sizes))
+    assert ("earlier run" in third.skipped("timing against eager")) == (change != "no caches")
 
 
 def test_a_deterministic_run_does_not_depend_on_the_clock(costs):

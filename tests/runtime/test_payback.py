@@ -1,0 +1,98 @@
+"""A run spends only what its remaining steps can repay. The times of calls and steps are given."""
+
+from concurrent.futures import Future
+
+import pytest
+from torch import nn
+from torch.nn import functional as F
+
+from lightning_fastpath import FastPath
+from lightning_fastpath.integrations.lightning.progress import Progress
+from lightning_fastpath.metrics import timing
+from lightning_fastpath.runtime import background, payback, stopwatch
+from lightning_fastpath.runtime.payback import CallTime
+from lightning_fastpath.workers import pool
+from tests.cudagraphs.test_breaks import rows
+from tests.runtime.test_background import cold, one_layer, target
+from tests.training import Task, compare, fit
+
+__all__ = ["cold", "target"]
+pytestmark = pytest.mark.workers
+AUTO = {"backend": "auto"}
+
+
+@pytest.fixture
+def given(clock, cold, monkeypatch):
+    """In milliseconds. A job is noted by the region that sent it, and is never done."""
+    given = {"eager": CallTime(100, 100), "net": 20, "step": 20, "steps left": 10**6, "jobs": []}
+    measure = stopwatch.eager_call
+    monkeypatch.setattr(stopwatch, "eager_call", lambda *args: measure(*args) and given["eager"])
+    monkeypatch.setattr(background, "_milliseconds", lambda spec, *_: given[spec.path])
+    monkeypatch.setattr(payback, "PREPARATIONS_PER_COMPILE", 0)
+    monkeypatch.setattr(Progress, "batches_left", lambda self: given["steps left"])
+    monkeypatch.setattr(timing.StepClock, "_mark", lambda self: clock.now)
+    monkeypatch.setattr("lightning_fastpath.integrations.lightning.meter._SECONDS_BETWEEN_READINGS", 0)
+    monkeypatch.setattr(Task, "on_after_backward", lambda _: setattr(clock, "now", clock.now + given["step"] / 1e3))
+    monkeypatch.setattr(pool.Workers, "submit", lambda workers, job: given["jobs"].append(job) or Future())
+    return given
+
+
+@pytest.mark.parametrize(
+    ("host_ms", "steps", "is_prepared"), [(100, 90, False), (100, 110, True), (40, 280, False), (40, 320, True)]
+)
+def test_a_capture_takes_longer_to_repay_where_the_device_is_the_limit(target, given, host_ms, steps, is_prepared):
+    given.update({"eager": CallTime(host_ms, 100), "steps left": steps})
+    fast = compare(one_layer, target, AUTO, data=rows(6))
+    assert fast.region()["graph_replays"] == 4 * is_prepared and not fast.skipped("some calls")
+    if not is_prepared:
+        assert f"The host takes {host_ms} ms of a call's 100 ms" in fast.region()["reason"]
+        assert f"in the {steps} steps that are left" in fast.region()["reason"]
+
+
+@pytest.mark.parametrize("wish", [{"regions": ["net"]}, {"cuda_graphs": True}, {"strict": True}])
+def test_what_the_user_asks_for_is_captured_however_short_the_run(target, given, wish):
+    given["steps left"] = 1
+    compare(one_layer, target, AUTO | wish, data=rows(6)).assert_fast(target)
+
+
+@pytest.mark.parametrize(
+    ("step_ms", "steps", "reason"),
+    [(20, 1500, "about 8 s, and save about 7.5 s"), (20, 1700, None), (80, 6000, "busy for 25%"), (80, 7000, None)],
+)
+def test_a_compile_is_worth_less_where_the_device_idles(target, given, step_ms, steps, reason):
+    given.update({"step": step_ms, "steps left": steps})
+    fast = compare(one_layer, target, AUTO, 2e-4, data=rows(10))
+    fast.assert_fast(target)
+    assert (reason or "still being") in fast.skipped("the compiler") and bool(given["jobs"]) == (reason is None)
+
+
+@pytest.mark.parametrize(("head_ms", "order"), [(60, ["head", "net"]), (10, ["net", "head"])])
+def test_the_compile_that_gains_most_goes_first(target, given, monkeypatch, head_ms, order):
+    class Two(Task):
+        def __init__(self):
+            super().__init__(one_layer().net)
+            self.head = nn.Sequential(nn.Linear(8, 8), nn.Sigmoid())
+
+        def loss(self, x, y):
+            return F.mse_loss(self.head(self.net(x)), y)
+
+    traced, advance = [], background.BackgroundCompile.advance
+    monkeypatch.setattr(
+        background.BackgroundCompile, "advance", lambda *args: traced.append(args[1].path) or advance(*args)
+    )
+    given["head"] = head_ms
+    fit(Two, FastPath(), target, rows(12))
+    assert traced == order
+
+
+@pytest.mark.parametrize(("steps", "is_timed"), [(190, False), (210, True)])
+def test_the_ab_tests_eager_steps_count_as_a_cost(target, given, steps, is_timed):
+    given["steps left"] = steps
+    fast = fit(one_layer, FastPath(cuda_graphs=True, optimizer=False), target, rows(20))
+    assert (fast.region()["fast_calls"] < 18) == is_timed
+    assert ("5 steps in eager would cost about 0.4 s" in fast.skipped("timing against eager")) != is_timed
+
+
+def test_the_steps_that_are_left_are_those_of_all_epochs(target):
+    fast = compare(one_layer, target, AUTO, data=rows(10), max_epochs=2)
+    assert "in the 18 steps that are left" in fast.region()["reason"]
