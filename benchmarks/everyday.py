@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from benchmarks.base import Batch, Part, Supervised, Workload
 from benchmarks.everyday_modules import Dcgan, Dino, Forecaster, GraphClassifier
+from benchmarks.inputs import draw, own_loss, padding_mask
 
 _IGNORED = -100  # the label that transformers' losses leave out
 
@@ -27,19 +28,17 @@ def lora(small: bool = False, multiple: int = 32) -> Workload:
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.gradient_checkpointing_enable()
     adapters = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear", task_type="CAUSAL_LM")
-    module = Supervised(get_peft_model(model, adapters), _own_loss)
+    module = Supervised(get_peft_model(model, adapters), own_loss)
     shortest, longest = (32, 96) if small else (128, 512)
 
     def padded_to(length: int) -> Batch:
-        mask = _padding_mask(4, length // 4, _draw(length - multiple + 1, length), length)
+        mask = padding_mask(4, length // 4, draw(length - multiple + 1, length), length)
         tokens = torch.randint(1, words, mask.shape) * mask
         return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, _IGNORED)}
 
     parts = (Part("model.base_model.model.model.layers.*", dynamic=True, graphs=False),)
     if multiple == 1:
-        return Workload(
-            module, parts, lambda: padded_to(_draw(shortest, longest)), batches=8, varies=True, recurs=False
-        )
+        return Workload(module, parts, lambda: padded_to(draw(shortest, longest)), batches=8, varies=True, recurs=False)
     lengths = range(shortest, longest + 1, multiple)
     shuffled = itertools.cycle([lengths[index] for index in torch.randperm(len(lengths)).tolist()])
     return Workload(module, parts, lambda: padded_to(next(shuffled)), batches=len(lengths), varies=True)
@@ -60,7 +59,7 @@ def moe(small: bool = False) -> Workload:
         return {"input_ids": tokens, "labels": tokens.clone()}
 
     parts = (Part("model.model.layers.*"),)
-    return Workload(Supervised(MixtralForCausalLM(config), _own_loss), parts, make_batch, batches=16)
+    return Workload(Supervised(MixtralForCausalLM(config), own_loss), parts, make_batch, batches=16)
 
 
 def whisper(small: bool = False) -> Workload:
@@ -76,12 +75,12 @@ def whisper(small: bool = False) -> Workload:
     )  # fmt: skip
 
     def make_batch() -> Batch:
-        labels = _labels(clips, fewest, _draw(fewest, most), words)
+        labels = _labels(clips, fewest, draw(fewest, most), words)
         return {"input_features": torch.randn(clips, config.num_mel_bins, frames), "labels": labels}
 
     # By layer, since the draw for layer drop breaks the graph in the loop over them.
     parts = (Part("model.model.encoder.layers.*"), Part("model.model.decoder.layers.*", dynamic=True, graphs=False))
-    module = Supervised(WhisperForConditionalGeneration(config), _own_loss)
+    module = Supervised(WhisperForConditionalGeneration(config), own_loss)
     return Workload(module, parts, make_batch, batches=16, varies=True)
 
 
@@ -97,13 +96,13 @@ def wav2vec2(small: bool = False) -> Workload:
 
     def make_batch() -> Batch:
         """The base model is trained on silence for padding, with no attention mask."""
-        length = _draw(shortest, longest)
-        audio = torch.randn(clips, length) * _padding_mask(clips, shortest, length, length)
+        length = draw(shortest, longest)
+        audio = torch.randn(clips, length) * padding_mask(clips, shortest, length, length)
         letters = length // 1300  # 12 a second
         return {"input_values": audio, "labels": _labels(clips, letters // 2, letters, config.vocab_size)}
 
     parts = (Part("model.wav2vec2.encoder.layers.*", dynamic=True, graphs=False),)
-    module = Supervised(Wav2Vec2ForCTC(config), _own_loss)
+    module = Supervised(Wav2Vec2ForCTC(config), own_loss)
     return Workload(module, parts, make_batch, batches=12, varies=True, recurs=False)
 
 
@@ -129,7 +128,7 @@ def detr(small: bool = False) -> Workload:
             "labels": [target() for _ in range(images)],
         }
 
-    module = Supervised(DetrForObjectDetection(config), _own_loss)
+    module = Supervised(DetrForObjectDetection(config), own_loss)
     return Workload(module, (Part("model.model"),), make_batch, batches=8, varies=True, channels_last=True)
 
 
@@ -146,7 +145,7 @@ def faster_rcnn(small: bool = False) -> Workload:
 
     def make_batch() -> Batch:
         """Photos from 3:2 to 4:3, as COCO's are once grouped by shape. One is 3:2, so the padded size is fixed."""
-        heights = [width * 2 // 3, *(_draw(width * 2 // 3, width * 3 // 4) for _ in range(images - 1))]
+        heights = [width * 2 // 3, *(draw(width * 2 // 3, width * 3 // 4) for _ in range(images - 1))]
         return {"images": [torch.rand(3, height, width) for height in heights], "targets": list(map(target, heights))}
 
     module = Supervised(model, lambda model, batch: sum(model(batch["images"], batch["targets"]).values()))
@@ -212,8 +211,8 @@ def gnn(small: bool = False) -> Workload:
     graphs, width, layers = (8, 16, 2) if small else (128, 128, 5)
 
     def molecule() -> data.Data:
-        atoms = _draw(10, 40)
-        bonds = torch.randint(atoms, (2, atoms + _draw(0, 4)))
+        atoms = draw(10, 40)
+        bonds = torch.randint(atoms, (2, atoms + draw(0, 4)))
         features, label = torch.randn(atoms, GraphClassifier.FEATURES), torch.randint(GraphClassifier.CLASSES, (1,))
         return data.Data(x=features, edge_index=torch.cat([bonds, bonds.flip(0)], 1), y=label)
 
@@ -227,28 +226,14 @@ def gnn(small: bool = False) -> Workload:
     return Workload(module, parts, make_batch, batches=32, varies=True, recurs=False)
 
 
-def _own_loss(model: nn.Module, batch: Batch) -> Tensor:
-    return model(**batch).loss
-
-
-def _draw(least: int, most: int) -> int:
-    return int(torch.randint(least, most + 1, (), device="cpu"))
-
-
-def _padding_mask(rows: int, shortest: int, longest: int, padded: int) -> Tensor:
-    """True where a row has content. The first row is the longest."""
-    lengths = torch.tensor([longest, *(_draw(min(shortest, longest), longest) for _ in range(rows - 1))])
-    return torch.arange(padded) < lengths[:, None]
-
-
 def _labels(rows: int, shortest: int, longest: int, words: int) -> Tensor:
-    mask = _padding_mask(rows, shortest, longest, longest)
+    mask = padding_mask(rows, shortest, longest, longest)
     return torch.randint(2, words, mask.shape).masked_fill(~mask, _IGNORED)
 
 
 def _objects() -> tuple[Tensor, Tensor, Tensor]:
     """The centres, extents and classes of 1 to 12 boxes, in an image of size 1."""
-    count = _draw(1, 12)
+    count = draw(1, 12)
     return 0.25 + 0.5 * torch.rand(count, 2), 0.1 + 0.4 * torch.rand(count, 2), torch.randint(1, 91, (count,))
 
 

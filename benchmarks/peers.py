@@ -73,6 +73,7 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
     "tuned": tuned,
     "expert": expert,
     "fastpath": fastpath,
+    "fastpath-two-tiers": partial(fastpath, wait_for_compiler=False),
     "fastpath-no-compiler": partial(fastpath, backend="eager"),
     "fastpath-unlogged": partial(fastpath, throughput=False),
     "fastpath-no-graphs": partial(fastpath, cuda_graphs=False),

@@ -1,39 +1,38 @@
 """The fit of one peer on one workload, which a worker of the harness calls."""
 
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import lightning as L
 
+from benchmarks.base import Batch, Workload
 from benchmarks.batches import NewBatches, batches_of, warm_up_steps
 from benchmarks.common import DEVICE
 from benchmarks.everyday import EVERYDAY
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, Setup
 from benchmarks.projects import PROJECTS
 from benchmarks.workloads import WORKLOADS
 from lightning_fastpath.bench.stopwatch import Stopwatch
 from lightning_fastpath.bench.target import load_function
 
 _STEPS_TO_DYNAMIC_SHAPES = 12  # no more, since the A/B test that follows is close where no graph helps
+_STEPS_TO_FINAL_TIER = 100_000  # at most
 
 
-def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: str | None) -> None:
-    set_up = load_function(Path(peer_file), peer) if peer_file else PEERS[peer]
+def set_up(
+    workload: str, peer: Callable[[Workload], Setup], folder: str, timer: Any, **arguments: Any
+) -> tuple[Workload, Any, Any, Iterator[Batch]]:
+    """The workload, a Trainer, and the module and batches to give it."""
     L.seed_everything(0)
     with DEVICE:
         built = WORKLOADS[workload]()
     batches = batches_of(built, DEVICE)
-    module, extra = set_up(built)
-    stopwatch.warm_up_steps = warm_up_steps(built)
-    if workload in EVERYDAY | PROJECTS:  # they are split or meet new sizes first, so they compile over many steps
-        stopwatch.compiling_steps = stopwatch.warm_up_steps if built.recurs else _STEPS_TO_DYNAMIC_SHAPES
-    if built.varies:
-        stopwatch.round_steps = built.batches  # so that each peer's round has the same sizes
-    if isinstance(batches, NewBatches):
-        stopwatch.before_round = batches.start_round
+    module, extra = peer(built)
     package = import_module("lightning.pytorch" if isinstance(module, L.LightningModule) else "pytorch_lightning")
     logger = package.loggers.TensorBoardLogger(folder)
-    shared = {"precision": built.precision, "gradient_clip_val": built.clip, "logger": logger}
+    shared = {"precision": built.precision, "gradient_clip_val": built.clip, "logger": logger, **arguments}
     trainer = package.Trainer(
         devices=1,
         max_epochs=1,
@@ -41,7 +40,22 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **{**shared, **extra, "callbacks": [stopwatch, *extra.get("callbacks", [])]},
+        **{**shared, **extra, "callbacks": [timer, *extra.get("callbacks", [])]},
     )
     L.seed_everything(0)  # whatever a peer's set-up has drawn
+    return built, trainer, module, batches
+
+
+def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: str | None) -> None:
+    function = load_function(Path(peer_file), peer) if peer_file else PEERS[peer]
+    built, trainer, module, batches = set_up(workload, function, folder, stopwatch)
+    stopwatch.warm_up_steps = warm_up_steps(built)
+    if workload in EVERYDAY | PROJECTS:  # they are split or meet new sizes first, so they compile over many steps
+        stopwatch.compiling_steps = stopwatch.warm_up_steps if built.recurs else _STEPS_TO_DYNAMIC_SHAPES
+    if peer == "fastpath-two-tiers":
+        stopwatch.spare_steps = _STEPS_TO_FINAL_TIER
+    if built.varies:
+        stopwatch.round_steps = built.batches  # so that each peer's round has the same sizes
+    if isinstance(batches, NewBatches):
+        stopwatch.before_round = batches.start_round
     trainer.fit(module, batches)

@@ -5,11 +5,12 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from benchmarks.base import Batch, Part, Supervised, Workload
 from benchmarks.everyday import EVERYDAY
+from benchmarks.inputs import classification_loss, labelled_images
 from benchmarks.projects import PROJECTS
+from benchmarks.standard import STANDARD
 
 
 def diffusion(name: str) -> Workload:
@@ -63,14 +64,14 @@ def deepvit() -> Workload:
         image_size=256, patch_size=32, num_classes=1000, dim=1024, depth=6, heads=16, mlp_dim=2048,
         dropout=0.1, emb_dropout=0.1,
     )  # fmt: skip
-    return Workload(Supervised(model, _classification_loss), (Part("model"),), partial(_images, 64, 256))
+    return Workload(Supervised(model, classification_loss), (Part("model"),), partial(labelled_images, 64, 256))
 
 
 def resnet50() -> Workload:
     import timm
 
-    module = Supervised(timm.create_model("resnet50"), _classification_loss)
-    return Workload(module, (Part("model"),), partial(_images, 64, 224), channels_last=True)
+    module = Supervised(timm.create_model("resnet50"), classification_loss)
+    return Workload(module, (Part("model"),), partial(labelled_images, 64, 224), channels_last=True)
 
 
 def t5_small() -> Workload:
@@ -85,14 +86,6 @@ def t5_small() -> Workload:
     return Workload(module, (Part("model", dynamic=True),), make_batch, batches=32, varies=True)
 
 
-def _classification_loss(model: nn.Module, batch: Batch) -> Tensor:
-    return F.cross_entropy(model(batch["image"]), batch["label"])
-
-
-def _images(samples: int, size: int) -> Batch:
-    return {"image": torch.randn(samples, 3, size, size), "label": torch.randint(1000, (samples,))}
-
-
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "sd-small": partial(diffusion, "sd-small"),
     "sd": partial(diffusion, "sd"),
@@ -102,6 +95,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet50": resnet50,
     "t5-small": t5_small,
     "tiny": partial(diffusion, "tiny"),
+    **STANDARD,
     **EVERYDAY,
     **PROJECTS,
 }

@@ -1,9 +1,12 @@
 import importlib
 import json
+import os
 import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 
 import lightning as L
 import pytest
@@ -11,6 +14,7 @@ import torch
 
 from lightning_fastpath.bench.stopwatch import Stopwatch
 from lightning_fastpath.bench.workloads import PER_VARIANT
+from lightning_fastpath.integrations.lightning.progress import Progress
 from lightning_fastpath.runs import Run
 from tests.cli.records import run
 from tests.training import ROOT
@@ -45,7 +49,8 @@ def broken(workload):
 """
 
 
-def test_a_run_saves_a_record_that_compare_and_report_read(tmp_path, capsys):
+def test_a_run_saves_a_record_that_compare_and_report_read(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # interpreted kernels would take minutes
     (own := tmp_path / "own.py").write_text(OWN_PEERS)
     peers, path = ["fastpath-no-compiler", f"{own}:by_hand", f"{own}:broken"], tmp_path / "results.json"
     arguments = ["--workloads", "tiny", "--peers", *peers, "--rounds", "3", "--output", path, "--caches", tmp_path]
@@ -164,19 +169,20 @@ def test_each_smaller_benchmark_has_its_table_in_the_manual(name, page):
 
 
 EVERYDAY = ["lora", "lora-any", "moe", "whisper", "wav2vec2", "detr", "faster-rcnn", "dino", "dcgan", "lstm", "gnn"]
+STANDARD = ["tutorial", "bert", "clip", "dit", "qwen", "llama", "convnext", "efficientnet", "vit", "deeplab", "unet3d"]
 
 
 def small_workload(name):
-    from benchmarks.everyday import EVERYDAY
+    from benchmarks import everyday, standard
 
     for library in ("peft", "scipy", "timm", "torch_geometric"):
         pytest.importorskip(library)
     torch.manual_seed(0)
-    return EVERYDAY[name](small=True)
+    return (everyday.EVERYDAY | standard.STANDARD)[name](small=True)
 
 
-@pytest.mark.parametrize("name", EVERYDAY)
-def test_a_small_everyday_workload_trains(name):
+@pytest.mark.parametrize("name", EVERYDAY + STANDARD)
+def test_a_small_workload_trains(name):
     from benchmarks.batches import batches_of
 
     workload = small_workload(name)
@@ -224,3 +230,35 @@ def test_the_tuned_peer_keeps_the_settings_of_two_optimizers(monkeypatch):
     module, _ = peers.tuned(small_workload("dcgan"))
     settings = [(each.defaults["fused"], each.defaults["betas"]) for each in module.configure_optimizers()]
     assert settings == [(True, (0.5, 0.999))] * 2
+
+
+def test_start_up_finds_the_stall_and_the_first_fast_steps_and_marks_a_projection(tmp_path):
+    from benchmarks import start_up
+
+    def run(lengths, eager_ms):
+        measured = {"ends": list(accumulate(lengths)), "fit_s": sum(lengths) + 1, "final_tier_s": None, "report": None}
+        return start_up.condensed(measured, 100, eager_ms)
+
+    runs = {"eager": run([2] + [0.1] * 49, None), "fastpath": run([2, 0.3, 4] + [0.025] * 97, 100)}
+    record = {"steps": 100, "workloads": {"clip": runs | {"tuned": {"error": "no memory"}}}}
+    assert start_up.table(record).splitlines()[2:] == [
+        "| clip | eager | about 12.9 | 1.00 | 2.0 |  |  | 100.0 |",
+        "| clip | fastpath | 9.7 | 0.75 | 4.0 | 6.3 |  | 25.0 |",
+        "| clip | tuned | not run: no memory |  |  |  |  |  |",
+    ]
+    assert runs["fastpath"]["curve"].items() >= {"2": 2.3, "3": 6.3}.items()
+    start_up.plot(record, ["clip"], tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_start_up_times_each_step_of_a_fit_whose_length_fastpath_knows(monkeypatch, tmp_path):
+    from benchmarks import start_up, training
+
+    known, left = [], Progress.batches_left
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setitem(training.WORKLOADS, "lstm", partial(small_workload, "lstm"))
+    monkeypatch.setitem(start_up.PEERS, "fastpath-two-tiers", start_up.PEERS["fastpath-no-compiler"])
+    monkeypatch.setattr(Progress, "show", lambda self, text: known.append(left(self)))
+    measured = start_up.measure("lstm", "fastpath", 6, 0, str(tmp_path))
+    assert len(measured["ends"]) == 6 and measured["fit_s"] > measured["ends"][-1] >= measured["final_tier_s"] > 0
+    assert known[:2] == [6, 5] and measured["report"]["regions"][0]["fast_calls"]

@@ -34,6 +34,7 @@ class Stopwatch(Callback):
         self.is_done = False
         self.round_steps = round_steps or 0  # 0 is as many as fill a round
         self.warm_up_steps = 0  # at least so many, and their losses are kept
+        self.spare_steps = _MAX_WARM_UP_STEPS  # that the plugin may take beyond those
         self.compiling_steps = _STEPS_BEFORE_AB_TEST  # that the plugin may take beside other processes
         self.before_round: Callable[[], None] = lambda: None
         self._exchange, self._compiles_first = exchange, False
@@ -97,7 +98,7 @@ class Stopwatch(Callback):
         return {}
 
     def _warm_up(self) -> Script:
-        least, most = max(self.warm_up_steps, _MIN_WARM_UP_STEPS), self.warm_up_steps + _MAX_WARM_UP_STEPS
+        least, most = max(self.warm_up_steps, _MIN_WARM_UP_STEPS), self.warm_up_steps + self.spare_steps
         seconds, steps = 0.0, 0
         if self._compiles_first:  # beside other processes, which must not disturb the plugin's A/B test
             steps = self.compiling_steps if self._plugin else least

@@ -1,0 +1,168 @@
+"""Whole fits from empty caches, warm-up included: the longest step, the time to a fast one, and steps against time."""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+import traceback
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+
+from benchmarks.common import environment, markdown, now, save
+from benchmarks.peers import PEERS
+from benchmarks.training import set_up
+from benchmarks.workloads import WORKLOADS
+from lightning_fastpath.cli.arguments import at_least
+from lightning_fastpath.errors import summarize
+
+RUNS = {  # each with its peer, its title and its colour
+    "eager": ("eager", "Eager", "#bbbbbb"),
+    "tuned": ("tuned", "torch.compile", "#56b4e9"),
+    "fastpath": ("fastpath-two-tiers", "FastPath", "#d55e00"),
+    "long": ("fastpath-two-tiers", "FastPath, in a run without an end", "#e69f00"),
+    "long-again": ("fastpath-two-tiers", "The same from a warm cache", "#009e73"),
+}
+WINDOW = 20  # steps, whose mean is a pace
+_CURVE_POINTS = 25
+_MAX_SECONDS = 600  # of a run without an end
+
+
+class Timeline(L.Callback):
+    """On the host's clock, which a device's queue puts a few steps ahead at most."""
+
+    def __init__(self, seconds: float, until_warm: bool) -> None:
+        self.ends: list[float] = []  # of each step, from the start of the first
+        self.final_tier_s: float | None = None
+        self.warm_steps, self._seconds, self._until_warm = 0, seconds, until_warm
+
+    def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        self.plugin = next((each for each in trainer.callbacks if hasattr(each, "warmed_up")), None)
+        self._began = now()
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+        self.ends.append(time.perf_counter() - self._began)
+        if self.plugin and self.plugin.warmed_up:
+            self.final_tier_s, self.warm_steps = self.final_tier_s or self.ends[-1], self.warm_steps + 1
+        is_late = self.ends[-1] > self._seconds and len(self.ends) > 2 * WINDOW
+        trainer.should_stop = is_late or (self._until_warm and self.warm_steps > 5 * WINDOW)
+
+
+def measure(workload: str, run: str, steps: int, seconds: float, caches: str) -> dict[str, Any]:
+    """In a process that has compiled nothing."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TRITON_CACHE_DIR"] = f"{caches}/inductor", f"{caches}/triton"
+    is_long = run.startswith("long")
+    timeline = Timeline(_MAX_SECONDS if is_long or run == "fastpath" else seconds, is_long)
+    length = {} if is_long else {"limit_train_batches": steps}
+    with tempfile.TemporaryDirectory() as folder:
+        _, trainer, module, batches = set_up(workload, PEERS[RUNS[run][0]], folder, timeline, **length)
+        began = now()
+        trainer.fit(module, batches)
+        fit_s = now() - began
+    report = timeline.plugin.report().to_dict() if timeline.plugin else None
+    return {"fit_s": fit_s, "ends": timeline.ends, "final_tier_s": timeline.final_tier_s, "report": report}
+
+
+def condensed(measured: dict[str, Any], steps: int | None, eager_ms: float | None) -> dict[str, Any]:
+    """A run that was stopped short of ``steps`` is taken on at the pace of its second half."""
+    ends = [0.0, *measured["ends"]]
+    done, lengths = len(ends) - 1, [end - start for start, end in pairwise(ends)]
+    pace = statistics.fmean(lengths[-min(max(done // 2, 1), 5 * WINDOW if steps is None else done) :])
+    windows = zip(ends, ends[WINDOW:], strict=False)
+    twice = (start for start, end in windows if eager_ms and (end - start) / WINDOW * 1e3 <= eager_ms / 2)
+    stalls = {step + side for step, length in enumerate(lengths) if length > max(10 * pace, 0.2) for side in (0, 1)}
+    points = sorted({*range(0, done, max(done // _CURVE_POINTS, 1)), *stalls, done})
+    return {
+        "steps_run": done,
+        "fit_s": None if steps is None else measured["fit_s"] + (steps - done) * pace,
+        "longest_step_s": max(lengths),
+        "twice_eager_s": next(twice, None),
+        "final_tier_s": measured["final_tier_s"],
+        "step_ms": pace * 1e3,
+        "curve": {str(step): round(ends[step], 2) for step in points},
+        "report": measured["report"],
+    }
+
+
+def table(record: dict[str, Any]) -> str:
+    header = ["Workload", "Run", "Fit, s", "Of eager's", "Longest step, s", "2x eager from, s", "Steady from, s"]
+    rows = []
+    for workload, runs in record["workloads"].items():
+        eager_s = runs.get("eager", {}).get("fit_s")
+        for name, run in runs.items():
+            if "error" in run:
+                rows.append([workload, name, f"not run: {run['error']}", *[""] * 5])
+                continue
+            fit_s, is_projected = run["fit_s"], run["steps_run"] < record["steps"]
+            fit = f"{'about ' * is_projected}{fit_s:.1f}" if fit_s else ""
+            times = (run[key] for key in ("longest_step_s", "twice_eager_s", "final_tier_s", "step_ms"))
+            share = f"{fit_s / eager_s:.2f}" if fit_s and eager_s else ""
+            rows.append([workload, name, fit, share, *("" if each is None else f"{each:.1f}" for each in times)])
+    return markdown([*header, "Last steps, ms"], rows, labels=2)
+
+
+def plot(record: dict[str, Any], workloads: Sequence[str], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure, steps = Figure(figsize=(3 * len(workloads), 3.1), layout="constrained"), record["steps"]
+    lines, panels = {}, figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
+    for axes, workload in zip(panels, workloads, strict=True):
+        for name, run in record["workloads"][workload].items():
+            if run.get("fit_s"):
+                _, title, colour = RUNS[name]
+                done, seconds = list(map(int, run["curve"])), list(run["curve"].values())
+                (lines[title],) = axes.plot(seconds, done, color=colour)
+                end = seconds[-1] + (steps - done[-1]) * run["step_ms"] / 1e3
+                axes.plot([seconds[-1], end], [done[-1], steps], color=colour, linestyle=":")  # if it was stopped short
+        axes.set(title=workload, xlabel="Seconds", xlim=(0, None), ylim=(0, steps))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("Steps done")
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines), frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def _runs_of(workload: str, names: Sequence[str], steps: int, seconds: float) -> dict[str, Any]:
+    """One at a time, since FastPath's workers take the free cores."""
+    runs: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        for name in (each for each in RUNS if each in names):
+            folder = f"{caches}/{name.removesuffix('-again')}"
+            try:
+                with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                    measured = pool.submit(measure, workload, name, steps, seconds, folder).result()
+            except Exception as error:
+                traceback.print_exc()
+                runs[name] = {"error": summarize(error)}
+            else:
+                length = None if name.startswith("long") else steps
+                runs[name] = condensed(measured, length, runs.get("eager", {}).get("step_ms"))
+    return runs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.start_up", description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=["sd-small", "clip", "dit", "lora"])
+    add("--runs", nargs="+", choices=RUNS, default=["eager", "tuned", "fastpath"])
+    add("--steps", type=at_least(2 * WINDOW), default=1000)
+    add("--peer-seconds", type=float, default=_MAX_SECONDS, help="then a peer stops, and the rest is projected")
+    add("--output", type=Path, default=Path("runs/start_up.json"), help="the plot is saved beside it")
+    arguments = parser.parse_args()
+    if "long-again" in arguments.runs and "long" not in arguments.runs:
+        parser.error("long-again starts from the cache of long. Add that to --runs.")
+    record = {"steps": arguments.steps, "environment": environment(), "workloads": {}}
+    for workload in arguments.workloads:
+        record["workloads"][workload] = _runs_of(workload, arguments.runs, arguments.steps, arguments.peer_seconds)
+        save(record, arguments.output)  # so that a run that is cut short keeps what it has
+    print(table(record))
+    plot(record, list(record["workloads"])[:4], arguments.output.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()
