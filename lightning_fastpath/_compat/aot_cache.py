@@ -1,40 +1,45 @@
 """AOTAutograd's cache of compiled graphs, which one process can fill for another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 
 
-class NotCached(BaseException):
-    """Not an Exception, which the compiler would report as a failure of its own."""
+class Miss(NamedTuple):
+    key: str | None  # None for a kind of graph that is never cached
+    inputs: Sequence[Any]  # fake
+    static_inputs: Sequence[int]
 
-    def __init__(self, key: str | None, inputs: Sequence[Any], static_inputs: Sequence[int]) -> None:
-        """Without a ``key``, the graph is of a kind that is never cached. The inputs are fake."""
-        self.key, self.inputs, self.static_inputs = key, list(inputs), list(static_inputs)
+
+class Taken(BaseException):
+    """Not an Exception, which the compiler would report as a failure of its own."""
 
 
 @contextmanager
-def cached_only() -> Iterator[None]:
-    """Where Inductor would begin to compile, it raises NotCached."""
+def offering_misses(take: Callable[[Miss], bool]) -> Iterator[None]:
+    """Where Inductor would begin to compile a graph, it raises Taken if ``take`` says so."""
     from torch._functorch import aot_autograd
     from torch._functorch._aot_autograd import autograd_cache
 
-    key, make_key = None, autograd_cache.autograd_cache_key
+    key, make_key, begin = None, autograd_cache.autograd_cache_key, aot_autograd.create_aot_state
 
     def noting_key(*args: Any, **kwargs: Any) -> Any:  # torch forgets it if the entry cannot be loaded
         nonlocal key
         key, explanation = make_key(*args, **kwargs)
         return key, explanation
 
-    def miss(stack: Any, function: Any, inputs: Any, descriptions: Any, config: Any, *_: Any) -> None:
-        raise NotCached(key, inputs, config.static_input_indices or ())
+    def offering(stack: Any, function: Any, inputs: Any, descriptions: Any, config: Any, *more: Any) -> Any:
+        if take(Miss(key, list(inputs), list(config.static_input_indices or ()))):
+            raise Taken
+        aot_autograd.create_aot_state = begin  # the compile may start others of its own
+        return begin(stack, function, inputs, descriptions, config, *more)
 
     with (
         patch.object(autograd_cache, "autograd_cache_key", noting_key),
-        patch.object(aot_autograd, "create_aot_state", miss),
+        patch.object(aot_autograd, "create_aot_state", offering),
     ):
         yield
 

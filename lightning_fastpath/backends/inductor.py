@@ -27,7 +27,7 @@ DEFAULTS = {
     "triton.autotune_pointwise": False,  # it lengthens the warm-up, for no gain that could be measured
 }
 
-Taker = Callable[[aot_cache.NotCached, torch.fx.GraphModule, Mapping[str, Any]], None]
+Taker = Callable[[torch.fx.GraphModule, Mapping[str, Any], aot_cache.Miss], bool]
 _taker: ContextVar[Taker | None] = ContextVar("fastpath_taker", default=None)
 
 
@@ -48,7 +48,7 @@ def create(options: Mapping[str, Any]) -> Callable[..., Any]:
 
 @contextmanager
 def handing_over(take: Taker) -> Iterator[None]:
-    """Meanwhile a graph that is not in the cache goes to ``take``, with its options, and runs as it was traced."""
+    """Meanwhile a graph that is not in the cache is offered to ``take``. One that it takes runs as it was traced."""
     token = _taker.set(take)
     try:
         yield
@@ -57,14 +57,14 @@ def handing_over(take: Taker) -> Iterator[None]:
 
 
 def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
+    if not example_inputs and not graph.graph.output_node().all_input_nodes:  # as before an early graph break
+        return graph.forward
     padding = {"force_shape_pad": True} if has_unaligned_batched_matmuls(graph, "cuda") else {}
     options, take = {**padding, **settings}, _taker.get()
     try:
-        with aot_cache.cached_only() if take else nullcontext():
+        with aot_cache.offering_misses(partial(take, graph, options)) if take else nullcontext():
             compiled = inductor.compile_graph(graph, example_inputs, options)
-    except aot_cache.NotCached as miss:
-        assert take is not None
-        take(miss, graph, options)
+    except aot_cache.Taken:
         return runnable(graph).forward
     probes = [_Fallbacks()]
 

@@ -1,7 +1,8 @@
 """Builds programs for the regions of one run, sharing compiled code between them."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,7 +10,7 @@ import torch
 
 from lightning_fastpath import rewrites
 from lightning_fastpath._compat.tensors import storage_id
-from lightning_fastpath.backends import create_compiler
+from lightning_fastpath.backends import GraphCompiler, create_compiler
 from lightning_fastpath.compile.blocks import BlockCompiler
 from lightning_fastpath.compile.program import Blocks, Program
 from lightning_fastpath.compile.spec import CallSpec, CompileConfig
@@ -18,7 +19,7 @@ from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.partition.blocks import find_blocks, find_shell
-from lightning_fastpath.rewrites.protocol import Declined, Edit, Rewrite, Site
+from lightning_fastpath.rewrites.protocol import Declined, Edit, GraphPass, Rewrite, Site
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,12 @@ class ProgramBuilder:
         self.device = device
         self._rewrites = [create() for create in rewrites.REWRITES]
         self._compilers: dict[tuple[object, ...], BlockCompiler | None] = {}
+        self._around_compile: Callable[[], AbstractContextManager[None]] = nullcontext
 
-    def with_new_compilers(self) -> "ProgramBuilder":
+    def with_new_compilers(self, around_compile: Callable[[], AbstractContextManager[None]]) -> "ProgramBuilder":
         """It shares the rewrites, and what they keep, but traces each block anew."""
         other = copy.copy(self)
-        other._compilers = {}
+        other._compilers, other._around_compile = {}, around_compile
         return other
 
     def build(self, spec: CallSpec, config: CompileConfig) -> Build:
@@ -105,7 +107,7 @@ class ProgramBuilder:
         key = (backend if isinstance(backend, str) else id(backend), repr(options), passes, draws_on_host, *settings)
         if key not in self._compilers:
             compiler = create_compiler(backend, options)
-            compile_one = partial(compile_subgraph, compiler=compiler, passes=passes) if compiler else None
+            compile_one = partial(_compiled, self._around_compile, compiler, passes) if compiler else None
             if compile_one and draws_on_host:
                 compile_one = partial(unless_on_host, compile_one)
             self._compilers[key] = BlockCompiler(compile_one, *settings) if compile_one else None
@@ -115,6 +117,16 @@ class ProgramBuilder:
 def eager_program(spec: CallSpec, device: torch.device) -> Program:
     """The user's own code, on aliases of the parameters."""
     return Program(spec, device, spec.parameters, {})
+
+
+def _compiled(
+    around: Callable[[], AbstractContextManager[None]],
+    compiler: GraphCompiler,
+    passes: Sequence[GraphPass],
+    subgraph: Subgraph,
+) -> CompiledSubgraph:
+    with around():
+        return compile_subgraph(subgraph, compiler, passes)
 
 
 def _prepared(rewrite: Rewrite, site: Site) -> Edit | Declined | None:

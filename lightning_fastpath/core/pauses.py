@@ -1,22 +1,30 @@
 """Tells the user of work that holds a step up."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 NOTABLE_SECONDS = 2.0
 
 
-@contextmanager
-def announced(say: Callable[[str], None] | None, what: str) -> Iterator[None]:
-    """Only once it has lasted, since how long it will take is not known."""
-    if say is None:
-        yield
-        return
-    timer = threading.Timer(NOTABLE_SECONDS, say, [f"FastPath: {what}"])
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+class Pause:
+    """It is announced only once it has lasted, since how long it will take is not known."""
+
+    def __init__(self, say: Callable[[str], None] | None) -> None:
+        self._say, self._what = say, ""
+        self._timer: threading.Timer | None = None
+
+    def begin(self, what: str) -> None:
+        """Several short pieces of work in one step are one pause. The line names the latest."""
+        self._what = what
+        if self._say and not (self._timer and self._timer.is_alive()):
+            self._timer = threading.Timer(NOTABLE_SECONDS, self._announce, [self._say])
+            self._timer.daemon = True
+            self._timer.start()
+
+    def end(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _announce(self, say: Callable[[str], None]) -> None:
+        say(f"FastPath: {self._what}")

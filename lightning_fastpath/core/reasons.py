@@ -181,6 +181,7 @@ class Code(Enum):
     NOT_REPAID = "it would hold training up for about {:.3g} s, and save about {:.3g} s in the {} steps that are left"
     CAPTURE_NOT_REPAID = "the run is too short to prepare it. The host takes {:.3g} ms of a call's {:.3g} ms, so {}"
     SMALL_SHARE = "the regions keep the device busy for {:.0%} of a step, so {}"
+    LONG_TRACE = "tracing its {} operators at once would hold a step up for long. `wait_for_compiler=True` allows that"
     WORKER_CRASHED = "a worker process ended or hung while it compiled"
     COMPILED_NO_FASTER = "a call takes {:.2f} ms with compiled code, and {:.2f} ms without"
 

@@ -2,6 +2,7 @@
 
 Its blocks are traced over some calls, and what Inductor's cache lacks goes to workers. Once they have filled the cache,
 the blocks are traced again and loaded from it. So the code that runs is always found by the trainer's own compiler.
+A graph that the cache lacks later, for a new size or branch, starts another round.
 """
 
 import time
@@ -9,22 +10,24 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from lightning_fastpath._compat.aot_cache import NotCached
+from lightning_fastpath._compat.aot_cache import Miss
 from lightning_fastpath.backends import backend_name, inductor
 from lightning_fastpath.compile.blocks import TracingBudget
 from lightning_fastpath.compile.program import Program
-from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, Sample
+from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
 from lightning_fastpath.compile.warm_up import without_compilers_warnings
-from lightning_fastpath.core.log import StateMachine, log_swallowed, swallowing
+from lightning_fastpath.core.log import StateMachine, swallowing
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs import capture, graphs
 from lightning_fastpath.cudagraphs.buffers import static_copies
+from lightning_fastpath.partition.blocks import find_blocks
 from lightning_fastpath.runtime import policy, stopwatch
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.payback import WEIGHING_STEPS, Forecast
@@ -42,7 +45,7 @@ class Undecided:
 
 @dataclass(frozen=True)
 class Tracing:
-    """Graphs that the cache lacks are sent to workers."""
+    """Graphs that the cache lacks are sent to workers, or left for the next round."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Compiling:
 
 @dataclass(frozen=True)
 class Loading:
-    """What no worker could compile is compiled here."""
+    """What no worker can compile is compiled here."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +85,16 @@ def suits(context: Context, spec: CallSpec) -> bool:
 
 
 class BackgroundCompile:
-    def __init__(self, name: str, context: Context, forecast: Forecast) -> None:
-        self.builder, self._context, self._forecast = context.builder.with_new_compilers(), context, forecast
+    def __init__(self, name: str, context: Context, spec: CallSpec, forecast: Forecast) -> None:
+        self._context, self._forecast = context, forecast
         self._machine: StateMachine[State] = StateMachine(name, Undecided())
-        self._jobs: set[Future[Outcome]] = set()
-        self._has_missed = self._needs_breaks = False
+        self._jobs: dict[Future[Outcome], str] = {}  # each with its key
+        self._rounds, self._has_missed = 0, False
+        self.builder = context.builder.with_new_compilers(partial(inductor.handing_over, self._take))
+        self.failed: dict[CompileConfig, Reason] = {}  # what a preparation need not try
+        operators = spec.analysis.profile.whole.operators
+        if operators > policy.MAX_TRACED_OPERATORS and find_blocks(spec.method.module, spec.analysis.called):
+            self.failed[FULLGRAPH] = Code.LONG_TRACE(operators)
 
     @property
     def state(self) -> State:
@@ -153,18 +161,20 @@ class BackgroundCompile:
             if any(job.result() is Outcome.CRASHED for job in self._jobs):
                 self._machine.move(Ended(Code.WORKER_CRASHED()), Code.WORKER_CRASHED())
                 return
-            self.builder = self.builder.with_new_compilers()  # the first ones hold the graphs as traced
+            # The compilers so far hold the graphs as traced.
+            self.builder = self.builder.with_new_compilers(partial(inductor.handing_over, self._take))
+            self._rounds, self._has_missed = self._rounds + 1, False
             self._machine.move(Loading(), f"{len(self._jobs)} jobs are done")
         if not self._pass(spec, sample, first_tier):
             return
-        if isinstance(self.state, Tracing) and self._has_missed:
+        if self._has_missed:
             self._machine.move(Compiling(), f"{len(self._jobs)} jobs")
         else:
             self._machine.move(Ready(), "all is traced")
 
     def _pass(self, spec: CallSpec, sample: Sample, first_tier: Prepared) -> bool:
         """Whether nothing is left to trace. After a failure nothing is, and the preparation finds the fallback."""
-        is_whole, device = spec.prefers_fullgraph and not self._needs_breaks, self._context.device
+        is_whole, device = spec.prefers_fullgraph and FULLGRAPH not in self.failed, self._context.device
         config = FULLGRAPH if is_whole else replace(first_tier.config, compiler=True)
         self._context.memory.make_room()
         before, deadline = Snapshot(spec.state, device), time.monotonic() + policy.TRACING_SECONDS
@@ -173,9 +183,10 @@ class BackgroundCompile:
             with capture.returning_memory(device), budget.in_force():
                 self._forward(self.builder.build(spec, config).program, sample, first_tier)
         except Exception as error:
-            log_swallowed("a pass for the compiler has failed", error)
+            reason = Code.ERROR.caught(error)
             spec.analysis.guard.roll_back()
-            self._needs_breaks = True
+            if is_whole:
+                self.failed[FULLGRAPH] = reason
             return not is_whole
         finally:
             before.restore()
@@ -190,16 +201,22 @@ class BackgroundCompile:
                 stack.enter_context(context())
             if first_tier.graphs:
                 stack.enter_context(first_tier.graphs.constants.on_capturing())
-            if isinstance(self.state, Tracing):
-                stack.enter_context(inductor.handing_over(self._submit))
             stack.enter_context(without_compilers_warnings())
             program.before_call()
             program.forward(static_copies(tensors) if has_graphs else tensors, sample.inputs.structure)
 
-    def _submit(self, miss: NotCached, module: fx.GraphModule, options: Mapping[str, Any]) -> None:
-        self._has_missed = True
-        with swallowing(Exception, "a graph cannot be sent to a worker"):
-            self._jobs.add(self._context.workers.submit(Job.of(miss, module, options)))
+    def _take(self, module: fx.GraphModule, options: Mapping[str, Any], miss: Miss) -> bool:
+        """Whether a graph that the cache lacks is left to a later round. Otherwise the trainer compiles it now."""
+        failed = {key for job, key in self._jobs.items() if job.done() and job.result() is not Outcome.CACHED}
+        is_taken = isinstance(self.state, Tracing)
+        if self._rounds < policy.MAX_COMPILE_ROUNDS and miss.key not in failed:
+            with swallowing(Exception, "a graph cannot be sent to a worker"):
+                job = Job.of(miss, module, options)
+                self._jobs[self._context.workers.submit(job)], is_taken = job.key, True
+        self._has_missed |= is_taken
+        if is_taken and self.has_code:
+            self._machine.move(Compiling(), "a new size or branch needs other code")
+        return is_taken
 
 
 def _milliseconds(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:

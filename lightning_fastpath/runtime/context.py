@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from lightning_fastpath.compile.builder import ProgramBuilder
+from lightning_fastpath.core.pauses import Pause
 from lightning_fastpath.cudagraphs.pools import GraphMemory
 from lightning_fastpath.runtime.audit import AuditSchedule
 from lightning_fastpath.runtime.ddp import StaticGraph
@@ -35,12 +36,13 @@ class Context:
         self.payback = Payback(schedule.steps_left, schedule.step_ms)
         self.builder, self.memory = ProgramBuilder(device), GraphMemory(device)
         self.audits, self.static_graph = AuditSchedule(), StaticGraph()
-        self._preparing_calls = 0
+        self.pause, self._preparing_calls = Pause(schedule.say), 0
 
     @property
     def one_off_work(self) -> int:
         """A step in which this grows has analysed, probed, prepared or captured, and later ones will not."""
         return self._preparing_calls + self.memory.captures
 
-    def note_one_off_work(self) -> None:
+    def note_one_off_work(self, what: str) -> None:
+        self.pause.begin(what)
         self._preparing_calls += 1

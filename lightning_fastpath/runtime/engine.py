@@ -72,8 +72,11 @@ class Engine:
             region: Interceptor(region.method.module, region.method.name, partial(self._call, region))
             for region in self._running
         }
-        with intercepting(self._interceptors.values()):
-            yield
+        try:
+            with intercepting(self._interceptors.values()):
+                yield
+        finally:
+            self._context.pause.end()
         self._add_parts_of_split_regions()
         if declined := self._context.tuning.step_ends(sum(region.was_called for region in self._running)):
             self._drop(declined)

@@ -11,7 +11,6 @@ from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.spec import CallSpec, Sample
 from lightning_fastpath.core.arguments import Arguments
 from lightning_fastpath.core.log import StateMachine
-from lightning_fastpath.core.pauses import announced
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.guards.structure import structure_guard
@@ -149,14 +148,14 @@ class CacheEntry:
             self.stats.used_outputs = used_outputs
 
     def _probe(self, inputs: CallInputs, eager: Eager) -> Any:
-        self._context.note_one_off_work()
+        self._context.note_one_off_work(f"analysing {self.spec.path}")
         if isinstance(self.state, Cold):
             runner = DirectRunner(eager_program(self.spec, self._context.device))
             self._transition(Probing(runner, self.stats.steps), "several outputs could get a gradient")
         return self._run(inputs, eager)
 
     def _add_graph(self, inputs: CallInputs, eager: Eager) -> Any:
-        self._context.note_one_off_work()
+        self._context.note_one_off_work(f"capturing {self.spec.path} for another size or branch")
         self._context.memory.make_room()
         result, analysis = self._analyze_and_undo(inputs)
         return self._finish(self._shape_graphs.add(self.spec, analysis, inputs), inputs, eager) if analysis else result
@@ -168,14 +167,13 @@ class CacheEntry:
             return self._run(inputs, eager)
         if background.has_code:
             return self._prepare(inputs, eager)
-        context.note_one_off_work()
+        context.note_one_off_work(f"tracing {spec.path} for the compiler")
         if spec.may_branch:
             result, analysis = self._analyze_and_undo(inputs)
             if analysis is None:
                 return result
             spec = replace(spec, analysis=analysis)
-        with announced(context.schedule.say, f"tracing {spec.path} for the compiler"):
-            background.advance(spec, self._sample(inputs), state.prepared)
+        background.advance(spec, self._sample(inputs), state.prepared)
         return self._run(inputs, eager)
 
     def _sample(self, inputs: CallInputs) -> Sample:
@@ -185,7 +183,7 @@ class CacheEntry:
         """``may_decline`` unless another entry serves these calls now, which would lose them to eager."""
         context, stats = self._context, self.stats
         stats.preparations += 1
-        context.note_one_off_work()
+        context.note_one_off_work(f"verifying {self.spec.path}")
         self._shape_graphs.release()
         context.memory.evict_for_preparation()
         if self.spec.may_branch or self.spec.analysis.fills_cache:
@@ -230,18 +228,19 @@ class CacheEntry:
         is_optional = may_decline and not (spec.options.is_named or spec.options.strict)
         if is_optional and (reason := context.payback.why_not_prepare(forecast)):
             return reason
-        self.background = BackgroundCompile(f"{self._name}, its compile", context, forecast)
+        self.background = BackgroundCompile(f"{self._name}, its compile", context, spec, forecast)
         return None
 
     def _next_tier(self, sample: Sample, known: Failures) -> tuple[Prepared | Disabled, Failures]:
         context, spec, began = self._context, self.spec, time.monotonic()
         background = self.background
         is_first_tier = background is not None and not background.has_code
-        builder = background.builder if background and background.has_code else None
-        doing = "compiling and verifying" if spec.wants_compiler and background is None else "verifying"
-        with announced(context.schedule.say, f"{doing} {spec.path}"):
-            tier = spec.without_compiler() if is_first_tier else spec
-            outcome, failures = prepare(context, tier, sample, known, builder)
+        builder = None
+        if background and background.has_code:
+            builder, known = background.builder, replace(known, configs={**background.failed, **known.configs})
+        if spec.wants_compiler and background is None:
+            context.pause.begin(f"compiling and verifying {spec.path}")
+        outcome, failures = prepare(context, spec.without_compiler() if is_first_tier else spec, sample, known, builder)
         if background and is_first_tier and isinstance(outcome, Prepared):
             background.note_first_tier(spec, sample, outcome, time.monotonic() - began)
         return outcome, failures

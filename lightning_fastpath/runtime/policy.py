@@ -40,6 +40,8 @@ HEADROOM = 3  # the graphs' pool, the calls of new shapes beside it, and as much
 
 # Tiers
 TRACING_SECONDS = 2.0  # in one step. The block that is being traced then is finished
+MAX_TRACED_OPERATORS = 200  # of a region that could go by blocks. Dynamo takes about 15 ms for each
+MAX_COMPILE_ROUNDS = 4  # by workers, for one entry
 
 # Audits
 EARLY_CALLS = 64  # up to here, a call is audited if its number is a power of two

@@ -131,7 +131,7 @@ class Region:
             return eager()
         self._analyses += 1
         self.cache.forget_outdated()
-        context.note_one_off_work()
+        context.note_one_off_work(f"analysing {self.path}")
         context.memory.make_room()
         returned, analysis = analyze_call(method, module_path, inputs, options.strict)
         result = method.deliver(returned)

@@ -3,11 +3,14 @@
 import hashlib
 import io
 import pickle
+import pkgutil
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -26,7 +29,7 @@ class Job:
     content: bytes
 
     @classmethod
-    def of(cls, miss: aot_cache.NotCached, module: fx.GraphModule, options: Mapping[str, Any]) -> "Job":
+    def of(cls, miss: aot_cache.Miss, module: fx.GraphModule, options: Mapping[str, Any]) -> "Job":
         """Raises if no other process could compile it as this one would."""
         tensors = [each for each in miss.inputs if isinstance(each, Tensor)]
         if miss.key is None or not tensors or _may_overlap(tensors):
@@ -176,8 +179,17 @@ class _Work:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        name = aot_cache.operator_name(value)
-        return NotImplemented if name is None else (_operator, (name,))
+        if (name := aot_cache.operator_name(value)) is not None:
+            return _operator, (name,)
+        # Such as F.max_pool2d, a closure that pickle would look for by its qualified name.
+        if isinstance(value, FunctionType) and _is_exported_closure(value):
+            return pkgutil.resolve_name, (f"{value.__module__}:{value.__name__}",)
+        return NotImplemented
+
+
+def _is_exported_closure(function: FunctionType) -> bool:
+    exported = getattr(sys.modules.get(function.__module__), function.__name__, None)
+    return exported is function and "<locals>" in function.__qualname__
 
 
 def _may_overlap(tensors: Sequence[Tensor]) -> bool:

@@ -59,15 +59,18 @@ class Workers:
 
     def submit(self, job: Job) -> "Future[Outcome]":
         with self._lock:
-            if job.key not in self._outcomes or self._outcomes[job.key].done():  # dynamic shapes share a key
-                self._outcomes[job.key] = Future()
-                self._waiting.put((job, self._outcomes[job.key]))
-                if not self._processes:
-                    self._capacity = max(capacity(job.device, self.local_ranks), 1)
-                unfinished = sum(not each.done() for each in self._outcomes.values())
-                if len(self._processes) < min(unfinished, self._capacity):
-                    self._start()
-            return self._outcomes[job.key]
+            if job.key in self._outcomes and not self._outcomes[job.key].done():  # dynamic shapes share a key
+                return self._outcomes[job.key]
+            outcome = self._outcomes[job.key] = Future()
+            if not self._processes:
+                self._capacity = capacity(job.device, self.local_ranks)
+            if self._capacity < 1:  # the run has taken the room since it began
+                outcome.set_result(Outcome.REFUSED)
+                return outcome
+            self._waiting.put((job, outcome))
+            if len(self._processes) < min(sum(not each.done() for each in self._outcomes.values()), self._capacity):
+                self._start()
+            return outcome
 
     def close(self) -> None:
         with self._lock:

@@ -657,10 +657,9 @@ def test_a_graph_that_is_not_cached_is_noticed_and_can_be_cached_under_its_key()
 
     def backend(graph, inputs):
         try:
-            with aot_cache.cached_only():
+            with aot_cache.offering_misses(lambda miss: not seen.append((miss, graph)) and len(seen) == 1):
                 return inductor.compile_graph(graph, inputs, {})
-        except aot_cache.NotCached as miss:
-            seen.append((miss, graph))
+        except aot_cache.Taken:
             return graph.forward
 
     def run():
@@ -670,10 +669,13 @@ def test_a_graph_that_is_not_cached_is_noticed_and_can_be_cached_under_its_key()
     with torch.compiler.config.patch(cache_key_tag=str(uuid.uuid4())):
         run()
         ((miss, graph),) = seen
+        assert isinstance(miss, aot_cache.Miss)
         assert miss.key and [each.shape for each in miss.inputs] == [(3, 3)] and miss.static_inputs == []
         with aot_cache.caching_as(miss.key, []) as mode:
             inductor.compile_graph(graph, [mode.from_tensor(torch.ones(3, 3), static_shapes=True)], {})
         assert run().eq(3).all() and len(seen) == 1
+    with torch.compiler.config.patch(cache_key_tag=str(uuid.uuid4())):  # this one is not taken
+        assert run().eq(3).all() and run().eq(3).all() and len(seen) == 2
 
 
 def test_a_size_can_be_made_again_from_its_expression():

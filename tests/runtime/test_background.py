@@ -125,6 +125,30 @@ def test_dynamic_shapes_are_compiled_by_workers_too(target, cold, submitted):
     assert fast.region()["compiled_blocks"] == 1 and not counters["inductor"]["fxgraph_cache_miss"]
 
 
+def test_a_branch_that_is_new_after_the_swap_goes_to_a_worker_too(target, cold, submitted):
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh() if len(x) < 26 else nn.functional.max_pool1d(super().forward(x), 1)
+
+    sizes = [*range(9, 24), *range(26, 38), 24, 25, 38, 9]
+    data = torch.utils.data.DataLoader([list(torch.rand(2, size, 8)) for size in sizes], batch_size=None)
+    watch = Watch(submitted, until=0)
+    fast = compare(lambda: Task(Branching(8, 8)), target, INDUCTOR, 2e-4, data=data, callbacks=lambda: [watch])
+    assert [each.result() for each in submitted] == [pool.Outcome.CACHED] * 2
+    assert watch.blocks[14] == 1 and watch.blocks[15] == 0 and watch.blocks[-1] == 1
+    assert not counters["inductor"]["fxgraph_cache_miss"] and not fast.skipped("the compiler")
+
+
+@pytest.mark.parametrize(("most", "jobs"), [(200, 1), (5, 2)])
+def test_a_long_region_with_dynamic_shapes_is_traced_by_blocks(target, cold, submitted, monkeypatch, most, jobs):
+    monkeypatch.setattr(policy, "MAX_TRACED_OPERATORS", most)
+    monkeypatch.setattr(pool.Workers, "submit", lambda workers, job: submitted.append(job) or Future())
+    data = torch.utils.data.DataLoader([list(torch.rand(2, size, 8)) for size in range(9, 21)], batch_size=None)
+    stack = lambda: nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(3)))  # noqa: E731
+    compare(lambda: Task(stack()), target, INDUCTOR, 2e-4, data=data)
+    assert len(submitted) == jobs
+
+
 def test_a_worker_compiles_under_the_autocast_that_a_graph_break_leaves_on(target, cold, submitted):
     class Broken(nn.Linear):
         def forward(self, x):
@@ -225,4 +249,4 @@ def test_a_long_pause_is_announced_and_a_short_one_is_not(target, monkeypatch, c
     assert "FastPath: verifying" not in capsys.readouterr().out
     monkeypatch.setattr(pauses, "NOTABLE_SECONDS", 0)
     fit(one_layer, FastPath(backend="eager"), target, rows(4))
-    assert "FastPath: verifying net\n" in capsys.readouterr().out
+    assert {"FastPath: analysing net", "FastPath: verifying net"} < set(capsys.readouterr().out.splitlines())

@@ -31,6 +31,12 @@ def test_the_ranks_of_a_node_divide_its_cores_and_memory(monkeypatch, cores, fre
     assert pool.capacity(CPU, local_ranks) == workers
 
 
+def test_no_worker_starts_once_the_room_is_gone(monkeypatch):
+    monkeypatch.setattr(pool, "free_host_bytes", lambda: 0)
+    workers = pool.Workers(1)
+    assert workers.submit(jobs.Job("", "", CPU, b"")).result(0) is pool.Outcome.REFUSED and not workers._processes
+
+
 def test_a_graph_that_another_rank_compiles_waits_while_the_others_go_first(monkeypatch, tmp_path):
     asked = []
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
@@ -70,7 +76,7 @@ KILLED = """
 import time, torch
 from lightning_fastpath.workers import jobs, pool
 
-workers = pool.Workers(1)
+workers, pool.capacity = pool.Workers(1), lambda *_: 1
 workers.submit(jobs.Job("key", "name", torch.device("cpu"), b""))
 print(next(iter(workers._processes)).pid, flush=True)
 time.sleep(60)
