@@ -61,11 +61,13 @@ def caching_as(key: str, static_inputs: Sequence[int]) -> Iterator[Any]:
         yield mode
 
 
-def new_size(mode: Any, name: str, hint: int) -> torch.SymInt:
+def new_size(mode: Any, like: Any, hint: int) -> torch.SymInt:
+    """``like`` is another process's symbol. That of a size is positive, and that of an ``int`` argument need not be."""
     from torch._dynamo.source import LocalSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-    symbol = mode.shape_env.create_symbol(hint, LocalSource(name), DimDynamic.DYNAMIC)
+    create = mode.shape_env.create_symbol if like.is_positive else mode.shape_env.create_unspecified_symbol
+    symbol = create(hint, LocalSource(str(like)), DimDynamic.DYNAMIC)
     return mode.shape_env.create_symintnode(symbol, hint=hint)
 
 

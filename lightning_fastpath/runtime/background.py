@@ -88,7 +88,7 @@ class BackgroundCompile:
     def __init__(self, name: str, context: Context, spec: CallSpec, forecast: Forecast) -> None:
         self._context, self._forecast = context, forecast
         self._machine: StateMachine[State] = StateMachine(name, Undecided())
-        self._jobs: dict[Future[Outcome], str] = {}  # each with its key
+        self._jobs: dict[Future[Outcome], Job] = {}
         self._rounds, self._has_missed = 0, False
         self.builder = context.builder.with_new_compilers(partial(inductor.handing_over, self._take))
         self.failed: dict[CompileConfig, Reason] = {}  # what a preparation need not try
@@ -207,16 +207,20 @@ class BackgroundCompile:
 
     def _take(self, module: fx.GraphModule, options: Mapping[str, Any], miss: Miss) -> bool:
         """Whether a graph that the cache lacks is left to a later round. Otherwise the trainer compiles it now."""
-        failed = {key for job, key in self._jobs.items() if job.done() and job.result() is not Outcome.CACHED}
         is_taken = isinstance(self.state, Tracing)
-        if self._rounds < policy.MAX_COMPILE_ROUNDS and miss.key not in failed:
-            with swallowing(Exception, "a graph cannot be sent to a worker"):
-                job = Job.of(miss, module, options)
-                self._jobs[self._context.workers.submit(job)], is_taken = job.key, True
+        with swallowing(Exception, "a graph cannot be sent to a worker"):
+            job = Job.of(miss, module, options)
+            if self._rounds < policy.MAX_COMPILE_ROUNDS and not self._was_in_vain(job):
+                self._jobs[self._context.workers.submit(job)], is_taken = job, True
         self._has_missed |= is_taken
         if is_taken and self.has_code:
             self._machine.move(Compiling(), "a new size or branch needs other code")
         return is_taken
+
+    def _was_in_vain(self, job: Job) -> bool:
+        """At other dynamic sizes, a graph that is cached may need other code under the same key."""
+        done = ((earlier, future.result()) for future, earlier in self._jobs.items() if future.done())
+        return any(each == job if outcome is Outcome.CACHED else each.key == job.key for each, outcome in done)
 
 
 def _milliseconds(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:

@@ -47,7 +47,7 @@ class Job:
         work: _Work = pickle.loads(self.content)
         work.settings.apply()
         with aot_cache.caching_as(self.key, work.static_inputs) as mode:
-            sizes = {symbol: aot_cache.new_size(mode, str(symbol), hint) for symbol, hint in work.hints.items()}
+            sizes = {symbol: aot_cache.new_size(mode, symbol, hint) for symbol, hint in work.hints.items()}
             with mode:
                 inputs = [
                     each.build(sizes) if isinstance(each, _Input) else _value(each, sizes) for each in work.inputs
@@ -221,9 +221,7 @@ def _size(value: Any, hints: dict[Any, int]) -> Any:
         raise NotImplementedError(f"the graph takes a {type(value).__name__}")
     node: Any = value.node
     for symbol in node.expr.free_symbols:
-        if (hint := int(node.shape_env.size_hint(symbol))) < 2:
-            raise NotImplementedError("the graph takes a number that is no size")
-        hints[symbol] = hint
+        hints[symbol] = int(node.shape_env.size_hint(symbol))
     return node.expr if node.expr.free_symbols else int(node.expr)
 
 

@@ -679,9 +679,10 @@ def test_a_graph_that_is_not_cached_is_noticed_and_can_be_cached_under_its_key()
 
 
 def test_a_size_can_be_made_again_from_its_expression():
-    symbol = sympy.Symbol("s", integer=True)
+    symbol = sympy.Symbol("s", integer=True, positive=True)
     with aot_cache.caching_as("key", []) as mode:
-        size = aot_cache.evaluate(2 * symbol + 1, {symbol: aot_cache.new_size(mode, "s", 5)})
+        size = aot_cache.evaluate(2 * symbol + 1, {symbol: aot_cache.new_size(mode, symbol, 5)})
+        assert aot_cache.new_size(mode, sympy.Symbol("n", integer=True), 0).node.expr.free_symbols
     assert size.node.hint == 11 and len(size.node.expr.free_symbols) == 1
 
 

@@ -119,8 +119,18 @@ def test_tracing_over_several_steps_leaves_nothing_half_done(target, cold, monke
 
 
 def test_dynamic_shapes_are_compiled_by_workers_too(target, cold, submitted):
+    class Shifted(nn.Linear):
+        def forward(self, x, shift):
+            return super().forward(x) + shift
+
+    class Shifting(Task):
+        def loss(self, x, y):
+            return (self.net(x, len(x) // 30) - y).square().mean()
+
     data = torch.utils.data.DataLoader([list(torch.rand(2, size, 8)) for size in range(9, 33)], batch_size=None)
-    fast = compare(one_layer, target, INDUCTOR, 2e-4, data=data, callbacks=lambda: [Watch(submitted)])
+    fast = compare(
+        lambda: Shifting(Shifted(8, 8)), target, INDUCTOR, 2e-4, data=data, callbacks=lambda: [Watch(submitted)]
+    )
     assert [each.result() for each in submitted] == [pool.Outcome.CACHED]
     assert fast.region()["compiled_blocks"] == 1 and not counters["inductor"]["fxgraph_cache_miss"]
 
@@ -205,6 +215,7 @@ def test_a_damaged_cache_is_rebuilt_by_a_worker(target, cold, submitted, monkeyp
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(first := tmp_path / "first"))
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    torch._inductor.utils.clear_caches()
     fit(one_layer, FastPath(wait_for_compiler=True), target, rows(3))
     # A copy, since this process has the first one's libraries mapped.
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(second := shutil.copytree(first, tmp_path / "second")))
