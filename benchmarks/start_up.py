@@ -57,6 +57,7 @@ class Timeline(L.Callback):
 def measure(workload: str, run: str, steps: int, seconds: float, caches: str) -> dict[str, Any]:
     """In a process that has compiled nothing."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TRITON_CACHE_DIR"] = f"{caches}/inductor", f"{caches}/triton"
+    os.environ.pop("FASTPATH", None)
     is_long = run.startswith("long")
     timeline = Timeline(_MAX_SECONDS if is_long or run == "fastpath" else seconds, is_long)
     length = {} if is_long else {"limit_train_batches": steps}

@@ -1,82 +1,89 @@
-"""The fast path for plain PyTorch and Fabric."""
+"""The fast path for plain PyTorch, Fabric and the Hugging Face Trainer."""
 
 import inspect
 import weakref
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lightning_fastpath import loading
-from lightning_fastpath.config import Options
+from lightning_fastpath._compat.fabric import unwrapped
+from lightning_fastpath.config import Options, parse_choice
 from lightning_fastpath.core import members
-from lightning_fastpath.core.patching import Interceptor, swapped
-from lightning_fastpath.core.precision import Precision, autocast, autocast_dtype, parse_precision
+from lightning_fastpath.core.patching import Interceptor
+from lightning_fastpath.core.precision import Precision, converted, parse_precision
+from lightning_fastpath.core.reasons import Code
 from lightning_fastpath.core.refusal import refuse
-from lightning_fastpath.core.versions import mention_if_untried
 from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.option_text import is_enabled
 from lightning_fastpath.report import Report
 
 if not loading.obstacle():
-    from lightning_fastpath._compat.dispatch import tree_map_only
-    from lightning_fastpath.partition.paths import Paths
-    from lightning_fastpath.session import Loop, Session, check
+    from lightning_fastpath.plain_loop import accelerated
+    from lightning_fastpath.plain_loop.run import Wishes
 
 __all__ = ["accelerate", "report"]
 
 M = TypeVar("M", bound=nn.Module)
 
-_accelerated: weakref.WeakValueDictionary[int, "_Accelerated"] = weakref.WeakValueDictionary()
+_switched_off: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
-def accelerate(module: M, *, precision: str | int | None = None, **options: Any) -> M:
+def accelerate(
+    module: M,
+    *,
+    precision: str | int | None = None,
+    throughput: bool | Callable[[dict[str, float], int], object] = True,
+    **options: Any,
+) -> M:
     """Speed up, in place, the calls of ``module`` and of its methods that ``regions`` names. Returns ``module``.
 
     ``precision`` takes Lightning's names. Without it, each call runs under the caller's autocast.
-    The other options are FastPath's, less ``optimizer`` and ``throughput``.
+    ``throughput`` may be a function, which gets each step's scalars and its number. The other options are FastPath's.
     """
-    if "optimizer" in options:
-        raise ConfigError("`accelerate` does not see the optimizer. Give the optimizer `fused=True` instead.")
-    parsed = loading.parse_options(options, ["precision"])
+    if isinstance(options.get("optimizer"), torch.optim.Optimizer):
+        raise ConfigError("`accelerate` finds the optimizer by itself. Leave `optimizer` out, or make it False.")
+    parsed, inner = loading.parse_options(options, ["precision", "throughput"]), unwrapped(module)
     chosen = Precision(None, None) if precision is None else parse_precision(precision)
-    if obstacle := loading.obstacle():
+    log = throughput if callable(throughput) else None
+    if log is None:
+        parse_choice("throughput", throughput, (True, False))
+    if not is_enabled(parsed):
+        _switched_off[id(inner)] = inner
+        _in_eager(inner, parsed, chosen)
+    elif obstacle := loading.obstacle():
         refuse(obstacle, parsed.is_strict)
-        return _in_eager(module, parsed, chosen)
-    mention_if_untried("torch", torch.__version__)
-    if id(module) in _accelerated:
-        raise ConfigError("This module is accelerated already. Accelerate a copy of it to use other options.")
-    paths, methods = Paths(module), ["forward"] if members.has_forward(module) else []
-    for rule in parsed.regions or ():
-        methods += [call.method for call in paths.resolve(rule.pattern, "regions") if not call.module_path]
-    if not methods or not members.has_parameters(module):
-        raise ConfigError(f"{type(module).__name__} has no `forward` or no parameters. Accelerate the parts that do.")
-    check(module, parsed, _device(module))
-    if chosen.weights:
-        module.to(chosen.weights)
-    _accelerated[id(module)] = _Accelerated(module, parsed, chosen, list(dict.fromkeys(methods)))
+        _in_eager(inner, parsed, chosen)
+    else:
+        accelerated.take_over(inner, chosen, Wishes(parsed, log, is_on_all_ranks=parsed.optimizer in ("torch", "apex")))
     return module
 
 
 def report(module: nn.Module) -> Report:
     """What ``accelerate`` has applied to ``module`` so far."""
+    inner = unwrapped(module)
     if obstacle := loading.obstacle():
         return Report(skipped=(obstacle.decision("", "everything"),))
-    if id(module) not in _accelerated:
-        raise ConfigError("This module has not been given to `accelerate`. Copies of one that has are plain modules.")
-    return _accelerated[id(module)].session.report()
+    if found := accelerated.of(inner):
+        return found.report()
+    if id(inner) in _switched_off:
+        return Report(skipped=(Code.SWITCHED_OFF().decision("", "everything"),))
+    raise ConfigError("This module has not been given to `accelerate`. Copies of one that has are plain modules.")
 
 
-def _in_eager(module: M, options: Options, precision: Precision) -> M:
+def _in_eager(module: nn.Module, options: Options, precision: Precision) -> None:
     """``precision`` changes the results, so it applies even where nothing else can."""
     from lightning_utilities import apply_to_collection
 
     def call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if precision.weights:
-            args, kwargs = apply_to_collection((args, kwargs), Tensor, partial(_converted, precision.weights))
-        with torch.autocast(_device(module).type, precision.autocast) if precision.autocast else nullcontext():
+            args, kwargs = apply_to_collection((args, kwargs), Tensor, partial(converted, precision.weights))
+        device_type = members.device_of(module).type
+        with torch.autocast(device_type, precision.autocast) if precision.autocast else nullcontext():
             return method(*args, **kwargs)
 
     if precision.weights:
@@ -84,39 +91,3 @@ def _in_eager(module: M, options: Options, precision: Precision) -> M:
     for name in {"forward", *(rule.pattern for rule in options.regions or ())}:
         if (precision.weights or precision.autocast) and inspect.ismethod(method := getattr(module, name, None)):
             vars(module)[name] = Interceptor(module, name, partial(call, method))
-    return module
-
-
-class _Accelerated:
-    """Treats each call of an entry point as a step. The module's interceptors keep it alive."""
-
-    def __init__(self, module: nn.Module, options: Options, precision: Precision, methods: list[str]) -> None:
-        self._module, self._precision, self._device = module, precision, _device(module)
-        self._options, self._methods = options, methods
-        self.session = self._new_session(self._device)
-        self._interceptors = {name: Interceptor(module, name, partial(self._call, name)) for name in methods}
-        vars(module).update(self._interceptors)
-
-    def _new_session(self, device: torch.device) -> "Session":
-        loop = Loop(entry_points=self._methods, plan_folder=Path(), closes=False)  # nothing tells when the loop ends
-        return Session(self._module, self._options, device, loop)
-
-    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if (device := _device(self._module)) != self._device:
-            self._device, self.session = device, self._new_session(device)
-        if self._precision.weights:
-            args, kwargs = tree_map_only(Tensor, partial(_converted, self._precision.weights), (args, kwargs))
-        with (
-            swapped([interceptor.lifted() for interceptor in self._interceptors.values()]),
-            autocast(device.type, self._precision.autocast or autocast_dtype(device.type)),
-            self.session.step(),
-        ):
-            return getattr(self._module, name)(*args, **kwargs)
-
-
-def _converted(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-
-def _device(module: nn.Module) -> torch.device:
-    return next(members.parameters(module)).device

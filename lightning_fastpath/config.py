@@ -19,6 +19,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "verify": (True, False),
     "strict": (True, False),
     "wait_for_compiler": (True, False),
+    "enabled": (True, False),
 }
 
 
@@ -87,6 +88,7 @@ class Options:
     tune_seconds: float | None = None
     plan: str | None = None
     wait_for_compiler: bool = False
+    enabled: bool = True
 
     @property
     def region_options(self) -> list[RegionOptions]:
@@ -100,7 +102,7 @@ class Options:
 
 _OWN_FIELDS = tuple(option.name for option in fields(RegionOptions))
 _REGION_KEYS = tuple(name for name in _OWN_FIELDS if name not in ("is_named", "of_rewrites"))
-_RUN_KEYS = ("regions", "exclude", "optimizer", "tune", "plan", "wait_for_compiler")
+_RUN_KEYS = ("regions", "exclude", "optimizer", "tune", "plan", "wait_for_compiler", "enabled")
 OPTION_NAMES = (*_RUN_KEYS, *_REGION_KEYS)  # the rewrites declare more
 
 
@@ -119,6 +121,7 @@ def parse_options(
         tune_seconds=_tune_seconds(values.get("tune")),
         plan=_plan_path(values.get("plan")),
         wait_for_compiler=parse_choice("wait_for_compiler", values.get("wait_for_compiler", False)),
+        enabled=parse_choice("enabled", values.get("enabled", True)),
     )
 
 

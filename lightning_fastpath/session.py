@@ -49,6 +49,8 @@ class Loop:
     obstacle: Reason | None = None  # why the model and its optimizers have to stay untouched
     steps_left: Callable[[], int | None] = lambda: None  # calls of `Session.step` in training
     say: Callable[[str], None] | None = None  # to the user, from any thread
+    why_untimed: Reason | None = None  # why there is to be no A/B test
+    is_disturbed: Callable[[], bool] = lambda: False  # so that the A/B test has to wait
 
 
 def check(model: nn.Module, options: Options, device: torch.device) -> None:
@@ -77,8 +79,8 @@ class Session:
         self._optimizers = Optimizers(False if loop.obstacle else options.optimizer, loop.ranks)
         self._ab_test: ABTest | None = None
         if loop.clock:
-            parts = Parts(self._training, self._optimizers, self._context)
-            self._ab_test = ABTest(parts, loop.ranks, partial(loop.clock.collect, wait=True))
+            parts = Parts(self._training, self._optimizers, self._context, loop.why_untimed)
+            self._ab_test = ABTest(parts, 1 if loop.why_untimed else loop.ranks, partial(loop.clock.collect, wait=True))
             loop.clock.subscribe(self._ab_test.on_times)
 
     def step(self, phase: Phase = Phase.TRAIN) -> AbstractContextManager[None]:
@@ -117,12 +119,17 @@ class Session:
             is_compiling = is_warmed_up and not test.is_over and bool(self._training.compiles())
             shapes_vary = not test.is_over and self._training.shapes_vary
             work, audits = self._context.one_off_work, self._context.audits.audits
+            is_warmed_up = is_warmed_up and (test.has_begun or not self._loop.is_disturbed())
             test.step_ended(StepFacts(work, is_warmed_up, shapes_vary, self._tuning.is_final, audits, is_compiling))
 
     @property
     def warmed_up(self) -> bool:
         """Whether it has compiled, has been timed against eager, and runs its steady steps."""
         return self._ab_test.is_over if self._ab_test else self._training.warmed_up and not self._training.compiles()
+
+    @property
+    def is_testing(self) -> bool:
+        return self._ab_test is not None and self._ab_test.has_begun and not self._ab_test.is_over
 
     @property
     def progress(self) -> str | None:

@@ -18,6 +18,7 @@ if not torch.cuda.is_available():
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # scalar C++ needs no probing, and compiles sooner
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
+os.environ.pop("FASTPATH", None)
 torch.set_num_threads(1)
 
 

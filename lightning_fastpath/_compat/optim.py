@@ -35,9 +35,11 @@ def fused_adam(decoupled_weight_decay: bool) -> Callable[..., None]:
 
 
 def step_hook_count(optimizer: Optimizer) -> int:
-    """Its own and the global ones."""
-    own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
-    return own + len(torch_optimizer._global_optimizer_pre_hooks) + len(torch_optimizer._global_optimizer_post_hooks)
+    """Its own and the global ones, less FastPath's, which look at no gradient."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    tables = *own, torch_optimizer._global_optimizer_pre_hooks, torch_optimizer._global_optimizer_post_hooks
+    homes = (getattr(hook, "__module__", None) or "" for table in tables for hook in table.values())
+    return sum(not home.startswith("lightning_fastpath.") for home in homes)
 
 
 def loss_scale(scaler: Any) -> Tensor:

@@ -1,19 +1,16 @@
 """What one process trains, from the words on the command line."""
 
-import json
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lightning_fastpath.config_file import read_config
 from lightning_fastpath.errors import ConfigError, nearest
+from lightning_fastpath.option_text import has_assignments, json_ready, parse_option_list
 
 COMPILE_MODES = {"compile": "default", "compile-graphs": "reduce-overhead"}
 _SWEEPABLE = ("batch_size", "image_size", "threads")
@@ -48,16 +45,6 @@ def parse_target(text: str) -> tuple[str, str]:
     if not os.path.isfile(path := os.path.expanduser(file)):
         raise ConfigError(f"There is no file {file}. Check the path in FILE.py:FUNCTION.")
     return path, function
-
-
-def parse_assignments(texts: Sequence[str], flag: str) -> dict[str, Any]:
-    values = {}
-    for text in texts:
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not equals or not key.isidentifier():
-            raise ConfigError(f"{flag} cannot take {text!r}. Write KEY=VALUE.")
-        values[key] = _value(value, flag)
-    return values
 
 
 def with_variants(job: Job, texts: Sequence[str]) -> list[Job]:
@@ -98,31 +85,9 @@ def _variant(job: Job, text: str) -> Job:
         return replace(job, name=text, compile_mode=COMPILE_MODES.get(text))
     if text == "fastpath":
         return replace(job, name=text, options={})
-    if re.match(r"\w+\s*=", text):
-        assignments = re.split(r",(?=\s*\w+\s*=)", text)  # other commas belong to a list
-        if len(options := parse_assignments(assignments, "--variant")) < len(assignments):
-            raise ConfigError(f"--variant {text!r} gives an option twice. Keep one, or write a list: exclude=a,b.")
-        return replace(job, name=text, options=options)
+    if has_assignments(text):
+        return replace(job, name=text, options=parse_option_list(text, "--variant"))
     if text.endswith((".yaml", ".yml")) or os.path.isfile(text):
-        return replace(job, name=Path(text).stem, options=_json_ready(read_config(text), text))
+        return replace(job, name=Path(text).stem, options=json_ready(read_config(text), text))
     hint = nearest(text, ["eager", "fastpath", *COMPILE_MODES])
     raise ConfigError(f"Unknown variant {text!r}. {hint} FastPath's options also do, as KEY=VALUE,... or a YAML file.")
-
-
-def _value(text: str, flag: str) -> Any:
-    if re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", text):  # YAML takes 1e-3 for a word
-        with suppress(ValueError):
-            return float(text)
-    if text.startswith("*"):  # a glob, not YAML's alias
-        return text
-    try:
-        return _json_ready(yaml.safe_load(text), flag)
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise ConfigError(f"{flag} cannot read the value {text[:80]!r}. Write it as YAML, or quote it.") from None
-
-
-def _json_ready(value: Any, source: str) -> Any:
-    try:
-        return json.loads(json.dumps(value, default=str))
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"{source} holds more than plain values ({error}). Use numbers, words and lists.") from None

@@ -13,6 +13,7 @@ from typing import Any
 
 from lightning_fastpath.bench.jobs import Job
 from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.option_text import VARIABLE
 
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _KEPT_OUTPUT = 5000  # characters
@@ -63,7 +64,7 @@ class Worker:
 
 @contextmanager
 def started(job: Job, verbose: bool) -> Iterator[Worker]:
-    """The worker's first answer says that it is ready to train."""
+    """The worker's first answer says that it is ready to train. The job alone says whether it has FastPath."""
     search_path = os.pathsep.join(entry for entry in sys.path if entry)
     with tempfile.TemporaryDirectory(prefix="fastpath-", ignore_cleanup_errors=True) as folder:
         log = Path(folder, "output.txt")
@@ -75,7 +76,7 @@ def started(job: Job, verbose: bool) -> Iterator[Worker]:
                 stdout=subprocess.PIPE,
                 stderr=None if verbose else output,
                 text=True,
-                env={**os.environ, **caches, "PYTHONPATH": search_path},
+                env={**os.environ, **caches, "PYTHONPATH": search_path, VARIABLE: ""},
             )
         try:
             worker = Worker(job, process, log)

@@ -13,6 +13,7 @@ from lightning_fastpath.bench.pages import comparison, page, sections, text
 from lightning_fastpath.cli.selection import matched_pairs, select
 from lightning_fastpath.core import storage
 from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.option_text import parse_assignments
 from lightning_fastpath.runs import Run, record_path, timestamp
 
 
@@ -73,7 +74,7 @@ def complain(message: str) -> None:
 
 def _job(arguments: Namespace) -> jobs.Job:
     file, function = jobs.parse_target(arguments.target)
-    given = jobs.parse_assignments(arguments.set, "--set")
+    given = parse_assignments(arguments.set, "--set")
     return jobs.Job(file, function, given, arguments.precision, arguments.device, arguments.threads, arguments.steps)
 
 

@@ -51,6 +51,7 @@ class GlobalState:
         """The call's autocast, defaults and grad mode, wherever its forward has to run."""
         previous = torch.get_default_dtype()
         torch.set_default_dtype(self.default_dtype)
+        torch.clear_autocast_cache()  # an autocast inside the call may fill it, and each pass has to do the same work
         try:
             is_lost = self.default_device is not None and self.default_device != default_device()
             with (

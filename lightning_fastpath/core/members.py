@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 
@@ -19,3 +20,7 @@ def has_parameters(module: nn.Module) -> bool:
 
 def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next(parameters(module)).device

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
+from functools import wraps
 from operator import getitem
 from typing import Any
 
@@ -51,6 +52,17 @@ class Interceptor:
         if name in ("__deepcopy__", "__wrapped__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Hugging Face's accelerate wraps this function and binds it anew. Bound to a copy, it is the class's own."""
+        function, module = self.__wrapped__.__func__, self._module
+
+        @wraps(function)
+        def unbound(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs) if owner is module else function(owner, *args, **kwargs)
+
+        return unbound
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if self.covered is not ABSENT:

@@ -41,3 +41,7 @@ def autocast(device_type: str, dtype: torch.dtype | None) -> torch.autocast:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def converted(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor

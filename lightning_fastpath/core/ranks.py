@@ -13,6 +13,10 @@ def world_size() -> int:
     return torch.distributed.get_world_size() if is_distributed() else 1
 
 
+def rank() -> int:
+    return torch.distributed.get_rank() if is_distributed() else 0
+
+
 def gathered(value: T) -> list[T]:
     """A collective, which waits for the device. Each rank has to run it, whatever it has decided."""
     values: list[Any] = [None] * world_size()

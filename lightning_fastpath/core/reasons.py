@@ -42,6 +42,13 @@ class Code(Enum):
     # The whole run
     NO_STEP = "no training step has run"
     NO_STEP_IN_PROCESS = "no training step has run in this process"
+    SWITCHED_OFF = "it is switched off, by `enabled=False` or FASTPATH=0"
+    NO_FABRIC_MODULE = (
+        "Fabric shows its callbacks a module only in `setup`. After `setup_module`, give the module to `accelerate`"
+    )
+    RANKS_UNASKED = (
+        '`accelerate` cannot tell whether the other ranks use it too. If all do, say so with optimizer="torch"'
+    )
     NO_REGION = "the step calls no sub-module with parameters that is free to be changed"
     MODULE_COMPILED = "the user has compiled the whole LightningModule"
     NEMO_CAPTURES = (

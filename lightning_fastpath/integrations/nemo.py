@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_fastpath.config import is_switched_off
 from lightning_fastpath.config_file import read_config
+from lightning_fastpath.integrations.environment import EnvironmentFastPath
 from lightning_fastpath.integrations.plugin import FastPath
 
 
@@ -18,7 +19,7 @@ def follow_override(trainer: Any) -> None:
         return
     callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, ConfiguredFastPath)]
     config = getattr(trainer.lightning_module, "cfg", None)
-    is_given = any(isinstance(callback, FastPath) for callback in callbacks)
+    is_given = any(isinstance(each, FastPath) and not isinstance(each, EnvironmentFastPath) for each in callbacks)
     if isinstance(config, Mapping) and "fastpath" in config and not is_given:
         if config["fastpath"] is None:
             read_config({"model": config})  # off, unless its options only lack their indent

@@ -3,30 +3,34 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_fastpath import loading
 from lightning_fastpath.config import parse_choice
 from lightning_fastpath.config_file import build_from_config
-from lightning_fastpath.core.reasons import Code
+from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.refusal import refuse
 from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.integrations.lightning.meter import StepMeter
 from lightning_fastpath.integrations.lightning.namespaces import Callback, register_as_plugin
 from lightning_fastpath.integrations.lightning.support import mention_untried, why_unsupported
 from lightning_fastpath.integrations.throughput import ThroughputLogger
+from lightning_fastpath.option_text import is_enabled
 from lightning_fastpath.report import Report
 
 if not loading.obstacle():
+    from lightning_fastpath.integrations import fabric as in_fabric
     from lightning_fastpath.integrations.lightning.fit import Fit, adopt_optimizers, attach
     from lightning_fastpath.integrations.lightning.run_record import publish
+    from lightning_fastpath.plain_loop.accelerated import Accelerated
     from lightning_fastpath.runtime.options import check_options
     from lightning_fastpath.session import Phase, check
     from lightning_fastpath.tune import check_files
 
 
 class FastPath(Callback, internals.PluginStandIn):
-    """Makes training steps faster with the same results. Give it to a Trainer in ``plugins`` or ``callbacks``.
+    """Makes training steps faster with the same results. Give it to a Trainer or to Fabric.
 
     Args:
         regions: "auto", or dotted paths and globs of modules and methods. An entry may be a mapping
@@ -43,8 +47,12 @@ class FastPath(Callback, internals.PluginStandIn):
         tune: Search for each region's fastest options and save them as a plan. A number limits it to so many seconds.
         plan: The file of a plan to replay, or with ``tune`` to save to.
         wait_for_compiler: Compile in the third step, where blocks would compile in the background while graphs train.
+        enabled: False leaves the run as it would be without FastPath, and so does FASTPATH=0 in the environment.
         throughput: True, False, or a ThroughputLogger.
     """
+
+    _in_fabric: "Accelerated | None" = None  # the first module that Fabric has set up
+    _has_met_fabric = False
 
     def __init__(
         self,
@@ -62,6 +70,7 @@ class FastPath(Callback, internals.PluginStandIn):
         tune: bool | float = False,
         plan: str | os.PathLike[str] | None = None,
         wait_for_compiler: bool = False,
+        enabled: bool = True,
         throughput: bool | ThroughputLogger = True,
         **unknown: Any,
     ) -> None:
@@ -77,12 +86,13 @@ class FastPath(Callback, internals.PluginStandIn):
             "tune": tune,
             "plan": plan,
             "wait_for_compiler": wait_for_compiler,
+            "enabled": enabled,
         }
         # Rewrites declare their own options. These two are named here as well, as they were released.
         of_rewrites = {"channels_last": channels_last, "group_norm": group_norm}
         given |= {name: value for name, value in of_rewrites.items() if value != "auto"}
         self._options = loading.parse_options({**given, **unknown}, ["throughput"])
-        if not loading.obstacle():
+        if is_enabled(self._options) and not loading.obstacle():
             check_options(self._options, device_type=None)
             check_files(self._options, device_type=None)
         if not isinstance(throughput, ThroughputLogger):
@@ -99,25 +109,38 @@ class FastPath(Callback, internals.PluginStandIn):
 
     def report(self) -> Report:
         """What is applied in the current ``fit``, or was in the last one. It prints as a table."""
-        return self._fit.session.report() if self._fit else self._report
+        running = self._fit.session if self._fit else self._in_fabric
+        return running.report() if running else self._report
 
     @property
     def warmed_up(self) -> bool:
         """Whether the current ``fit`` has compiled, has been timed against eager, and runs its steady steps."""
-        return self._fit is not None and self._fit.session.warmed_up
+        running = self._fit.session if self._fit else self._in_fabric
+        return running is not None and running.warmed_up
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fit": None}
+        return {**vars(self), "_fit": None, "_in_fabric": None}
+
+    def on_after_setup(self, fabric: Any, module: Any) -> None:
+        """Fabric's hook. The others are a Trainer's, and a loop of the user's may call them with any arguments."""
+        internals.leave_fabric(fabric, self)
+        self._has_met_fabric = True
+        if self._may_run(is_enabled(self._options), lambda: loading.obstacle() or in_fabric.why_unsupported(fabric)):
+            attached = in_fabric.attach(fabric, module, self._options, logs=self._throughput is not None)
+            self._in_fabric = self._in_fabric or attached
+
+    def on_after_optimizer_step(self, strategy: Any, optimizer: Any) -> None:
+        if not self._has_met_fabric:
+            self._has_met_fabric = True
+            self._may_run(is_enabled(self._options), lambda: Code.NO_FABRIC_MODULE())
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if not (why_unsupported(trainer) or internals.unsupported_engine(trainer)):
+        if self._is_enabled(trainer) and not (why_unsupported(trainer) or internals.unsupported_engine(trainer)):
             check(pl_module, self._options, trainer.strategy.root_device)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._stop()
-        if obstacle := why_unsupported(trainer):
-            self._report = Report(skipped=(obstacle.decision("", "everything"),))
-            refuse(obstacle, self._options.is_strict)
+        if not self._may_run(self._is_enabled(trainer), partial(why_unsupported, trainer)):
             return
         mention_untried(trainer)
         has_own_logger = any(isinstance(callback, ThroughputLogger) for callback in trainer.callbacks)
@@ -175,6 +198,17 @@ class FastPath(Callback, internals.PluginStandIn):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._stop()
+
+    def _is_enabled(self, trainer: Any) -> bool:
+        return is_enabled(self._options)
+
+    def _may_run(self, is_wanted: bool, find_obstacle: Callable[[], Reason | None]) -> bool:
+        obstacle = find_obstacle() if is_wanted else Code.SWITCHED_OFF()
+        if obstacle:
+            self._report = Report(skipped=(obstacle.decision("", "everything"),))
+            if is_wanted:
+                refuse(obstacle, self._options.is_strict)
+        return obstacle is None
 
     def _stop(self) -> None:
         fit, self._fit = self._fit, None

@@ -13,6 +13,7 @@ from lightning_fastpath.integrations.lightning.meter import StepMeter
 from lightning_fastpath.integrations.lightning.support import why_unsupported
 from lightning_fastpath.integrations.lightning.trackers import Tracker, is_tracker
 from lightning_fastpath.metrics.batches import Load
+from lightning_fastpath.metrics.scalars import scalars_of
 from lightning_fastpath.metrics.timing import StepTime, peak_memory_gib
 
 if not loading.obstacle():
@@ -93,7 +94,7 @@ class ThroughputLogger(StepMeter):
         if not self._loggers:
             return
         memory = peak_memory_gib(self._device)
-        rows = [(time.step, self._scalars(time, memory)) for time in steps]
+        rows = [(time.step, scalars_of(time, self._replicas, memory, self._peak)) for time in steps]
         for logger in self._loggers:
             with self._refusing(logger):
                 loggers.log_scalars(logger, rows)
@@ -108,19 +109,7 @@ class ThroughputLogger(StepMeter):
             warnings.warn(message, FastPathWarning, stacklevel=1)
 
     def _scalars_now(self, time: StepTime) -> dict[str, float]:
-        return self._scalars(time, peak_memory_gib(self._device))
-
-    def _scalars(self, time: StepTime, memory: float | None) -> dict[str, float]:
-        per_second = 1e3 / time.milliseconds if time.milliseconds > 0 else None
-        values = {
-            "fastpath/step_time_ms": time.milliseconds,
-            "fastpath/data_wait_ms": time.data_wait_milliseconds,
-            "fastpath/samples_per_sec": per_second and time.samples and time.samples * self._replicas * per_second,
-            "fastpath/tokens_per_sec": per_second and time.tokens and time.tokens * self._replicas * per_second,
-            "fastpath/mfu": per_second and time.flops and self._peak and time.flops * per_second / (self._peak * 1e12),
-            "fastpath/peak_memory_gib": memory,
-        }
-        return {name: value for name, value in values.items() if value is not None}
+        return scalars_of(time, self._replicas, peak_memory_gib(self._device), self._peak)
 
     def _stop(self) -> None:
         self._counting.close()

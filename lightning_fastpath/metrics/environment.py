@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from lightning_fastpath import __version__
+from lightning_fastpath.core.ranks import world_size
 
 
 def environment(device: torch.device) -> dict[str, str | int | None]:
@@ -50,6 +51,12 @@ def usable_cores() -> int:
     if quota := re.match(r"(\d+) (\d+)", _text("/sys/fs/cgroup/cpu.max")):
         cores = min(cores, -(-int(quota[1]) // int(quota[2])))
     return cores
+
+
+def local_world_size() -> int:
+    """The ranks on this node, as torchrun tells. Otherwise all are taken to be here, as far as there are GPUs."""
+    told = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(told) if told.isdigit() else min(world_size(), torch.cuda.device_count() or world_size())
 
 
 def free_host_bytes() -> int:

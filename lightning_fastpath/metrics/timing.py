@@ -16,6 +16,7 @@ import torch
 from lightning_fastpath.metrics.batches import Load
 
 Mark = Any  # a CUDA event, or seconds on the host
+SECONDS_BETWEEN_READINGS = 0.1  # reading many steps at once is cheaper, but a long burst of logging idles the device
 
 
 class StepTime(NamedTuple):

@@ -22,6 +22,7 @@ from lightning_fastpath._compat.autograd import (
     keeps_graph,
     native_apply,
 )
+from lightning_fastpath._compat.fabric import is_fabric_hook
 from lightning_fastpath._compat.fsdp import is_fsdp_hook
 from lightning_fastpath.analysis.call import CallInputs
 from lightning_fastpath.compile.program import ForwardResult, Gradients
@@ -188,8 +189,12 @@ class _Ancestor:
     @property
     def is_watched(self) -> bool:
         output = self._output()
-        is_hooked = bool(self._node_hooks) or not all(map(is_fsdp_hook, self._hooks.values()))
+        is_hooked = bool(self._node_hooks) or any(map(_reads_gradient, self._hooks.values()))
         return is_hooked or (output is not None and output.retains_grad)
+
+
+def _reads_gradient(hook: object) -> bool:
+    return not (is_fsdp_hook(hook) or is_fabric_hook(hook))
 
 
 def _link_outputs(

@@ -102,6 +102,10 @@ class ABTest:
     def is_over(self) -> bool:
         return isinstance(self._machine.state, Steady)
 
+    @property
+    def has_begun(self) -> bool:
+        return not isinstance(self._machine.state, WarmingUp)
+
     def timings(self) -> Timings:
         state = self._machine.state
         ours = self._turns.get(state.dropped if isinstance(state, Steady) else _NOTHING, [])
@@ -178,7 +182,9 @@ class ABTest:
     def _start(self, facts: StepFacts) -> None:
         droppable, named = self._parts.applied()
         self._everything = named.union(droppable)
-        if facts.follows_plan:
+        if self._parts.why_untimed:
+            self._end_untimed(self._parts.why_untimed)
+        elif facts.follows_plan:
             self._end_untimed(Code.PLAN_DECIDED())
         elif torch.are_deterministic_algorithms_enabled():
             self._end_untimed(Code.DETERMINISTIC())

@@ -17,7 +17,8 @@ _MAX_PARTS = 4
 
 
 class Parts:
-    def __init__(self, engine: Engine, optimizers: Optimizers, context: Context) -> None:
+    def __init__(self, engine: Engine, optimizers: Optimizers, context: Context, why_untimed: Reason | None) -> None:
+        self.why_untimed = why_untimed
         self._engine, self._optimizers, self._context = engine, optimizers, context
 
     def applied(self) -> tuple[list[str], frozenset[str]]:

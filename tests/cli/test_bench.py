@@ -15,6 +15,7 @@ from torch.autograd import DeviceType
 from lightning_fastpath.bench import jobs, profile, rounds, worker
 from lightning_fastpath.bench.process import WorkerError
 from lightning_fastpath.bench.stats.kernel_names import ranked_changes
+from lightning_fastpath.option_text import parse_assignments
 from lightning_fastpath.runs import Kernel, Run
 from lightning_fastpath.runtime.audit import Auditor
 from tests.cli import models
@@ -208,7 +209,7 @@ def test_variants_and_values_mean_what_they_seem_to():
     assert (again.name, again.options, compiled.compile_mode) == ("eager-2", None, "reduce-overhead")
     assert typed.options == {"regions": ["a", "b"], "exclude": "*.gate", "verify": False}
     assert (mine.name, mine.options) == ("mine", {"verify": False})
-    assert jobs.parse_assignments(["lr=1e-3", "size=full"], "--set") == {"lr": 0.001, "size": "full"}
+    assert parse_assignments(["lr=1e-3", "size=full"], "--set") == {"lr": 0.001, "size": "full"}
     assert jobs.parse_sweep("image-size=8..24:8, 4") == ("image_size", [4, 8, 16, 24])
     assert jobs.at_value(again, "threads", 3) == replace(again, threads=3, value=3)
 

@@ -9,6 +9,7 @@ import sys
 import uuid
 from functools import partial
 
+import lightning
 import pytest
 import sympy
 import torch
@@ -23,6 +24,7 @@ from lightning_fastpath._compat import (
     dispatch,
     distributed,
     dynamo,
+    fabric,
     features,
     fsdp,
     inductor,
@@ -692,6 +694,14 @@ def test_settings_can_be_taken_to_another_process():
         aot_cache.load_settings(saved)
         aot_cache.set_kernel_switches(switches)
         assert not torch._inductor.config.fallback_random and torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_fabrics_wrapper_and_its_hook_are_recognised():
+    net = nn.Linear(2, 2)
+    wrapper = lightning.Fabric(accelerator="cpu").setup(net)
+    assert fabric.unwrapped(wrapper) is net is fabric.unwrapped(net)
+    (hook,) = wrapper(torch.ones(2))._backward_hooks.values()
+    assert fabric.is_fabric_hook(hook) and hook(torch.ones(2)) is None and not fabric.is_fabric_hook(partial(print))
 
 
 def test_operators_are_found_by_their_names():

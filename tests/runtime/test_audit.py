@@ -111,7 +111,7 @@ def test_strict_raises(target):
 def test_evaluation_neither_evicts_nor_starves_the_graphs_of_training(target):
     model = accelerate(ConvNet().to(target.accelerator), backend="eager")
     x = torch.randn(2, 3, 4, 4, device=target.accelerator)
-    session = model.forward._handler.func.__self__.session
+    session = model.forward._handler.func.__self__._run.session
     for _ in range(4):
         captures = session._context.memory.captures
         for _ in range(3):

@@ -31,7 +31,7 @@ def given(clock, cold, monkeypatch):
     monkeypatch.setattr(payback, "PREPARATIONS_PER_COMPILE", 0)
     monkeypatch.setattr(Progress, "batches_left", lambda self: given["steps left"])
     monkeypatch.setattr(timing.StepClock, "_mark", lambda self: clock.now)
-    monkeypatch.setattr("lightning_fastpath.integrations.lightning.meter._SECONDS_BETWEEN_READINGS", 0)
+    monkeypatch.setattr("lightning_fastpath.integrations.lightning.meter.SECONDS_BETWEEN_READINGS", 0)
     monkeypatch.setattr(Task, "on_after_backward", lambda _: setattr(clock, "now", clock.now + given["step"] / 1e3))
     monkeypatch.setattr(pool.Workers, "submit", lambda workers, job: given["jobs"].append(job) or Future())
     return given

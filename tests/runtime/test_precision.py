@@ -96,3 +96,19 @@ def test_a_gradient_that_underflows_in_eagers_fp16_may_be_tiny_but_not_wrong(err
         for _ in range(3):
             net(torch.ones(2, 3, 4)).sum().backward()
     assert (report(net).regions[0].status == "active") == passes
+
+
+@pytest.mark.parametrize("is_tracked", [True, False])
+def test_an_autocast_decorator_inside_a_region_keeps_its_graph_and_its_casts(target, is_tracked):
+    class Decorated(nn.Linear):
+        @torch.autocast(target.accelerator, torch.bfloat16)
+        def forward(self, x):
+            return super().forward(x.flatten(1))
+
+    class Shifting(Task):
+        def loss(self, x, y):
+            with torch.set_grad_enabled(is_tracked):
+                output = self.net(x)
+            return (output - y).square().mean() + (self.net.weight - 1).square().mean() * 20
+
+    compare(lambda: Shifting(Decorated(108, 2)), target, tolerance=1e-2, precision="bf16-mixed").assert_fast(target)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
 from operator import attrgetter
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
 from lightning_fastpath._compat.fsdp import has_flat_parameters
@@ -65,7 +65,7 @@ def adopt_trainer_under_construction() -> None:
     if len(set(map(id, plugins + given))) > 1:
         raise ConfigError("This Trainer has two FastPaths. Keep one, in `plugins`, `callbacks` or `strategy`.")
     if plugins and not given:
-        _add_callback(trainer._callback_connector, plugins[0])
+        add_callback(trainer._callback_connector, plugins[0])
 
 
 def _real_strategies(namespace: ModuleType) -> tuple[type, ...]:
@@ -95,7 +95,7 @@ def _new_combined(strategy: type, shell: type) -> Any:
     return object.__new__(_combined(strategy, shell))
 
 
-def _add_callback(connector: Any, callback: Any) -> None:
+def add_callback(connector: Any, callback: Any) -> None:
     """A factory's result would be appended to the user's own list, and leak into the next Trainer that gets it."""
 
     def reorder(callbacks: list[Any]) -> list[Any]:
@@ -103,6 +103,23 @@ def _add_callback(connector: Any, callback: Any) -> None:
         return connector._reorder_callbacks([*callbacks, callback])
 
     connector._reorder_callbacks = reorder
+
+
+def has_plugin(connector: Any) -> bool:
+    """Of a Trainer under construction, once ``adopt_trainer_under_construction`` has run."""
+    is_adopted = "_reorder_callbacks" in vars(connector)
+    return is_adopted or any(isinstance(each, PluginStandIn) for each in connector.trainer.callbacks)
+
+
+def config_has_key(module: Any) -> bool:
+    """As a NeMo model's has after ``++model.fastpath``."""
+    return isinstance(config := getattr(module, "cfg", None), Mapping) and "fastpath" in config
+
+
+def leave_fabric(fabric: Any, plugin: Any) -> None:
+    """All but one hook. It is a new list, since Fabric is going through the old one."""
+    only_setup = SimpleNamespace(on_after_setup=plugin.on_after_setup)
+    fabric._callbacks = [only_setup if each is plugin else each for each in fabric._callbacks]
 
 
 def first_missing(trainer: Any) -> str | None:

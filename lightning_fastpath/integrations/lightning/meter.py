@@ -8,9 +8,7 @@ from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.integrations.lightning.namespaces import Callback
 from lightning_fastpath.metrics.batches import Load, load_of
-from lightning_fastpath.metrics.timing import StepClock, StepTime
-
-_SECONDS_BETWEEN_READINGS = 0.1  # reading many steps at once is cheaper, but a long burst of logging idles the device
+from lightning_fastpath.metrics.timing import SECONDS_BETWEEN_READINGS, StepClock, StepTime
 
 
 class StepMeter(Callback):
@@ -82,7 +80,7 @@ class StepMeter(Callback):
             self.clock.collect(wait)
 
     def _postpone_reading(self, _: list[StepTime]) -> None:
-        self._next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
+        self._next_reading = time.monotonic() + SECONDS_BETWEEN_READINGS
 
     def _pause(self, cause: str) -> None:
         if self.clock:
