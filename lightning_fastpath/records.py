@@ -19,6 +19,7 @@ class RegionRecord:
     fast_calls: int = 0
     graph_replays: int = 0
     difference: float | None = None  # from eager's outputs or gradients when it was verified, relative to their size
+    phase: str = "train"
 
     @property
     def verification(self) -> str:

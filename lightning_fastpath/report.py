@@ -17,6 +17,7 @@ class Report:
     causes: tuple[Decision, ...] = ()  # known causes of a slow run
     summary: Summary | None = None
     plan: str | None = None  # where a search has saved its plan
+    evaluation: tuple[RegionRecord, ...] = ()  # the regions of validation, test and prediction
 
     def to_dict(self) -> dict[str, Any]:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
@@ -34,6 +35,7 @@ class Report:
             paths.setdefault((decision.what, decision.reason), []).append(decision.path)
         lines += _limited([f"skipped {what}{_where(names)}: {reason}" for (what, reason), names in paths.items()])
         lines += _limited([f"slow, {cause.what}{_where([cause.path])}: {cause.reason}" for cause in self.causes])
+        lines += _limited([_evaluation_line(region) for region in self.evaluation])
         lines += [f"plan saved to {self.plan}"] if self.plan else []
         return "\n  ".join([*lines, *_summary_lines(self.summary or Summary())])
 
@@ -53,6 +55,11 @@ def _summary_lines(summary: Summary) -> list[str]:
         for label, parts in sentences.items()
     }
     return [f"{label}: {text}" for label, text in said.items() if text]
+
+
+def _evaluation_line(region: RegionRecord) -> str:
+    replayed = f"{region.graph_replays} of {region.fast_calls} calls from CUDA graphs" if region.graph_replays else ""
+    return f"{region.phase}{_where([region.path])}: {replayed or f'in eager: {region.reason}'}"
 
 
 def _row(region: RegionRecord) -> tuple[str, ...]:

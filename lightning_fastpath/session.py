@@ -23,6 +23,7 @@ from lightning_fastpath.optim.optimizers import Optimizers
 from lightning_fastpath.report import Report
 from lightning_fastpath.runtime.context import Context, Schedule
 from lightning_fastpath.runtime.engine import Engine
+from lightning_fastpath.runtime.evaluation import Evaluation, can_have_graphs
 from lightning_fastpath.runtime.options import check_model
 from lightning_fastpath.tune import check_files, create_policy
 from lightning_fastpath.tune.ab_test import ABTest, StepFacts
@@ -75,7 +76,8 @@ class Session:
         schedule = Schedule(waits, loop.steps_left, self._step_ms, loop.local_ranks, loop.say)
         self._context = Context(device, self._tuning, schedule)
         self._training = Engine(model, options, self._context, loop.entry_points)
-        self._engines = {} if loop.obstacle else {Phase.TRAIN: self._training}  # any other phase runs in eager
+        self._model, self._options = model, options
+        self._evaluations: dict[Phase, Evaluation] = {}
         self._optimizers = Optimizers(False if loop.obstacle else options.optimizer, loop.ranks)
         self._ab_test: ABTest | None = None
         if loop.clock:
@@ -88,14 +90,25 @@ class Session:
         if phase is not self._phase:
             self.begin(phase)
         self.steps[phase] += 1
-        engine = self._engines.get(phase)
-        return engine.step() if engine else nullcontext()
+        if phase is Phase.TRAIN:
+            return nullcontext() if self._loop.obstacle else self._training.step()
+        return self._evaluations[phase].step() if phase in self._evaluations else nullcontext()
 
-    def begin(self, phase: Phase) -> None:
-        """A loop may say so before the phase's first step, if it runs the model sooner."""
-        self._phase = phase
-        if phase not in self._engines:
-            self._context.memory.make_room()
+    def begin(self, phase: Phase, batches: float = 0) -> None:
+        """Before each pass of an evaluation. Without its length, that runs in eager."""
+        if self._phase in self._evaluations:
+            self._evaluations[self._phase].end()
+        self._phase, context = phase, self._context
+        if phase is Phase.TRAIN:
+            return
+        has_room = context.memory.make_room()
+        is_new = phase not in self._evaluations and not self._loop.obstacle
+        if is_new and can_have_graphs(self._model, self._options, context.device):
+            self._evaluations[phase] = Evaluation(
+                phase.value, self._model, self._options, context.device, context.static_graph
+            )
+        if phase in self._evaluations:
+            self._evaluations[phase].begin(batches, has_room)
 
     def epoch_begins(self) -> None:
         """Schedules tend to change state here, so the graphs are audited."""
@@ -115,7 +128,7 @@ class Session:
         """It does nothing unless the clock has ended a step. ``has_updated``: an optimizer has stepped by now."""
         clock, test = self._loop.clock, self._ab_test
         if clock and test and clock.ended_steps > test.steps:
-            is_warmed_up = test.is_over or not self._engines or (has_updated and self._training.warmed_up)
+            is_warmed_up = test.is_over or bool(self._loop.obstacle) or (has_updated and self._training.warmed_up)
             is_compiling = is_warmed_up and not test.is_over and bool(self._training.compiles())
             shapes_vary = not test.is_over and self._training.shapes_vary
             work, audits = self._context.one_off_work, self._context.audits.audits
@@ -149,6 +162,7 @@ class Session:
         )
         rewrites, skipped = self._optimizers.report()
         report = replace(report, rewrites=(*report.rewrites, *rewrites), skipped=(*report.skipped, *skipped))
+        report = replace(report, evaluation=tuple(row for each in self._evaluations.values() for row in each.records()))
         if not (test and loop.clock):
             return report
         summary = summarize_run(test.timings(), report.regions, device, loop.clock.paused_seconds)
@@ -162,6 +176,8 @@ class Session:
         )
 
     def close(self) -> None:
+        for evaluation in self._evaluations.values():
+            evaluation.close()
         self._context.workers.close()
         self._context.memory.destroy()
         self._context.static_graph.close()

@@ -34,9 +34,9 @@ class Build:
 class ProgramBuilder:
     """Building compiles nothing. A program's first run does."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, chosen: Sequence[Rewrite] | None = None) -> None:
         self.device = device
-        self._rewrites = [create() for create in rewrites.REWRITES]
+        self._rewrites = [create() for create in rewrites.REWRITES] if chosen is None else chosen
         self._compilers: dict[tuple[object, ...], BlockCompiler | None] = {}
         self._around_compile: Callable[[], AbstractContextManager[None]] = nullcontext
 

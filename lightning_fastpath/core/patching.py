@@ -1,7 +1,7 @@
 """Temporary changes to a model, and the stand-in that takes a method's place."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from operator import getitem
 from typing import Any
@@ -82,6 +82,17 @@ class Interceptor:
     def retire(self) -> None:
         """Whoever has kept it, as a wrapper keeps the method that it wraps, now calls that method."""
         self._handler = self.__wrapped__
+
+
+def inside(context: Callable[[], AbstractContextManager[None]], owner: Any, name: str) -> Interceptor:
+    """It makes each call of the method in that context."""
+    method = getattr(owner, name)
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return method(*args, **kwargs)
+
+    return Interceptor(owner, name, handler)
 
 
 @contextmanager

@@ -192,6 +192,11 @@ class Code(Enum):
     WORKER_CRASHED = "a worker process ended or hung while it compiled"
     COMPILED_NO_FASTER = "a call takes {:.2f} ms with compiled code, and {:.2f} ms without"
 
+    # Why an evaluation runs in eager
+    FEW_BATCHES = "{:.0f} batches so far, and {:.0f} in a pass, are too few to repay a capture"
+    NO_ROOM_TO_EVALUATE = "the device has no room for its graphs beside those of training"
+    SELDOM_REPLAYED = "few of its calls fit a graph"
+
     # What a fallback costs, with its cause
     SPLIT = "it cannot run as one region: {}"
     SOME_CALLS_EAGER = "some calls run in eager: {}"
@@ -218,7 +223,7 @@ class Code(Enum):
 
     # The A/B test, the search and plans
     NO_GAIN = "it gains nothing here: with it the step ran at {:.2f}x the speed"
-    ENDED_EARLY = "the run ended before it had been timed against eager"
+    ENDED_EARLY = "the run has not got that far"
     TEST_NOT_REPAID = "its {} steps in eager would cost about {:.3g} s, and only {} steps are left"
     VERDICT_REUSED = "an earlier run of this model has done it, and its own steps took as long as these"
     STILL_PREPARING = "new kinds of call were still being prepared"

@@ -118,14 +118,16 @@ class GraphMemory:
             torch.cuda.empty_cache()
             self._is_trimming = True
 
-    def make_room(self) -> None:
-        """Before eager work, which cannot use the pools: give them up if the device could not hold both."""
+    def make_room(self) -> bool:
+        """Before eager work, which cannot use the pools: give them up unless the device has room for both."""
         for graphs in self._graphs:
             graphs.release_gradients()
         held = sum(pool.reserved_bytes for pool in self._pools())
         if held and capture.spare_bytes(self.device) < held:
             logger.debug("CUDA graphs are released: eager work needs their %d MiB", held >> 20)
             self._release()
+            return False
+        return True
 
     @contextmanager
     def lent_to(self, borrower: object) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,9 +22,12 @@ from lightning_fastpath.report import Report
 
 if not loading.obstacle():
     from lightning_fastpath.integrations import fabric as in_fabric
+    from lightning_fastpath.integrations.lightning.evaluation import EvaluationRun
     from lightning_fastpath.integrations.lightning.fit import Fit, adopt_optimizers, attach
+    from lightning_fastpath.integrations.lightning.progress import batches_in
     from lightning_fastpath.integrations.lightning.run_record import publish
     from lightning_fastpath.plain_loop.accelerated import Accelerated
+    from lightning_fastpath.runtime.evaluation import can_have_graphs
     from lightning_fastpath.runtime.options import check_options
     from lightning_fastpath.session import Phase, check
     from lightning_fastpath.tune import check_files
@@ -53,6 +57,7 @@ class FastPath(Callback, internals.PluginStandIn):
 
     _in_fabric: "Accelerated | None" = None  # the first module that Fabric has set up
     _has_met_fabric = False
+    _evaluating: "EvaluationRun | None" = None
 
     def __init__(
         self,
@@ -119,7 +124,7 @@ class FastPath(Callback, internals.PluginStandIn):
         return running is not None and running.warmed_up
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fit": None, "_in_fabric": None}
+        return {**vars(self), "_fit": None, "_in_fabric": None, "_evaluating": None}
 
     def on_after_setup(self, fabric: Any, module: Any) -> None:
         """Fabric's hook. The others are a Trainer's, and a loop of the user's may call them with any arguments."""
@@ -133,6 +138,13 @@ class FastPath(Callback, internals.PluginStandIn):
         if not self._has_met_fabric:
             self._has_met_fabric = True
             self._may_run(is_enabled(self._options), lambda: Code.NO_FABRIC_MODULE())
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit" or self._fit or not self._is_enabled(trainer):
+            return
+        is_supported = not (why_unsupported(trainer) or internals.unsupported_engine(trainer))
+        if is_supported and can_have_graphs(pl_module, self._options, trainer.strategy.root_device):
+            self._evaluating = EvaluationRun(trainer, self._options, Phase(stage))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._is_enabled(trainer) and not (why_unsupported(trainer) or internals.unsupported_engine(trainer)):
@@ -172,7 +184,14 @@ class FastPath(Callback, internals.PluginStandIn):
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
             self._fit.meter.on_validation_start(trainer, pl_module)
-            self._fit.session.begin(Phase.VALIDATE)
+            self._fit.session.begin(Phase.VALIDATE, batches_in(trainer, Phase.VALIDATE))
+        self.on_test_start(trainer, pl_module)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._evaluating:
+            self._evaluating.begin()
+
+    on_predict_start = on_test_start
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit:
@@ -186,7 +205,9 @@ class FastPath(Callback, internals.PluginStandIn):
         if self._fit:
             self._fit.meter.on_train_end(trainer, pl_module)
             report = self.report()
-            pl_module.print(Report(causes=report.causes, summary=report.summary) if self._announced else report)
+            pl_module.print(
+                replace(report, regions=(), rewrites=(), skipped=(), plan=None) if self._announced else report
+            )
             if trainer.is_global_zero:
                 publish(report, self._fit.session.steady_steps(), trainer)
         self._stop()
@@ -215,6 +236,12 @@ class FastPath(Callback, internals.PluginStandIn):
         if fit:
             with fit.cleanup:
                 self._report = fit.session.report()
+        evaluating, self._evaluating = self._evaluating, None
+        if evaluating:
+            with closing(evaluating):
+                rows = evaluating.records()
+            kept = (row for row in self._report.evaluation if row.phase not in {each.phase for each in rows})
+            self._report = replace(self._report, evaluation=(*kept, *rows))
 
 
 register_as_plugin(FastPath)

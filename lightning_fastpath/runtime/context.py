@@ -1,6 +1,6 @@
 """What the regions of one engine share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ import torch
 from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.core.pauses import Pause
 from lightning_fastpath.cudagraphs.pools import GraphMemory
+from lightning_fastpath.rewrites.protocol import Rewrite
 from lightning_fastpath.runtime.audit import AuditSchedule
 from lightning_fastpath.runtime.ddp import StaticGraph
 from lightning_fastpath.runtime.payback import CompileTurns, Payback
@@ -27,14 +28,22 @@ class Schedule:
     step_ms: Callable[[], float | None]  # of a step without one-off work
     local_ranks: int
     say: Callable[[str], None] | None
+    warns_of_fallbacks: bool = True
 
 
 class Context:
-    def __init__(self, device: torch.device, tuning: "TuningPolicy", schedule: Schedule) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        tuning: "TuningPolicy",
+        schedule: Schedule,
+        rewrites: Sequence[Rewrite] | None = None,
+    ) -> None:
+        """Without ``rewrites``, it has all."""
         self.device, self.tuning, self.schedule = device, tuning, schedule
         self.workers, self.compile_turns = Workers(schedule.local_ranks), CompileTurns()
         self.payback = Payback(schedule.steps_left, schedule.step_ms)
-        self.builder, self.memory = ProgramBuilder(device), GraphMemory(device)
+        self.builder, self.memory = ProgramBuilder(device, rewrites), GraphMemory(device)
         self.audits, self.static_graph = AuditSchedule(), StaticGraph()
         self.pause, self._preparing_calls = Pause(schedule.say), 0
 

@@ -43,6 +43,11 @@ TRACING_SECONDS = 2.0  # in one step. The block that is being traced then is fin
 MAX_TRACED_OPERATORS = 200  # of a region that could go by blocks. Dynamo takes about 15 ms for each
 MAX_COMPILE_ROUNDS = 4  # by workers, for one entry
 
+# Evaluation
+EVALUATION_BATCHES = 100  # in all, which repay the verification
+PASS_BATCHES = 8  # which repay a capture
+EVALUATION_REVIEW = 256  # in steps
+
 # Audits
 EARLY_CALLS = 64  # up to here, a call is audited if its number is a power of two
 EARLY_BLIND_CALLS = 32  # and these all are, if it uses something that no guard can look into
@@ -175,6 +180,16 @@ def misses_too_often(misses: int) -> bool:
 def may_capture_shape(repeats: int, captured: int, calls: int) -> bool:
     """``repeats`` of the last SHAPE_WINDOW calls had a shape that was seen before."""
     return repeats >= MIN_REPEATS and captured < MAX_SHAPES + calls // CALLS_PER_EXTRA_CAPTURE
+
+
+def evaluation_repays(earlier_batches: int, batches: float) -> bool:
+    """How many passes will follow is not known, so it goes by those so far."""
+    return batches >= PASS_BATCHES and earlier_batches + batches >= EVALUATION_BATCHES
+
+
+def is_mostly_replayed(fast_calls: int, replays: int) -> bool:
+    """Without a compiler, any other call only adds its guards to eager's time."""
+    return 4 * replays >= fast_calls
 
 
 def audits_early_call(calls: int, has_blind_spot: bool) -> bool:

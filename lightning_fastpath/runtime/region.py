@@ -45,7 +45,8 @@ class Region:
         self.spec, self.method, self.path = spec, method, spec.call.path
         self.was_called = False
         self.cache = EntryCache()
-        self.log: RegionLog = RegionLog(self.path, spec.options.strict, whole.log if whole else None)
+        warns = context.schedule.warns_of_fallbacks
+        self.log: RegionLog = RegionLog(self.path, spec.options.strict, warns, whole.log if whole else None)
         self._context, self._root = context, root
         self._parent_obstacle = split.reason if split else None
         self._machine: StateMachine[RegionState] = StateMachine(self.path, Dispatching())

@@ -11,13 +11,13 @@ from lightning_fastpath.errors import FallbackError, FastPathWarning
 
 
 class RegionLog:
-    def __init__(self, path: str, strict: bool, whole: "RegionLog | None" = None) -> None:
+    def __init__(self, path: str, strict: bool, warns: bool, whole: "RegionLog | None") -> None:
         """``whole`` is that of the region which was split into this one and others."""
         self.fast_calls = self.graph_replays = 0
         self.notes: dict[Reason, None] = {}  # why some calls ran slower than the rest
         self.causes: dict[Cause, None] = {}
         self.eager_dtypes: set[torch.dtype] = set()
-        self._path, self._strict = path, strict
+        self._path, self._strict, self._warns = path, strict, warns
         self.warned_of: list[Reason] = whole.warned_of if whole else []
 
     def count_fast_call(self, replayed: bool) -> None:
@@ -35,7 +35,7 @@ class RegionLog:
 
     def fall_back(self, *faults: Reason) -> None:
         """Warn, once for a region and all its parts, or with ``strict=True`` raise."""
-        if self._strict or not self.warned_of:
+        if self._strict or (self._warns and not self.warned_of):
             self.warned_of.extend(faults)
             self.warn(*faults)
 

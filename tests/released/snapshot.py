@@ -21,6 +21,8 @@ NAMES = """
 .rewrites.protocol:Rewrite.check
 """.split()  # noqa: SIM905
 
+EMPTY = ("causes", "evaluation")  # in the report of that fit
+
 
 def parameters(item):
     """Or for an exception, its bases."""
@@ -44,7 +46,7 @@ def interface():
     logger = Scalars()
     throughput = ThroughputLogger(peak_tflops=1)
     report = fit(Task, FastPath(backend="eager", throughput=throughput), logger=logger).report
-    rows = {key: rows[0] if isinstance(rows, list) else rows for key, rows in report.items() if key != "causes"}
+    rows = {key: rows[0] if isinstance(rows, list) else rows for key, rows in report.items() if key not in EMPTY}
     site = pkgutil.resolve_name("lightning_fastpath.rewrites.protocol:Site")
     return {
         "signatures": {name: parameters(pkgutil.resolve_name(f"lightning_fastpath{name}")) for name in NAMES},

@@ -111,7 +111,7 @@ def test_strict_raises(target):
 def test_evaluation_neither_evicts_nor_starves_the_graphs_of_training(target):
     model = accelerate(ConvNet().to(target.accelerator), backend="eager")
     x = torch.randn(2, 3, 4, 4, device=target.accelerator)
-    session = model.forward._handler.func.__self__._run.session
+    session = model.forward._handler.func.__self__._run_on(x.device).session
     for _ in range(4):
         captures = session._context.memory.captures
         for _ in range(3):
@@ -119,7 +119,7 @@ def test_evaluation_neither_evicts_nor_starves_the_graphs_of_training(target):
         with torch.no_grad():
             for _ in range(70):
                 model(x)
-    assert session._context.memory.captures == captures and not report(model).skipped[2:]
+    assert session._context.memory.captures == captures and not report(model).skipped[3:]
     assert report(model).regions[0].graph_replays == 4 * 73 - 3
 
 

@@ -1,13 +1,12 @@
 """Drives a session from a Trainer, for the length of one ``fit``."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_fastpath.config import Options
-from lightning_fastpath.core.patching import Interceptor, swapped
+from lightning_fastpath.core.patching import inside, swapped
 from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.integrations.lightning.clipping import FusedClipping
 from lightning_fastpath.integrations.lightning.logged_values import LoggedValues
@@ -47,9 +46,9 @@ def attach(trainer: Any, options: Options, meter: StepMeter) -> Fit:
         if not loop.obstacle:
             # Around the strategy's methods rather than between hooks, so that other callbacks see the plain model.
             interceptors = (
-                _inside(session.step, strategy, "training_step"),
-                _inside(partial(session.step, Phase.VALIDATE), strategy, "validation_step"),
-                _inside(session.backward, strategy, "backward"),
+                inside(session.step, strategy, "training_step"),
+                inside(partial(session.step, Phase.VALIDATE), strategy, "validation_step"),
+                inside(session.backward, strategy, "backward"),
                 *FusedClipping(trainer, session.fused).interceptors,
             )
             cleanup.enter_context(swapped([interceptor.placed() for interceptor in interceptors]))
@@ -61,13 +60,3 @@ def adopt_optimizers(trainer: Any, session: Session) -> None:
     """Also those that a callback has put in since training began."""
     for optimizer in trainer.optimizers:
         session.adopt(optimizer)
-
-
-def _inside(context: Callable[[], AbstractContextManager[None]], owner: Any, name: str) -> Interceptor:
-    method = getattr(owner, name)
-
-    def handler(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return method(*args, **kwargs)
-
-    return Interceptor(owner, name, handler)

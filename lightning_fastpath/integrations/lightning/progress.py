@@ -4,7 +4,15 @@ import math
 import sys
 from typing import Any
 
+from lightning_fastpath.session import Phase
+
 _KEY = "fastpath"
+_BATCHES = {Phase.VALIDATE: "num_val_batches", Phase.TEST: "num_test_batches", Phase.PREDICT: "num_predict_batches"}
+
+
+def batches_in(trainer: Any, phase: Phase) -> float:
+    """Of one pass over all its loaders. It is infinite if one has no length."""
+    return float(sum(getattr(trainer, _BATCHES[phase])))
 
 
 class Progress:

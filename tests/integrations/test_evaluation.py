@@ -1,0 +1,164 @@
+"""Validation, test and prediction from graphs."""
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torchmetrics import MeanMetric
+
+from lightning_fastpath import FastPath
+from lightning_fastpath.cudagraphs import pools
+from lightning_fastpath.runtime import policy
+from tests import simulated_graphs
+from tests.training import QUIET, ConvNet, Task, batches, compare, fit, prepare_target
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def target(request, monkeypatch):
+    monkeypatch.setattr(policy, "EVALUATION_BATCHES", 10)
+    return prepare_target(request.param, monkeypatch)
+
+
+class Normed(ConvNet):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.drop = nn.BatchNorm1d(2), nn.Dropout(0.5)
+
+    def forward(self, x):
+        return self.drop(self.norm(super().forward(x)))
+
+
+class Evaluated(Task):
+    def __init__(self, net=None):
+        super().__init__(net or Normed())
+        self.mean, self.modes = MeanMetric(), set()
+
+    def validation_step(self, batch, batch_idx):
+        self.modes.add(torch.is_inference_mode_enabled())
+        self.losses.append(loss := self.loss(*batch))
+        self.mean(loss)
+        self.log("mean", self.mean)
+
+    test_step = validation_step
+
+    def predict_step(self, batch, batch_idx):
+        return self.net(batch[0])
+
+    def val_dataloader(self):
+        return batches((4,) * 11 + (3,))
+
+
+def rows(plugin):
+    return [(row.phase, row.path, row.graph_replays) for row in plugin.report().evaluation]
+
+
+def trainer(target, *plugins, **arguments):
+    return L.Trainer(accelerator=target.accelerator, devices=1, plugins=list(plugins), **QUIET, **arguments)
+
+
+def test_validation_replays_with_each_epochs_weights_and_leaves_training_its_graphs(target, monkeypatch):
+    captures, pool_for_capture = {True: 0, False: 0}, pools.GraphMemory.pool_for_capture
+
+    def counting(memory, may_stack):
+        captures[task[-1].training] += 1
+        return pool_for_capture(memory, may_stack)
+
+    monkeypatch.setattr(pools.GraphMemory, "pool_for_capture", counting)
+    task, held = [], []
+
+    class Looking(Evaluated):
+        def val_dataloader(self):
+            return batches((4,) * 11)
+
+        def on_fit_start(self):
+            task.append(self)
+
+        def on_train_batch_end(self, *_):
+            for plugin in (each for each in self.trainer.callbacks if isinstance(each, FastPath)):
+                held.extend(each._context.memory._pools() for each in plugin._fit.session._evaluations.values())
+
+    fast = compare(Looking, target, {"strict": True}, 1e-4, max_epochs=3)
+    assert fast.region()["graph_replays"] == 22 and rows(fast.fastpath) == [("validate", "net", 9 + 11 + 11)]
+    assert captures == {True: 1, False: 3} and len(held) == 16 and not any(held)
+    assert "validate in net: 31 of 31 calls from CUDA graphs" in str(fast.fastpath.report())
+
+
+@pytest.mark.parametrize("phase", ["validate", "test", "predict"])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_each_phase_gives_eagers_bits_with_no_fit_before(target, phase, precision):
+    def run(*plugins):
+        torch.manual_seed(0)
+        made, task = trainer(target, *plugins, precision=precision), Evaluated()
+        result = getattr(made, phase)(task, task.val_dataloader())
+        assert getattr(made, f"{phase}_loop").inference_mode and f"{phase}_step" not in vars(made.strategy)
+        return result, task.losses
+
+    torch.testing.assert_close(run(plugin := FastPath()), run(), rtol=0, atol=0)
+    (row,) = plugin.report().evaluation
+    assert (row.phase, row.graph_replays, row.verified) == (phase, 9, True)
+
+
+def test_a_test_after_a_fit_adds_to_its_report(target):
+    fast = fit(Evaluated, FastPath(backend="eager"), target)
+    fast.trainer.test(fast.model, batches((2,) * 10))
+    assert fast.region()["graph_replays"] == 6 and rows(fast.fastpath) == [("validate", "net", 9), ("test", "net", 8)]
+
+
+def test_a_wrong_replay_is_caught_and_costs_only_the_graph(target, monkeypatch):
+    def slightly_off(graph):
+        bias = task.net.head.bias.data
+        kept = bias.clone()
+        bias.add_(1e-3), replay(graph), bias.copy_(kept)
+
+    kind = torch.cuda.CUDAGraph if target.accelerator == "cuda" else simulated_graphs.Graph
+    task, replay = Evaluated(), kind.replay
+    monkeypatch.setattr(kind, "replay", slightly_off)
+    fast = trainer(target, plugin := FastPath()).predict(task, task.val_dataloader())
+    torch.testing.assert_close(fast, trainer(target).predict(task, task.val_dataloader()), rtol=0, atol=0)
+    assert rows(plugin) == [("predict", "net", 0)] and "differs from eager's" in plugin.report().evaluation[0].reason
+
+
+def test_an_obstacle_in_evaluation_neither_warns_nor_raises(target):
+    class Counting(ConvNet):
+        seen = 0
+
+        def forward(self, x):
+            if not self.training:
+                self.seen += 1
+            return super().forward(x)
+
+    fast = compare(lambda: Evaluated(Counting()), target, {"strict": True}, 1e-4, num_sanity_val_steps=0)
+    assert fast.model.net.seen == 12 and "it changes net.seen" in fast.report["evaluation"][0]["reason"]
+
+
+def test_a_short_validation_waits_until_there_have_been_enough_batches(target, monkeypatch):
+    monkeypatch.setattr(policy, "EVALUATION_BATCHES", 30)
+    (row,) = fit(Evaluated, FastPath(backend="eager"), target, max_epochs=2).report["evaluation"]
+    assert "24 batches so far, and 12 in a pass, are too few" in row["reason"]
+    assert rows(fit(Evaluated, FastPath(backend="eager"), target, max_epochs=3).fastpath) == [("validate", "net", 9)]
+
+
+def test_without_room_validation_stays_in_eager(target, monkeypatch):
+    monkeypatch.setattr(pools.GraphMemory, "make_room", lambda memory: False)
+    (row,) = fit(Evaluated, FastPath(backend="eager"), target).report["evaluation"]
+    assert "no room" in row["reason"] and not row["fast_calls"]
+
+
+def test_a_region_whose_sizes_never_recur_is_dropped(target, monkeypatch):
+    monkeypatch.setattr(policy, "EVALUATION_REVIEW", 16)
+    trainer(target, plugin := FastPath()).predict(Evaluated(), batches(range(2, 24)))
+    assert "few of its calls fit a graph" in str(plugin.report())
+
+
+def test_a_tensor_from_inference_mode_keeps_the_loop_in_that_mode(target):
+    task = Evaluated()
+    with torch.inference_mode():
+        task.mean.reset()
+    trainer(target, plugin := FastPath()).test(task, task.val_dataloader())
+    assert task.modes == {True} and "inference mode" in plugin.report().evaluation[0].reason
+
+
+def test_without_graphs_evaluation_is_left_alone():
+    task = Evaluated()
+    L.Trainer(accelerator="cpu", plugins=[plugin := FastPath()], **QUIET).test(task, batches((4,) * 120))
+    assert task.modes == {True} and not plugin.report().evaluation
