@@ -11,7 +11,7 @@ import statistics
 import sys
 import warnings
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import lightning as L
@@ -20,15 +20,18 @@ import yaml
 from latent_diffusion import CONFIGS, build, model_config
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
+from matplotlib.figure import Figure
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from photographs import Crops, captioned_images, shipped_photographs
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_fastpath import FastPath, ThroughputLogger
 from lightning_fastpath.errors import nearest
 
 OPEN_SECTIONS = ("trainer", "model.fastpath", "model.vae", "model.text_encoder", "model.unet")
 WARM_UP_STEPS = 5
+EAGER, CONTROL = "Eager", "Eager with another attention kernel"
 
 
 class RememberingLogger(TensorBoardLogger):
@@ -96,22 +99,43 @@ def train(config: DictConfig, pairs: list, fastpath: FastPath | None, **changes:
     return logger
 
 
-def summarize(run: RememberingLogger, eager: RememberingLogger | None) -> None:
+def other_attention(config: DictConfig) -> AbstractContextManager[None]:
+    """A kernel that eager would not choose. It is as exact, and rounds differently."""
+    on_gpu = torch.cuda.is_available() and config.trainer.accelerator != "cpu"
+    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION] * on_gpu + [SDPBackend.MATH])
+
+
+def summarize(run: RememberingLogger, baselines: dict[str, RememberingLogger]) -> None:
     print()
     if losses := run.history["loss"]:
         tenth = max(len(losses) // 10, 1)
         first, last = statistics.mean(losses[:tenth]), statistics.mean(losses[-tenth:])
         print(f"Loss: {first:.4f} over the first {tenth} steps, {last:.4f} over the last {tenth}")
-    if eager is None:
-        print(f"Step time: {run.step_time():.1f} ms")
-    else:
-        if gaps := [abs(own / other - 1) for own, other in zip(losses, eager.history["loss"], strict=False)]:
-            mean, largest = statistics.mean(gaps), max(gaps)
-            print(f"Distance from eager's loss over {len(gaps)} steps: mean {mean:.3%}, largest {largest:.3%}")
+    if eager := baselines.get(EAGER):
+        print("Training amplifies rounding, so eager with another kernel shows how far two sound runs drift apart.")
+        for name, other in (("FastPath", run), (CONTROL, baselines[CONTROL])):
+            pairs = zip(other.history["loss"], eager.history["loss"], strict=False)
+            if gaps := [abs(own / expected - 1) for own, expected in pairs]:
+                mean, largest = statistics.mean(gaps), max(gaps)
+                print(f"  {name}: from eager's loss over {len(gaps)} steps, mean {mean:.3%}, largest {largest:.3%}")
         fast, slow = run.step_time(), eager.step_time()
         print(f"Step time: {fast:.1f} ms with FastPath, {slow:.1f} ms in eager ({slow / fast:.2f}x)")
+        plot({"FastPath": run, **baselines}, path := Path(run.log_dir, "losses.png").resolve())
+        print(f"Loss curves: {path}")
+    else:
+        print(f"Step time: {run.step_time():.1f} ms")
     print(f"TensorBoard log: {Path(run.log_dir).resolve()}")
     print(f"View it with: tensorboard --logdir {run.save_dir}")
+
+
+def plot(runs: dict[str, RememberingLogger], path: Path) -> None:
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for (name, run), style in zip(runs.items(), ("-", "--", ":"), strict=True):
+        axes.plot(run.history["loss"], style, label=name)
+    axes.set(xlabel="Step", ylabel="Loss", yscale="log")
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
@@ -129,17 +153,19 @@ def main() -> None:
 
     warnings.filterwarnings("ignore", ".*(in eval mode at the start|does not have many workers|LeafSpec).*")
     print(f"Training {config.model.pretrained or config.model.name} on {len(pairs)} images.")
-    eager = None
+    baselines = {}
     if fastpath and config.baseline_steps:
         steps = config.trainer.max_steps
         steps = min(config.baseline_steps, steps) if steps > 0 else config.baseline_steps
-        print(f"First {steps} steps in eager, to compare with.")
-        eager = train(config, pairs, None, max_steps=steps, enable_checkpointing=False)
+        print(f"First {steps} steps in eager, twice, to compare with.")
+        baselines[EAGER] = train(config, pairs, None, max_steps=steps, enable_checkpointing=False)
+        with other_attention(config):
+            baselines[CONTROL] = train(config, pairs, None, max_steps=steps, enable_checkpointing=False)
     if fastpath:
         print("Now with FastPath. The third step compiles, which can take minutes the first time.")
     run = train(config, pairs, fastpath)
     if run.history["fastpath/step_time_ms"]:  # only the first rank logs
-        summarize(run, eager)
+        summarize(run, baselines)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Limit = Literal["data", "device", "host", "cpu"]
+
 
 @dataclass(frozen=True)
 class RegionRecord:
@@ -43,6 +45,18 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class Fallback:
+    """Regions that run slower than they might, for one kind of reason."""
+
+    paths: tuple[str, ...]
+    code: str  # a heading of docs/troubleshooting.md
+    cost: str
+    reason: str
+    line: str | None  # FILE:LINE
+    fix: str
+
+
+@dataclass(frozen=True)
 class Summary:
     """How a run went. What has not been measured is None."""
 
@@ -56,3 +70,7 @@ class Summary:
     data_wait_share: float | None = None
     validation_s: float | None = None
     checkpoint_s: float | None = None
+    steps: int = 0
+    saved_s: float | None = None
+    accelerated_share: float | None = None
+    limited_by: Limit | None = None

@@ -1,10 +1,11 @@
 """What was applied, what was skipped, and why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lightning_fastpath.records import Decision, RegionRecord, RewriteRecord, Summary
+from lightning_fastpath import verdict
+from lightning_fastpath.records import Decision, Fallback, RegionRecord, RewriteRecord, Summary
 
 _MAX_ROWS = 20
 
@@ -18,43 +19,69 @@ class Report:
     summary: Summary | None = None
     plan: str | None = None  # where a search has saved its plan
     evaluation: tuple[RegionRecord, ...] = ()  # the regions of validation, test and prediction
+    fallbacks: tuple[Fallback, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        rows = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        return {**rows, "verdict": verdict.opening(self.summary or Summary())}
 
     def __repr__(self) -> str:
-        lines = ["FastPath"]
+        return self._text(*self._decision_lines(), *self._cause_lines(), *self._summary_lines())
+
+    def opening(self) -> str:
+        """For the end of the warm-up."""
+        return self._text(*self._decision_lines(), *self._cause_lines())
+
+    def closing(self) -> str:
+        """For the end of a run whose opening has been printed."""
+        return self._text(*self._cause_lines(), *self._summary_lines())
+
+    def _text(self, *lines: str) -> str:
+        return "\n  ".join(["FastPath", *verdict.opening(self.summary or Summary()), *lines])
+
+    def _cause_lines(self) -> list[str]:
+        return _limited([f"slow, {cause.what}{_where([cause.path])}: {cause.reason}" for cause in self.causes])
+
+    def _decision_lines(self) -> Iterator[str]:
         if self.regions:
             header = ("region", "status", "backend", "dtype", "compiled blocks", "CUDA graph", "verified")
-            lines += _limited(_table([header, *map(_row, self.regions)]))
+            yield from _limited(_table([header, *map(_row, self.regions)]))
         if self.rewrites:
-            lines.append("applied: " + ", ".join(f"{rewrite.name} x{rewrite.count}" for rewrite in self.rewrites))
-        lines += _limited([f"{region.path}: {region.reason}" for region in self.regions if region.reason])
+            yield "applied: " + ", ".join(f"{rewrite.name} x{rewrite.count}" for rewrite in self.rewrites)
+        for each in self.fallbacks:
+            yield f"[{each.code}]{_where(list(each.paths))}: {each.reason}"
+            details = {"at": each.line, "cost": each.cost, "fix": each.fix}
+            yield from (f"  {label}: {text}" for label, text in details.items() if text)
+        if self.fallbacks:
+            yield "docs/troubleshooting.md explains each [code]"
+        explained = {path for each in self.fallbacks for path in each.paths}
+        shown = {each.reason for each in self.fallbacks}
         paths: dict[tuple[str, str], list[str]] = {}
-        for decision in self.skipped:
-            paths.setdefault((decision.what, decision.reason), []).append(decision.path)
-        lines += _limited([f"skipped {what}{_where(names)}: {reason}" for (what, reason), names in paths.items()])
-        lines += _limited([f"slow, {cause.what}{_where([cause.path])}: {cause.reason}" for cause in self.causes])
-        lines += _limited([_evaluation_line(region) for region in self.evaluation])
-        lines += [f"plan saved to {self.plan}"] if self.plan else []
-        return "\n  ".join([*lines, *_summary_lines(self.summary or Summary())])
+        for region in (each for each in self.regions if each.reason and each.path not in explained):
+            paths.setdefault((region.status, str(region.reason)), []).append(region.path)
+        for decision in (each for each in self.skipped if each.reason not in shown):
+            paths.setdefault((f"skipped {decision.what}", decision.reason), []).append(decision.path)
+        yield from _limited([f"{what}{_where(names)}: {reason}" for (what, reason), names in paths.items()])
+        if self.plan:
+            yield f"plan saved to {self.plan}"
 
-
-def _summary_lines(summary: Summary) -> list[str]:
-    sentences = {
-        "step": [("step_ms", "{:.1f} ms"), ("speed_up", "{:.2f}x eager"), ("eager_step_ms", "which takes {:.1f} ms")],
-        "agreement": [("largest_difference", "outputs and gradients are within {:.1e} of eager's")],
-        "peak memory": [("peak_memory_gib", "{:.2f} GiB")],
-        "warm-up": [("warm_up_s", "{:.1f} s"), ("paid_off_at_step", "paid off at step {}")],
-        "not counted": [("validation_s", "{:.1f} s of validation"), ("checkpoint_s", "{:.1f} s of checkpoints")],
-    }
-    values = asdict(summary)
-    values.update({name: values[name] or None for name in ("validation_s", "checkpoint_s")})
-    said = {
-        label: ", ".join(words.format(values[name]) for name, words in parts if values[name] is not None)
-        for label, parts in sentences.items()
-    }
-    return [f"{label}: {text}" for label, text in said.items() if text]
+    def _summary_lines(self) -> Iterator[str]:
+        summary = self.summary or Summary()
+        yield from _limited(list(map(_evaluation_line, self.evaluation)))
+        if summary.speed_up and summary.step_ms:
+            yield f"latest steps: {summary.step_ms:.1f} ms"
+        if summary.largest_difference is not None:
+            is_compiled, applied = any(each.compiled_blocks for each in self.regions), [r.name for r in self.rewrites]
+            yield f"agreement: {verdict.agreement(summary.largest_difference, is_compiled, applied)}"
+        if summary.peak_memory_gib is not None:
+            yield f"peak memory: {summary.peak_memory_gib:.2f} GiB"
+        if summary.warm_up_s is not None:
+            step = summary.paid_off_at_step
+            paid_off = f", paid off at step {step}" if step and step <= summary.steps else ""
+            yield f"warm-up: {summary.warm_up_s:.1f} s{paid_off}"
+        pauses = {"validation": summary.validation_s, "checkpoints": summary.checkpoint_s}
+        if said := [f"{seconds:.1f} s of {name}" for name, seconds in pauses.items() if seconds]:
+            yield f"not counted: {', '.join(said)}"
 
 
 def _evaluation_line(region: RegionRecord) -> str:

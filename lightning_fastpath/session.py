@@ -16,7 +16,7 @@ from lightning_fastpath.config import Options
 from lightning_fastpath.core.allocation import make_workspaces
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.refusal import refuse
-from lightning_fastpath.metrics.summary import causes_in, summarize_run
+from lightning_fastpath.metrics.summary import RegionTimes, causes_in, summarize_run
 from lightning_fastpath.metrics.timing import StepClock, StepTime
 from lightning_fastpath.optim.fused import FusedOptimizer
 from lightning_fastpath.optim.optimizers import Optimizers
@@ -110,6 +110,10 @@ class Session:
         if phase in self._evaluations:
             self._evaluations[phase].begin(batches, has_room)
 
+    def note_batch(self, batch: object) -> None:
+        """Before its step, and None after it. The report then knows what has come from the loader."""
+        self._context.batch = batch
+
     def epoch_begins(self) -> None:
         """Schedules tend to change state here, so the graphs are audited."""
         self._context.audits.epoch_begins()
@@ -165,7 +169,9 @@ class Session:
         report = replace(report, evaluation=tuple(row for each in self._evaluations.values() for row in each.records()))
         if not (test and loop.clock):
             return report
-        summary = summarize_run(test.timings(), report.regions, device, loop.clock.paused_seconds)
+        forecasts = self._training.forecasts()
+        parts = RegionTimes(sum(f.eager_step_ms for f in forecasts), sum(f.device_step_ms for f in forecasts))
+        summary = summarize_run(test.timings(), report.regions, parts, device, loop.clock.paused_seconds)
         reasons = [test.why_untimed] if test.why_untimed and not summary.eager_step_ms else []
         reasons += [Code.VERDICT_REUSED()] if test.reused else []
         return replace(
@@ -178,6 +184,7 @@ class Session:
     def close(self) -> None:
         for evaluation in self._evaluations.values():
             evaluation.close()
+        self._context.batch = None
         self._context.workers.close()
         self._context.memory.destroy()
         self._context.static_graph.close()

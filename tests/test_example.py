@@ -38,7 +38,9 @@ def test_it_trains_on_the_shipped_photographs_as_eager_does(run):
     printed = run("trainer.max_steps=30", "baseline_steps=8")
     first, last = map(float, re.search(r"Loss: ([\d.]+) over .*, ([\d.]+) over", printed).groups())
     assert last < first / 2
-    assert float(re.search(r"largest ([\d.]+)%", printed)[1]) < 0.1
+    ours, control = map(float, re.findall(r"largest ([\d.]+)%", printed))
+    assert ours < 0.1 and control < 0.1
+    assert Path(re.search("Loss curves: (.*)", printed)[1]).read_bytes().startswith(b"\x89PNG")
     assert all(re.search(rf"{region} +active", printed) for region in ("vae.encode", "text_encoder", "unet"))
     assert re.search(r"Step time: [\d.]+ ms with FastPath, [\d.]+ ms in eager", printed)
     assert list(Path(re.search("TensorBoard log: (.*)", printed)[1]).glob("events.*"))

@@ -17,6 +17,7 @@ from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.backward import BackwardAnalysis
 from lightning_fastpath.analysis.effects import DtypeReadProbe, OpEffects, OpProbe, autograd_nodes, note_hidden_work
 from lightning_fastpath.analysis.listener import CodeListener
+from lightning_fastpath.analysis.locations import assigning_line
 from lightning_fastpath.analysis.outputs import Alias, find_aliases, find_ancestors, find_idle_inputs
 from lightning_fastpath.analysis.touches import TouchProbe
 from lightning_fastpath.core import members
@@ -187,7 +188,8 @@ def _changed_state(analysis: CallAnalysis, guards: GuardBuilder) -> Reason | Non
         was_read = analysis.effects.outside.__contains__
         visited = guards.containers.values()
         analysis.proposal = propose_stores(guards.guard, visited, guards.codes, lambda each: was_read(storage_id(each)))
-    return Code.CHANGES_STATE(changed) if (changed := changed or guards.untouched.changed()) else None
+    changed = changed or guards.untouched.changed()
+    return Code.CHANGES_STATE(changed).at(assigning_line(changed, guards.codes)) if changed else None
 
 
 def _read_stores(

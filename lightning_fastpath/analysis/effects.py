@@ -1,5 +1,6 @@
 """What a call does on the level of tensor operations."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from lightning_fastpath._compat.tensors import is_view, storage_id
 from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.constants import Constants
 from lightning_fastpath.analysis.host import HostWork
+from lightning_fastpath.analysis.locations import calling_line
 from lightning_fastpath.analysis.work import WorkLog
 from lightning_fastpath.core.observer import ObserverMode, tensors_in
 from lightning_fastpath.core.pytree import is_ordinary
@@ -41,7 +43,9 @@ class OpEffects:
     written: dict[int, list[Tensor]] = field(default_factory=dict)
     statistics: set[int] = field(default_factory=set)  # those of them that a batch norm updates
     uses: dict[int, list[Any]] = field(default_factory=dict)  # the dtype of each cast, and None for any other use
-    matmul_dtypes: set[torch.dtype] = field(default_factory=set)
+    matmul_work: Counter[torch.dtype] = field(default_factory=Counter)  # multiplications, convolutions' included
+    largest_fp32_matmul: tuple[int, str | None] = (0, None)  # with its line
+    first_read: str | None = None  # the line of the first read of data
     devices: set[torch.device] = field(default_factory=set)
     draws_random: bool = False
     draws_random_maps: bool = False  # in the shape of an image, where the layout decides which element gets what
@@ -70,6 +74,7 @@ class OpEffects:
 
     def note_data_read(self, value: object) -> None:
         self.reads_values = self.reads_data = True
+        self.first_read = self.first_read or calling_line()
         self.work.note_read(value)
 
     def include_other_path(self, other: "OpEffects") -> None:
@@ -148,11 +153,14 @@ class OpProbe(ObserverMode):
         self._created: set[int] = set()
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        self._effects.is_probing = True
+        effects = self._effects
+        effects.is_probing = True
         try:
             self._note(op, args, kwargs, result)
+            if effects.obstacle and not effects.obstacle.line:
+                effects.obstacle = effects.obstacle.at(calling_line())
         finally:
-            self._effects.is_probing = False
+            effects.is_probing = False
 
     def _note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         effects = self._effects
@@ -195,7 +203,10 @@ class OpProbe(ObserverMode):
     def _note_effects(self, op: Any, arguments: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         effects = self._effects
         if op.overloadpacket in _MATMULS:
-            effects.matmul_dtypes.add(inputs[1].dtype)
+            dtype, work = inputs[1].dtype, _multiplications(op, inputs, outputs[0])
+            effects.matmul_work[dtype] += work
+            if dtype == torch.float32 and work > effects.largest_fp32_matmul[0]:
+                effects.largest_fp32_matmul = work, calling_line()
         effects.devices.update(tensor.device for tensor in (*inputs, *outputs))
         effects.work.note_operator(op, outputs)
         effects.cudnn_attention_calls += "cudnn_attention" in op.name()
@@ -269,6 +280,11 @@ def _written(op: Any, arguments: dict[str, Any]) -> Iterator[Tensor]:
         # Batch norm's schemas do not declare that they update the statistics.
         if declared or (argument.name in _STATISTICS and arguments.get("training")):
             yield from tensors_in(arguments.get(argument.name))
+
+
+def _multiplications(op: Any, inputs: list[Tensor], output: Tensor) -> int:
+    is_convolution = op.overloadpacket in dispatch.CONVOLUTIONS
+    return output.numel() * (inputs[1].shape[1:].numel() if is_convolution else inputs[-2].shape[-1])
 
 
 def _is_flattened_map(tensor: Tensor) -> bool:

@@ -17,6 +17,7 @@ from lightning_fastpath._compat.modules import MODULE_CALL
 from lightning_fastpath._compat.tensors import VERSION
 from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.effects import OpEffects
+from lightning_fastpath.analysis.locations import calling_line
 from lightning_fastpath.analysis.work import Mark
 from lightning_fastpath.core.observer import tensors_in
 from lightning_fastpath.core.pytree import is_ordinary
@@ -68,7 +69,7 @@ class CodeListener:
 
     def _gradient_is_read(self, tensor: Tensor) -> None:
         if self._guards.has_visited(tensor):
-            self.obstacle = Code.READS_GRADIENT()
+            self.obstacle = Code.READS_GRADIENT().at(calling_line())
 
     def _hear(self, frame: FrameType, event: str, value: Any) -> None:
         if self._effects.is_probing:
@@ -103,7 +104,7 @@ class CodeListener:
             self.handles_generator = True
             self.seeds |= "seed" in code.co_name
         elif code in _TENSOR_HOOKS:
-            self.obstacle = Code.TENSOR_HOOK()
+            self.obstacle = Code.TENSOR_HOOK().at(calling_line())
         elif not is_library(frame.f_globals.get("__name__")):
             with self._effects.inspecting():
                 self._guards.add_code(code, frame.f_globals)
@@ -114,11 +115,11 @@ class CodeListener:
         if is_users and function.__name__ in ("tolist", "numpy"):
             self._values_are_exported(getattr(function, "__self__", None))
         if is_users and function.__name__ in _NATIVE_HOOKS:
-            self.obstacle = Code.TENSOR_HOOK()
+            self.obstacle = Code.TENSOR_HOOK().at(calling_line())
         if is_users and not is_library(home):
             self._guards.note_unfollowed(function.__qualname__)
         if (is_users or caller == "logging") and (function is print or home in _OUTSIDE_WORLD):
-            self.obstacle = Code.CALLS_OUTSIDE(function.__qualname__)
+            self.obstacle = Code.CALLS_OUTSIDE(function.__qualname__).at(calling_line())
 
     def _values_are_exported(self, tensor: object) -> None:
         if isinstance(tensor, Tensor) and tensor.is_cpu:  # any other is copied first, which the dispatcher sees

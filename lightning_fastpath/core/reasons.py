@@ -1,6 +1,6 @@
 """Why something runs slower than it might. Decisions look at the code, and only this module makes sentences of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, unique
 
 from lightning_fastpath.core.log import log_swallowed
@@ -13,6 +13,15 @@ class Reason:
     code: "Code"
     details: tuple[object, ...] = ()  # for the gaps in the code's sentence. They may be other reasons
     error: BaseException | None = field(default=None, compare=False)
+    line: str | None = field(default=None, compare=False)  # of the user's, as FILE:LINE
+
+    @property
+    def root(self) -> "Reason":
+        """The innermost."""
+        return next((each.root for each in self.details if isinstance(each, Reason)), self)
+
+    def at(self, line: str | None) -> "Reason":
+        return replace(self, line=line)
 
     def __str__(self) -> str:
         return self.code.value.format(*self.details)

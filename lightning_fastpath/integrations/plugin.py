@@ -166,18 +166,20 @@ class FastPath(Callback, internals.PluginStandIn):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
             self._fit.meter.on_train_batch_start(trainer, pl_module, batch, batch_idx)
+            self._fit.session.note_batch(batch)
             adopt_optimizers(trainer, self._fit.session)
             self._fit.logged_values.adopt_new()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
             self._fit.meter.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+            self._fit.session.note_batch(None)
             self._fit.session.step_ended(has_updated=self._announced or trainer.global_step > 0)
             if not self._announced:
                 self._fit.progress.show(self._fit.session.progress)
             if not self._announced and self.warmed_up:
                 self._announced = True
-                pl_module.print(replace(self.report(), summary=None))
+                pl_module.print(self.report().opening())
                 if self._throughput is None:
                     self._fit.meter.stop_early()
 
@@ -193,10 +195,6 @@ class FastPath(Callback, internals.PluginStandIn):
 
     on_predict_start = on_test_start
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fit:
-            self._fit.meter.on_save_checkpoint(trainer, pl_module, checkpoint)
-
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
             self._fit.meter.on_train_epoch_end(trainer, pl_module)
@@ -205,9 +203,7 @@ class FastPath(Callback, internals.PluginStandIn):
         if self._fit:
             self._fit.meter.on_train_end(trainer, pl_module)
             report = self.report()
-            pl_module.print(
-                replace(report, regions=(), rewrites=(), skipped=(), plan=None) if self._announced else report
-            )
+            pl_module.print(report.closing() if self._announced else report)
             if trainer.is_global_zero:
                 publish(report, self._fit.session.steady_steps(), trainer)
         self._stop()

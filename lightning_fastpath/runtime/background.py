@@ -114,19 +114,6 @@ class BackgroundCompile:
         """Whether a preparation is to use the compiler."""
         return isinstance(self.state, Ready) or self.state == Ended()
 
-    def note_first_tier(self, spec: CallSpec, sample: Sample, prepared: Prepared, seconds: float) -> None:
-        forecast = self._forecast
-        if forecast.live_since is not None:
-            return
-        forecast.live_since, forecast.preparation_seconds = forecast.stats.last_step, seconds
-        if later := prepared.later_graphs:
-            forecast.direct_ms, forecast.graph_ms = later.direct_ms, later.graph_ms
-        elif prepared.graphs:
-            forecast.graph_ms = _milliseconds(spec, sample, prepared)
-        else:
-            forecast.direct_ms = _milliseconds(spec, sample, prepared)
-        self._context.payback.forecasts.append(forecast)
-
     def takes_turn(self, spec: CallSpec) -> bool:
         """Whether the trainer is to do a share of it in this call."""
         context, forecast, step = self._context, self._forecast, self._forecast.stats.last_step

@@ -45,6 +45,7 @@ class Context:
         self.payback = Payback(schedule.steps_left, schedule.step_ms)
         self.builder, self.memory = ProgramBuilder(device, rewrites), GraphMemory(device)
         self.audits, self.static_graph = AuditSchedule(), StaticGraph()
+        self.batch: object = None  # of this step, if the loop tells
         self.pause, self._preparing_calls = Pause(schedule.say), 0
 
     @property

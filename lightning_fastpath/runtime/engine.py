@@ -28,8 +28,10 @@ from lightning_fastpath.report import Report
 from lightning_fastpath.runtime import policy, reporting
 from lightning_fastpath.runtime.background import BackgroundCompile
 from lightning_fastpath.runtime.context import Context
+from lightning_fastpath.runtime.fallbacks import fallbacks_of
+from lightning_fastpath.runtime.payback import Forecast
 from lightning_fastpath.runtime.region import Region
-from lightning_fastpath.runtime.states import Dispatching, Split
+from lightning_fastpath.runtime.states import Active, Dispatching, Split
 
 
 class Engine:
@@ -85,6 +87,14 @@ class Engine:
         """The paths of the regions that run fast, each with whether the user has named it."""
         return {region.path: region.spec.options.is_named for region in self._running if region.is_applied}
 
+    def forecasts(self) -> list[Forecast]:
+        """Of the entries that run fast now."""
+        entries = (entry for region in self._running for entry in region.cache.entries)
+        active = (
+            each for each in entries if isinstance(each.state, Active) and not policy.is_idle(each.stats, self._steps)
+        )
+        return [each.forecast for each in active if each.forecast]
+
     def workload(self) -> list[tuple[object, ...]]:
         """Of each region that runs fast: what it runs as, and how much its calls do."""
         return [reporting.workload(region) for region in self._running if region.is_applied]
@@ -129,6 +139,7 @@ class Engine:
             tuple(skipped),
             tuple(cause for region in regions for cause in reporting.causes(region)),
             plan=tuning.saved_to,
+            fallbacks=fallbacks_of(regions),
         )
 
     def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:

@@ -44,6 +44,7 @@ class CacheEntry:
         self._shape_graphs = ShapeGraphRunner(context.memory, self._auditor)
         self.diverging = self._shape_graphs.diverging
         self.background: BackgroundCompile | None = None  # unless it waits for the compiler
+        self.forecast: Forecast | None = None  # from its first preparation
         self._name = name
 
     @property
@@ -214,6 +215,8 @@ class CacheEntry:
         if isinstance(earlier, Active):
             outcome.program.inherit(earlier.program)
         del earlier
+        if self.forecast:
+            self.forecast.direct, self.forecast.graph_ms = stopwatch.tier_times(self.spec, sample, outcome)
         runner = self._runner_for(outcome)
         how = [type(runner).__name__, "compiled" if outcome.is_compiled else "not compiled", *map(str, outcome.faults)]
         self._transition(Active(runner, outcome, failures), ", ".join(how))
@@ -222,12 +225,13 @@ class CacheEntry:
     def _plan_tiers(self, sample: Sample, may_decline: bool) -> Reason | None:
         """Why it is to have none."""
         context, spec = self._context, self.spec
+        forecast = self.forecast = Forecast(self.stats, stopwatch.eager_call(context, spec, sample))
         if not suits(context, spec):
             return None
-        forecast = Forecast(self.stats, stopwatch.eager_call(context, spec, sample))
         is_optional = may_decline and not (spec.options.is_named or spec.options.strict)
         if is_optional and (reason := context.payback.why_not_prepare(forecast)):
             return reason
+        context.payback.forecasts.append(forecast)
         self.background = BackgroundCompile(f"{self._name}, its compile", context, spec, forecast)
         return None
 
@@ -241,8 +245,8 @@ class CacheEntry:
         if spec.wants_compiler and background is None:
             context.pause.begin(f"compiling and verifying {spec.path}")
         outcome, failures = prepare(context, spec.without_compiler() if is_first_tier else spec, sample, known, builder)
-        if background and is_first_tier and isinstance(outcome, Prepared):
-            background.note_first_tier(spec, sample, outcome, time.monotonic() - began)
+        if self.forecast and self.forecast.live_since is None:
+            self.forecast.live_since, self.forecast.preparation_seconds = self.stats.last_step, time.monotonic() - began
         return outcome, failures
 
     def _analyze_and_undo(self, inputs: CallInputs) -> tuple[Any, CallAnalysis | None]:

@@ -23,6 +23,13 @@ class CallTime(NamedTuple):
     host_ms: float  # until all was launched
     total_ms: float
 
+    @property
+    def waits_for_host(self) -> bool:
+        return self.host_ms >= HOST_LIMITS * self.total_ms
+
+
+UNKNOWN = CallTime(0.0, 0.0)
+
 
 @dataclass
 class Forecast:
@@ -32,7 +39,7 @@ class Forecast:
     eager: CallTime
     live_since: int | None = None  # the step in which its first tier was prepared
     preparation_seconds: float = 0.0
-    direct_ms: float = 0.0  # in that tier. 0 if it is not known
+    direct: CallTime = UNKNOWN  # in its present tier
     graph_ms: float = 0.0
 
     @property
@@ -41,7 +48,7 @@ class Forecast:
 
     @property
     def call_ms(self) -> float:
-        return (self.graph_ms if self.is_replayed else self.direct_ms) or self.eager.total_ms
+        return (self.graph_ms if self.is_replayed else self.direct.total_ms) or self.eager.total_ms
 
     @property
     def calls_per_step(self) -> float:
@@ -50,6 +57,16 @@ class Forecast:
     @property
     def step_ms(self) -> float:
         return self.call_ms * self.calls_per_step
+
+    @property
+    def eager_step_ms(self) -> float:
+        return self.eager.total_ms * self.calls_per_step
+
+    @property
+    def device_step_ms(self) -> float:
+        """As far as it is known to keep the device busy."""
+        call_ms = self.graph_ms or (0.0 if self.direct.waits_for_host else self.direct.total_ms)
+        return call_ms * self.calls_per_step
 
     @property
     def compile_seconds(self) -> float:
@@ -69,7 +86,7 @@ class Payback:
             return None
         host, total = forecast.eager
         cost = (PREPARATION_ON_HOST * host + PREPARATION_ON_DEVICE * total) / 1e3
-        share = GRAPHS_GAIN if host >= HOST_LIMITS * total else REWRITES_GAIN
+        share = GRAPHS_GAIN if forecast.eager.waits_for_host else REWRITES_GAIN
         gain = share * forecast.step_ms / 1e3 * steps
         return Code.CAPTURE_NOT_REPAID(host, total, Code.NOT_REPAID(cost, gain, steps)) if gain < cost else None
 
@@ -87,7 +104,7 @@ class Payback:
         steps, forecasts = self._steps_left(), self._in_use()
         if steps is None or not forecasts:
             return None
-        lost_ms = sum(each.eager.total_ms * each.calls_per_step - each.step_ms for each in forecasts)
+        lost_ms = sum(each.eager_step_ms - each.step_ms for each in forecasts)
         step_ms = self._step_ms() or sum(each.step_ms for each in forecasts)
         cost, gain = eager_steps * lost_ms / 1e3, LIKELY_LOSS * step_ms / 1e3 * steps
         return Code.TEST_NOT_REPAID(eager_steps, cost, steps) if gain < cost else None

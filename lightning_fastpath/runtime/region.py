@@ -138,7 +138,7 @@ class Region:
         result = method.deliver(returned)
         if analysis.obstacle:
             self._obstructed += 1
-            self.log.note_analysis(analysis.effects.matmul_dtypes, [])
+            self.log.note_analysis(analysis.effects, [])
             if storing := self._moving.after_side_effect(self.method, analysis):
                 self._start_over(storing)
             elif policy.is_lasting(analysis.obstacle, self._obstructed):
@@ -149,10 +149,9 @@ class Region:
             return result
         self._obstructed = 0
         self._moving.note_analysis(analysis, step)
-        expects_16_bits = context.device.type == "cuda" or inputs.global_state.autocast is not None
-        given = () if self._parent_obstacle else self._inputs.causes(inputs.tensors)  # a part's are not the user's
-        causes = [*given, *causes_in(analysis.effects, expects_16_bits)]
-        self.log.note_analysis(analysis.effects.matmul_dtypes, causes)
+        given = () if self._parent_obstacle else self._inputs.causes(inputs.tensors, context.batch)  # not a part's
+        causes = [*given, *causes_in(analysis.effects, context.device.type, inputs.global_state.autocast)]
+        self.log.note_analysis(analysis.effects, causes)
         dynamic = policy.needs_dynamic_entry(self.cache.steps_of_similar_entries(key), step)
         known = self._compare_with_last(analysis, key, dynamic) if self._wants_graphs else self._known
         if known is not None:

@@ -21,7 +21,7 @@ _SOME_CALLS = "some calls"
 
 
 def record(region: Region) -> RegionRecord:
-    entry, log = _main_entry(region), region.log
+    entry, log = main_entry(region), region.log
     if entry is None or not isinstance(state := entry.state, Active):
         return RegionRecord(region.path, NO_COMPILER, "fallback", _names(log.eager_dtypes), _why_eager(region, entry))
     prepared, wanted = state.prepared, backend_name(entry.spec.options.backend)
@@ -46,26 +46,31 @@ def record(region: Region) -> RegionRecord:
 
 
 def workload(region: Region) -> tuple[object, ...]:
-    row, entry = record(region), _main_entry(region)
+    row, entry = record(region), main_entry(region)
     work = entry.spec.analysis.profile.whole if entry else Work()
     runs_as = row.backend, row.dtype, row.compiled_blocks, row.cuda_graph, sorted(rewrite_counts(region).items())
     return region.path, type(region.method.module).__name__, *runs_as, work.operators, work.cost
 
 
 def rewrite_counts(region: Region) -> Counter[str]:
-    entry = _main_entry(region)
+    entry = main_entry(region)
     counts = entry.state.program.counts if entry and isinstance(entry.state, Active) else Counter()
     return Counter({name: count for name, count in counts.items() if name != COMPILED_BLOCKS})
 
 
 def skipped(region: Region) -> list[Decision]:
-    main, headline = _main_entry(region), record(region).reason
-    rows = [(_SOME_CALLS, note) for note in region.log.notes]
+    headline, rows = record(region).reason, skipped_reasons(region)
+    return list(dict.fromkeys(reason.decision(region.path, what) for what, reason in rows if str(reason) != headline))
+
+
+def skipped_reasons(region: Region) -> list[tuple[str, Reason]]:
+    """Each with what was skipped."""
+    main, rows = main_entry(region), [(_SOME_CALLS, note) for note in region.log.notes]
     for entry in region.cache.entries:
         rows += _skipped_by(entry, is_main=entry is main)
     if main is not None:
         rows += [(_SOME_CALLS, Code.TOO_RARE()) for _ in region.cache.left_to_eager()]
-    return list(dict.fromkeys(reason.decision(region.path, what) for what, reason in rows if str(reason) != headline))
+    return rows
 
 
 def causes(region: Region) -> list[Decision]:
@@ -96,7 +101,7 @@ def _why_first_tier(entry: CacheEntry) -> Reason | None:
     return entry.background.why_uncompiled if entry.background else None
 
 
-def _main_entry(region: Region) -> CacheEntry | None:
+def main_entry(region: Region) -> CacheEntry | None:
     """Of the entries still in use, the one that has done the most work."""
     entries = region.cache.entries
     latest = max((entry.stats.last_step for entry in entries), default=0)

@@ -13,7 +13,7 @@ from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.metrics.timing import synchronized_time
 from lightning_fastpath.runtime.context import Context
-from lightning_fastpath.runtime.payback import CallTime
+from lightning_fastpath.runtime.payback import UNKNOWN, CallTime
 from lightning_fastpath.runtime.prepare import Prepared
 
 _MIN_CALLS, _MAX_CALLS = 3, 25
@@ -21,11 +21,23 @@ _MILLISECONDS = 200
 
 
 def eager_call(context: Context, spec: CallSpec, sample: Sample) -> CallTime:
-    """The quicker of two, since the first may find the allocator's cache empty. Zeros if it is not known."""
     with swallowing(Exception, "an eager call cannot be timed"):  # the preparation meets it again, and reports it
         program = eager_program(spec, context.device)
-        return min(islice(_calls(spec, sample, program, program.forward), 2), key=lambda call: call.total_ms)
-    return CallTime(0.0, 0.0)
+        return _quicker_of_two(spec, sample, program, program.forward)
+    return UNKNOWN
+
+
+def tier_times(spec: CallSpec, sample: Sample, prepared: Prepared) -> tuple[CallTime, float]:
+    """A call that launches its kernels itself, and one from a graph. On a CPU nothing depends on the first."""
+    program = prepared.program
+    if later := prepared.later_graphs:
+        return CallTime(later.direct_ms, later.direct_ms), later.graph_ms
+    with swallowing(Exception, "a tier cannot be timed"):
+        if prepared.graphs:
+            return UNKNOWN, _quicker_of_two(spec, sample, program, prepared.graphs.replay).total_ms
+        if program.device.type != "cpu":
+            return _quicker_of_two(spec, sample, program, program.forward), 0.0
+    return UNKNOWN, 0.0
 
 
 def eager_ms(context: Context, spec: CallSpec, sample: Sample) -> float:
@@ -41,6 +53,11 @@ def prepared_ms(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:
     while len(times) < _MAX_CALLS and sum(times) < _MILLISECONDS:
         times.append(next(calls).total_ms)
     return statistics.median(times)
+
+
+def _quicker_of_two(spec: CallSpec, sample: Sample, program: Program, forward: Forward) -> CallTime:
+    """The first may find the allocator's cache empty."""
+    return min(islice(_calls(spec, sample, program, forward), 2), key=lambda call: call.total_ms)
 
 
 def _calls(spec: CallSpec, sample: Sample, program: Program, forward: Forward) -> Iterator[CallTime]:

@@ -93,7 +93,7 @@ class ABTest:
         self._first_tier: deque[StepTime] = deque(maxlen=_KEPT_STEPS)
         self._turns: dict[Off, list[StepTime]] = defaultdict(list)
         self._everything = _NOTHING  # what is off in eager's turns
-        self._left = self._one_off_work = self._audits = 0
+        self._steady_steps = self._left = self._one_off_work = self._audits = 0
         self._spare_steps = 0  # with an audit, that this turn can still take as they come
         self._are_comparable = True  # the times of the turns
         self.reused: verdicts.SavedVerdict | None = None
@@ -116,7 +116,7 @@ class ABTest:
         if self.reused and self._are_comparable:  # the loader may be another one
             waits = (step.data_wait_milliseconds for step in self._turns[_NOTHING])
             eager_ms = self.reused.eager_ms + statistics.median(waits)
-        return Timings(steps, self._warm_up, self._before_steady, eager_ms, _median(ours or steady))
+        return Timings(steps, self._warm_up, self._before_steady, eager_ms, _median(ours or steady), self._steady_steps)
 
     def fastest_step_ms(self) -> float | None:
         return min((step.milliseconds for step in self._steady or self._first_tier), default=None)
@@ -170,6 +170,7 @@ class ABTest:
     def _file(self, time: StepTime, state: TestState) -> None:
         if isinstance(state, Steady):
             self._steady.append(time)
+            self._steady_steps += 1
             return
         self._before_steady.append(time.milliseconds)
         if isinstance(state, WarmingUp):

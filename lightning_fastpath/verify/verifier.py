@@ -82,7 +82,7 @@ class Verifier:
     def __init__(self, spec: CallSpec, sample: Sample, device: torch.device) -> None:
         """Runs the references, before any program can have changed something."""
         self._spec, self._runs = spec, SampleRuns(spec, sample, device)
-        dtypes = spec.analysis.effects.matmul_dtypes | {weight.dtype for weight in self._runs.weights}
+        dtypes = {*spec.analysis.effects.matmul_work, *(weight.dtype for weight in self._runs.weights)}
         self._step = rounding.rounding_step(dtypes, device.type == "cuda" and any(spec.global_state.tf32))
         self._floor = rounding.underflow(dtypes)
         blocks = set(find_blocks(spec.method.module, spec.analysis.called) if spec.options.verify else ())

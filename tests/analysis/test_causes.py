@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lightning_fastpath import FastPath, accelerate
 from lightning_fastpath.api import report
 from lightning_fastpath.metrics import summary
-from tests.training import Block, ConvNet, Target, Task, fit
+from tests.training import Block, ConvNet, Target, Task, batches, fit
 
 
 def causes(make_model, backend="eager", **arguments):
@@ -32,7 +32,12 @@ def test_a_plain_run_has_none(device):
 
 
 def test_a_sliced_batch_among_stacked_ones():
-    found = causes(feeding(lambda x: torch.cat([x, x], -1)[..., :6]))
+    def sliced(x):
+        return torch.cat([x, x], -1)[..., :6]
+
+    assert "copy" not in causes(feeding(sliced))  # the step has made it, so no loader could stack it
+    pairs = [(sliced(x) if index % 2 else x, y) for index, (x, y) in enumerate(batches())]
+    found = causes(Task, data=torch.utils.data.DataLoader(pairs, batch_size=None))
     assert "is a slice with gaps" in found["copy"]
     assert "[108, 36, 6, 1]" in found["recompile"] and "[216, 72, 12, 1]" in found["recompile"]
 
@@ -60,7 +65,21 @@ def test_a_block_in_fp32():
             with torch.autocast("cpu", enabled=False):
                 return super().forward(x.float())
 
-    assert list(causes(lambda: Task(ConvNet(Wide)), precision="bf16-mixed")) == ["fp32"]
+    found = causes(lambda: Task(ConvNet(Wide)), precision="bf16-mixed")
+    assert list(found) == ["fp32"] and "bf16-mixed" not in found["fp32"]
+    assert found["fp32"].endswith(f"training.py:{Block.forward.__code__.co_firstlineno + 1}")
+
+
+def test_rotary_angles_in_fp32_are_none():
+    transformers = pytest.importorskip("transformers")
+
+    class Language(Task):
+        def loss(self, x, y):
+            return self.net(torch.ones(2, 8, dtype=torch.long)).last_hidden_state.float().square().mean()
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen2Config(vocab_size=8, num_hidden_layers=1, use_cache=False, **sizes)
+    assert "fp32" not in causes(lambda: Language(transformers.Qwen2Model(config)), precision="bf16-mixed")
 
 
 def test_too_many_threads(monkeypatch):

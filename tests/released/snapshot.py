@@ -21,7 +21,7 @@ NAMES = """
 .rewrites.protocol:Rewrite.check
 """.split()  # noqa: SIM905
 
-EMPTY = ("causes", "evaluation")  # in the report of that fit
+EMPTY = ("causes", "evaluation", "fallbacks", "verdict")  # in the report of that fit
 
 
 def parameters(item):

@@ -27,7 +27,7 @@ def given(clock, cold, monkeypatch):
     given = {"eager": CallTime(100, 100), "net": 20, "step": 20, "steps left": 10**6, "jobs": []}
     measure = stopwatch.eager_call
     monkeypatch.setattr(stopwatch, "eager_call", lambda *args: measure(*args) and given["eager"])
-    monkeypatch.setattr(background, "_milliseconds", lambda spec, *_: given[spec.path])
+    monkeypatch.setattr(stopwatch, "tier_times", lambda spec, *_: (payback.UNKNOWN, given[spec.path]))
     monkeypatch.setattr(payback, "PREPARATIONS_PER_COMPILE", 0)
     monkeypatch.setattr(Progress, "batches_left", lambda self: given["steps left"])
     monkeypatch.setattr(timing.StepClock, "_mark", lambda self: clock.now)

@@ -230,7 +230,7 @@ def test_the_summary_is_printed_and_goes_to_tensorboard_and_a_record(costs, cloc
     assert (summary["warm_up_s"], summary["validation_s"], summary["checkpoint_s"]) == pytest.approx((2.275, 5, 7))
     assert summary["paid_off_at_step"] == 2 + 5 + 41  # eager steps, and those that make up for 2,025 ms
     assert 0 <= summary["largest_difference"] < 0.05 and summary["peak_memory_gib"] > 0
-    line = "step: 50.0 ms, 2.00x eager, which takes 100.0 ms"
+    line = "2.00x eager: a step took 50.0 ms against 100.0 when both were timed."
     assert line in capsys.readouterr().out
     (text,) = EventAccumulator(board.log_dir).Reload().Tensors("fastpath/report/text_summary")
     assert line in text.tensor_proto.string_val[0].decode()

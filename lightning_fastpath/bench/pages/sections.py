@@ -16,6 +16,7 @@ _MAX_POINTS = 400
 _MAX_ROWS = 40
 _KERNELS_SHOWN = 8
 _REGION_COLUMNS = ("path", "status", "backend", "dtype", "compiled_blocks", "cuda_graph", "verified", "reason")
+_FALLBACK_COLUMNS = ("paths", "code", "reason", "line", "cost", "fix")
 _SUMMARY_LABELS = {
     "step_ms": "step, ms",
     "eager_step_ms": "eager step, ms",
@@ -26,12 +27,17 @@ _SUMMARY_LABELS = {
     "validation_s": "validation, s",
     "checkpoint_s": "checkpoints, s",
     "data_wait_share": "share of data wait",
+    "saved_s": "saved, s",
+    "accelerated_share": "share of eager's step in regions",
 }
 
 
 def describe(run: Run) -> list[Section]:
     settings = "".join(f", {key}={value}" for key, value in shown_settings(run).items())
     sections = [Section(f"{run.command} {run.name}", (f"{run.created}{settings}",))]
+    if run.command == "fit":  # other reports are from a warm-up, and the rounds have the better figures
+        lines = (each.report.get("verdict") for each in run.variants if each.report)
+        sections += [Section("Verdict", tuple(map(str, each[:_MAX_ROWS]))) for each in lines if isinstance(each, list)]
     if run.swept and cliffs.curves(run):
         sections += [*_sweep(run), *_decisions(run)]
     else:
@@ -179,6 +185,12 @@ def _summary_table(summaries: dict[str, Any]) -> Table | None:
 
 
 def _report_parts(report: dict[str, Any]) -> Iterator[Part]:
+    rows = [
+        {**row, "paths": ", ".join(map(str, row["paths"]))}
+        for row in _rows(report, "fallbacks")
+        if isinstance(row.get("paths"), list | tuple)
+    ]
+    yield from _listing({"rows": rows}, "rows", _FALLBACK_COLUMNS, ("where", "fallback", "why", "at", "cost", "fix"))
     yield from _listing(report, "causes", ("path", "what", "reason"), ("where", "cause of slowness", "why"))
     regions = [
         {**row, "verified": "inconclusive"} if not row.get("verified") and row.get("difference") is not None else row
@@ -187,6 +199,12 @@ def _report_parts(report: dict[str, Any]) -> Iterator[Part]:
     yield from _listing({"regions": regions}, "regions", _REGION_COLUMNS, ("region", *_REGION_COLUMNS[1:]))
     if rewrites := _rows(report, "rewrites"):
         yield "Applied: " + ", ".join(f"{row.get('name')} x{row.get('count')}" for row in rewrites)
+    yield from _listing(
+        report,
+        "evaluation",
+        ("phase", "path", "graph_replays", "reason"),
+        ("phase", "region", "graph_replays", "reason"),
+    )
     yield from _listing(report, "skipped", ("path", "what", "reason"), ("where", "skipped", "why"))
 
 

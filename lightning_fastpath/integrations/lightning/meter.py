@@ -1,10 +1,11 @@
 """Times every optimizer step of a ``fit``."""
 
 import time
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from lightning_fastpath.core.log import swallowing
+from lightning_fastpath.core.patching import inside, swapped
 from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.integrations.lightning.namespaces import Callback
 from lightning_fastpath.metrics.batches import Load, load_of
@@ -26,6 +27,8 @@ class StepMeter(Callback):
         self.clock, self._updates = StepClock(trainer.strategy.root_device), trainer.global_step
         self.clock.subscribe(self._postpone_reading)
         self._cleanup.enter_context(internals.calling_before_fetch(trainer, self.clock.fetch_begins))
+        # No hook tells of a checkpoint that has only weights.
+        self._cleanup.enter_context(swapped([inside(self._saving, trainer, "save_checkpoint").placed()]))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self.clock:
@@ -41,9 +44,6 @@ class StepMeter(Callback):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._pause("validation")
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._pause("checkpoint")
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._pause("epoch")
@@ -81,6 +81,10 @@ class StepMeter(Callback):
 
     def _postpone_reading(self, _: list[StepTime]) -> None:
         self._next_reading = time.monotonic() + SECONDS_BETWEEN_READINGS
+
+    def _saving(self) -> AbstractContextManager[None]:
+        self._pause("checkpoint")
+        return nullcontext()
 
     def _pause(self, cause: str) -> None:
         if self.clock:
