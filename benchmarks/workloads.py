@@ -24,6 +24,7 @@ def diffusion(name: str) -> Workload:
         (Part("vae.encoder"), Part("text_encoder"), Part("unet")),
         lambda: {"image": torch.rand(samples, 3, size, size) * 2 - 1, "tokens": torch.randint(words, (samples, 77))},
         channels_last=True,
+        precision=config.get("trainer", {}).get("precision", Workload.precision),
     )
 
 

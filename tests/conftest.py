@@ -2,6 +2,7 @@ import functools
 import gc
 import logging
 import os
+import sys
 import types
 from importlib.util import find_spec
 
@@ -57,6 +58,13 @@ def verdicts_of_this_test_alone(tmp_path_factory, monkeypatch):
     from lightning_fastpath.tune import verdicts
 
     monkeypatch.setattr(verdicts, "folder", functools.cache(lambda: tmp_path_factory.mktemp("verdicts")))
+
+
+@pytest.fixture(autouse=True)
+def no_search_for_optimizers_outlasts_a_test():
+    """An accelerated module that has met none listens until it is collected."""
+    yield
+    sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -49,8 +49,7 @@ def broken(workload):
 """
 
 
-def test_a_run_saves_a_record_that_compare_and_report_read(tmp_path, capsys, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # interpreted kernels would take minutes
+def test_a_run_saves_a_record_that_compare_and_report_read(tmp_path, capsys):
     (own := tmp_path / "own.py").write_text(OWN_PEERS)
     peers, path = ["fastpath-no-compiler", f"{own}:by_hand", f"{own}:broken"], tmp_path / "results.json"
     arguments = ["--workloads", "tiny", "--peers", *peers, "--rounds", "3", "--output", path, "--caches", tmp_path]

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torchmetrics import Accuracy
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.cli import main
@@ -129,11 +130,30 @@ class Reading(Block):
 )
 def test_a_fallback_has_the_users_line_a_cost_and_a_code_and_its_kind_is_one_row(monkeypatch, block, code, text):
     run = fit(lambda: Task(ConvNet(block)), FastPath(backend="eager"), prepare_target("simulated", monkeypatch))
-    (row,) = [each for each in run.fastpath.report().fallbacks if "parts run one by one" in each.cost]
+    row = run.fastpath.report().fallbacks[0]
+    assert ("no CUDA graph" if code == "value-read" else "parts run one by one") in row.cost
     assert (row.code, row.line) == (code, line_of(block.forward, text)) and "net" in row.paths
     printed = str(run.fastpath.report())
     assert printed.count(f"[{code}] in net") == 1 and f"at: {row.line}\n    cost: " in printed
     assert len(row.paths) > 1 or code == "value-read"
+
+
+def test_the_lines_at_which_the_step_waits_for_the_device_are_named(target):
+    class Waiting(Task):
+        def loss(self, x, y):
+            output = self.net(x)
+            self.log("largest", output.max().item())
+            self.accuracy(output.detach(), (y > 0).long())
+            return (output - y).square().mean()
+
+    def make():
+        task = Waiting(ConvNet(Reading))
+        task.accuracy = Accuracy("binary")
+        return task
+
+    found = re.findall(r"\S+:\d+", fit(make, FastPath(backend="eager"), target).cause("wait for the device"))
+    assert found == [line_of(Waiting.loss, text) for text in (".item()", "self.accuracy(")] * target.graphs
+    assert not fit(Task, FastPath(backend="eager"), target).cause("wait for the device")
 
 
 def test_a_fix_can_be_pasted():

@@ -2,20 +2,35 @@
 
 import dis
 import inspect
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 from lightning_fastpath.guards.libraries import is_library
 
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+
 
 def calling_line() -> str | None:
     """The innermost that is not torch's, Python's or ours."""
+    return next(_callers(), None)
+
+
+def own_line() -> str | None:
+    """The innermost outside installed packages, such as the call of a metric. Failing that, one inside them."""
+    return next((line for line in _callers() if not _INSTALLED.search(line)), None) or calling_line()
+
+
+def _callers() -> Iterator[str]:
     frame: FrameType | None = sys._getframe(1)
-    while frame and is_library(frame.f_globals.get("__name__")):
+    while frame:
+        if not is_library(frame.f_globals.get("__name__")):
+            yield f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        if frame.f_code.co_name == "training_step":  # further out, a line of the user's only starts the fit
+            return
         frame = frame.f_back
-    return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def assigning_line(label: str, codes: Iterable[CodeType]) -> str | None:

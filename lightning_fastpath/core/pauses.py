@@ -11,20 +11,20 @@ class Pause:
 
     def __init__(self, say: Callable[[str], None] | None) -> None:
         self._say, self._what = say, ""
-        self._timer: threading.Timer | None = None
+        self.timer: threading.Timer | None = None
 
     def begin(self, what: str) -> None:
         """Several short pieces of work in one step are one pause. The line names the latest."""
         self._what = what
-        if self._say and not (self._timer and self._timer.is_alive()):
-            self._timer = threading.Timer(NOTABLE_SECONDS, self._announce, [self._say])
-            self._timer.daemon = True
-            self._timer.start()
+        if self._say and not (self.timer and self.timer.is_alive()):
+            self.timer = threading.Timer(NOTABLE_SECONDS, self._announce, [self._say])
+            self.timer.daemon = True
+            self.timer.start()
 
     def end(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+        if self.timer:
+            self.timer.cancel()
+            self.timer = None
 
     def _announce(self, say: Callable[[str], None]) -> None:
         say(f"FastPath: {self._what}")

@@ -166,16 +166,17 @@ class FastPath(Callback, internals.PluginStandIn):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
             self._fit.meter.on_train_batch_start(trainer, pl_module, batch, batch_idx)
-            self._fit.session.note_batch(batch)
+            if not self._announced:
+                self._fit.session.note_batch(batch)
             adopt_optimizers(trainer, self._fit.session)
             self._fit.logged_values.adopt_new()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
             self._fit.meter.on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-            self._fit.session.note_batch(None)
             self._fit.session.step_ended(has_updated=self._announced or trainer.global_step > 0)
             if not self._announced:
+                self._fit.session.note_batch(None)
                 self._fit.progress.show(self._fit.session.progress)
             if not self._announced and self.warmed_up:
                 self._announced = True

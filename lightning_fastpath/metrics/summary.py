@@ -80,7 +80,7 @@ def _limit(step_ms: float, waiting: float, parts: RegionTimes, device: torch.dev
         return "data"
     if device.type == "cpu" and not parts.device_ms:
         return "cpu"
-    return "device" if parts.device_ms >= _DEVICE_LIMITS * step_ms else "host" if parts.eager_ms else None
+    return "device" if parts.device_ms >= _DEVICE_LIMITS * step_ms else "host" if any(parts) else None
 
 
 def _saved_ms(timings: Timings, eager: float, ours: float) -> float:

@@ -48,6 +48,9 @@ class CallObserver:
     def calls(self) -> tuple[Call, ...]:
         return _frozen(self._stack[0])
 
+    def is_outside_calls(self) -> bool:
+        return len(self._stack) == 1
+
     @contextmanager
     def observing(self) -> Iterator[None]:
         interceptors = [

@@ -21,6 +21,7 @@ class Updates:
     def __init__(self, module: nn.Module, on_update: Callable[[Optimizer], None]) -> None:
         """``on_update`` is a method. Optimizers that outlive its object do not keep it alive."""
         self._newest: Optimizer | None = None  # found, and not yet listened to by itself
+        self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._unclaimed = {id(each) for each in members.parameters(module) if each.requires_grad}
         self._on_update, self._calls = weakref.WeakMethod(on_update), 0
         self._search = self._listening(register_optimizer_step_post_hook, self._meet)
@@ -40,6 +41,9 @@ class Updates:
             end()
 
     def _meet(self, optimizer: Optimizer) -> None:
+        if optimizer in self._met:
+            return
+        self._met.add(optimizer)
         held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         if not held.isdisjoint(self._unclaimed):
             self._unclaimed -= held

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,12 +15,14 @@ from lightning_fastpath._compat.autograd import in_backward
 from lightning_fastpath._compat.fsdp import find_submodule, modules_by_path, submodule
 from lightning_fastpath._compat.modules import is_precompiled
 from lightning_fastpath._compat.profiler import named_range
+from lightning_fastpath.analysis.waits import WaitProbe
 from lightning_fastpath.config import Options
 from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.log import logger
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.patching import Interceptor, intercepting, swapped
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.partition.calls import CallObserver
 from lightning_fastpath.partition.regions import RegionSpec, inner_calls, partition_calls, worthwhile
 from lightning_fastpath.records import Decision, RewriteRecord
@@ -45,6 +47,7 @@ class Engine:
         self._interceptors: dict[Region, Interceptor] = {}
         self._off: Collection[str] = ()  # the paths of regions that sit out a turn of the A/B test
         self._skipped: list[Decision] = []
+        self._waits: list[str] = []  # the lines at which the first step has read from the device
         self._replacements: Counter[Call] = Counter()
         self._steps = self._last_added_in = 0
         self._in_region = False
@@ -57,12 +60,8 @@ class Engine:
             return
         self._steps += 1
         if self._steps == 1:
-            observer = CallObserver(self._root, ["forward", *self._entry_points])
-            try:
-                with observer.observing():
-                    yield
-            finally:
-                self._partition(observer.calls)
+            with self._first_step():
+                yield
             return
         self._thread, is_training = threading.get_ident(), torch.is_grad_enabled()
         self._context.memory.step_begins()
@@ -78,7 +77,8 @@ class Engine:
             with intercepting(self._interceptors.values()):
                 yield
         finally:
-            self._context.pause.end()
+            if self._context.pause.timer:
+                self._context.pause.end()
         self._add_parts_of_split_regions()
         if declined := self._context.tuning.step_ends(sum(region.was_called for region in self._running)):
             self._drop(declined)
@@ -137,10 +137,21 @@ class Engine:
             tuple(map(reporting.record, regions)),
             tuple(RewriteRecord(name, count) for name, count in counts.items()),
             tuple(skipped),
-            tuple(cause for region in regions for cause in reporting.causes(region)),
+            (*(cause for region in regions for cause in reporting.causes(region)), *reporting.waits(self._waits)),
             plan=tuning.saved_to,
             fallbacks=fallbacks_of(regions),
         )
+
+    @contextmanager
+    def _first_step(self) -> Iterator[None]:
+        observer, device_type = CallObserver(self._root, ["forward", *self._entry_points]), self._context.device.type
+        waits = WaitProbe(device_type, observer.is_outside_calls)
+        try:
+            with observer.observing(), nullcontext() if graphs.why_no_graphs(device_type) else waits:
+                yield
+        finally:
+            self._waits = list(filter(None, waits.lines))
+            self._partition(observer.calls)
 
     def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:
         is_nested = torch.compiler.is_compiling() or self._in_region or in_backward()

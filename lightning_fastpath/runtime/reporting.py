@@ -18,6 +18,7 @@ from lightning_fastpath.runtime.shapes import ShapeGraphRunner
 from lightning_fastpath.runtime.states import Active, Disabled, Dispatching
 
 _SOME_CALLS = "some calls"
+_MAX_LINES = 3
 
 
 def record(region: Region) -> RegionRecord:
@@ -78,6 +79,12 @@ def causes(region: Region) -> list[Decision]:
     left = sorted({name for program in programs for name in program.left_to_eager})
     uncompiled = [("left to eager", f"the backend does not compile {', '.join(left)}")] if left else []
     return [Decision(region.path, *row) for row in (*region.log.causes, *uncompiled)]
+
+
+def waits(lines: list[str]) -> list[Decision]:
+    fix = "Keep the value a tensor, as `self.log` takes it, and give torchmetrics `validate_args=False`"
+    where = ", ".join(lines[:_MAX_LINES]) + " and more" * (len(lines) > _MAX_LINES)
+    return [Decision("", "wait for the device", f"the step reads from it at {where}. {fix}")] if lines else []
 
 
 def _skipped_by(entry: CacheEntry, is_main: bool) -> Iterator[tuple[str, Reason]]:

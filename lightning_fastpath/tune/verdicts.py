@@ -29,8 +29,9 @@ class SavedVerdict:
 
 
 def load(setup: object) -> SavedVerdict | None:
-    with swallowing((storage.FileError, OSError), "there is no usable verdict of an earlier run"):
-        return None if config.force_disable_caches else storage.load(_path(setup), _KIND, _VERSION, SavedVerdict)
+    with swallowing((storage.FileError, OSError), "an earlier run's verdict cannot be read"):
+        if not config.force_disable_caches and (path := _path(setup)).exists():
+            return storage.load(path, _KIND, _VERSION, SavedVerdict)
     return None
 
 

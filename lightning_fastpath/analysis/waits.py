@@ -1,0 +1,25 @@
+"""Where a step's own code makes the host wait for the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning_fastpath._compat.dispatch import OpOverload
+from lightning_fastpath.analysis import host
+from lightning_fastpath.analysis.locations import own_line
+from lightning_fastpath.core.log import swallowing
+from lightning_fastpath.core.observer import ObserverMode, tensors_in
+
+
+class WaitProbe(ObserverMode):
+    def __init__(self, device_type: str, is_in_step_itself: Callable[[], bool]) -> None:
+        super().__init__()
+        self.lines: dict[str | None, None] = {}
+        self._device_type, self._is_in_step_itself = device_type, is_in_step_itself
+
+    def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if not isinstance(op, OpOverload) or not self._is_in_step_itself():
+            return
+        with swallowing(Exception, "an operator cannot be inspected"):
+            reads = host.reads_back(op, args, kwargs) or host.copies_to_host(op, args, result)
+            if reads and not all(host.is_on_host(each, self._device_type) for each in tensors_in(args)):
+                self.lines[own_line()] = None
