@@ -67,7 +67,7 @@ class Report:
 
     def _summary_lines(self) -> Iterator[str]:
         summary = self.summary or Summary()
-        yield from _limited(list(map(_evaluation_line, self.evaluation)))
+        yield from _limited(_evaluation_lines(self.evaluation))
         if summary.speed_up and summary.step_ms:
             yield f"latest steps: {summary.step_ms:.1f} ms"
         if summary.largest_difference is not None:
@@ -84,9 +84,18 @@ class Report:
             yield f"not counted: {', '.join(said)}"
 
 
-def _evaluation_line(region: RegionRecord) -> str:
-    replayed = f"{region.graph_replays} of {region.fast_calls} calls from CUDA graphs" if region.graph_replays else ""
-    return f"{region.phase}{_where([region.path])}: {replayed or f'in eager: {region.reason}'}"
+def _evaluation_lines(regions: Sequence[RegionRecord]) -> list[str]:
+    """One for each phase's fast regions, and one for each reason."""
+    alike: dict[tuple[str, str | None], list[RegionRecord]] = {}
+    for each in regions:
+        is_fast = each.status == "active" and each.graph_replays
+        alike.setdefault((each.phase, None if is_fast else f"no graph: {each.reason}"), []).append(each)
+    lines = []
+    for (phase, why), rows in alike.items():
+        replays, calls = sum(row.graph_replays for row in rows), sum(row.fast_calls for row in rows)
+        how = why or f"{replays} of {calls} calls from CUDA graphs"
+        lines.append(f"{phase}{_where([row.path for row in rows])}: {how}")
+    return lines
 
 
 def _row(region: RegionRecord) -> tuple[str, ...]:

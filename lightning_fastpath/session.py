@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -169,7 +170,7 @@ class Session:
         report = replace(report, evaluation=tuple(row for each in self._evaluations.values() for row in each.records()))
         if not (test and loop.clock):
             return report
-        forecasts = self._training.forecasts()
+        forecasts = list(chain(*self._training.forecasts().values()))
         parts = RegionTimes(sum(f.eager_step_ms for f in forecasts), sum(f.device_step_ms for f in forecasts))
         summary = summarize_run(test.timings(), report.regions, parts, device, loop.clock.paused_seconds)
         reasons = [test.why_untimed] if test.why_untimed and not summary.eager_step_ms else []

@@ -31,7 +31,7 @@ def opening(summary: Summary) -> list[str]:
         amount = f"{'saved' if saved >= 0 else 'lost'} {abs(saved):.1f} s"
         lines.append(f"It has {amount} in {summary.steps} steps, warm-up included.{later}")
     if summary.accelerated_share is not None:
-        lines.append(f"The regions that run fast take {summary.accelerated_share:.0%} of eager's step.")
+        lines.append(f"The regions that run fast take about {summary.accelerated_share:.0%} of eager's step.")
     return lines + ([f"What limits the step now is {_LIMITS[summary.limited_by]}."] if summary.limited_by else [])
 
 

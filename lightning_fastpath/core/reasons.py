@@ -55,6 +55,7 @@ class Code(Enum):
     NO_FABRIC_MODULE = (
         "Fabric shows its callbacks a module only in `setup`. After `setup_module`, give the module to `accelerate`"
     )
+    FABRIC_STRATEGY = "under Fabric it works on one device and under DDP, and this is {}"
     RANKS_UNASKED = (
         '`accelerate` cannot tell whether the other ranks use it too. If all do, say so with optimizer="torch"'
     )
@@ -204,6 +205,7 @@ class Code(Enum):
     # Why an evaluation runs in eager
     FEW_BATCHES = "{:.0f} batches so far, and {:.0f} in a pass, are too few to repay a capture"
     NO_ROOM_TO_EVALUATE = "the device has no room for its graphs beside those of training"
+    GRAPH_NO_FASTER = "a graph takes {:.2f} ms and its guards some more, where eager takes {:.2f} ms"
     SELDOM_REPLAYED = "few of its calls fit a graph"
 
     # What a fallback costs, with its cause

@@ -9,14 +9,14 @@ from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.plain_loop import accelerated
 from lightning_fastpath.plain_loop.run import Wishes
 
-_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
+_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
 
 
 def why_unsupported(fabric: Any) -> Reason | None:
     """By name, since there are two packages of Fabric."""
     names = {cls.__name__ for cls in type(fabric.strategy).__mro__}
     is_known = names & _STRATEGIES and "DeepSpeedStrategy" not in names
-    return None if is_known else Code.UNSUPPORTED_STRATEGY(type(fabric.strategy).__name__)
+    return None if is_known else Code.FABRIC_STRATEGY(type(fabric.strategy).__name__)
 
 
 def attach(fabric: Any, module: Any, options: Options, logs: bool) -> accelerated.Accelerated:

@@ -87,13 +87,16 @@ class Engine:
         """The paths of the regions that run fast, each with whether the user has named it."""
         return {region.path: region.spec.options.is_named for region in self._running if region.is_applied}
 
-    def forecasts(self) -> list[Forecast]:
-        """Of the entries that run fast now."""
-        entries = (entry for region in self._running for entry in region.cache.entries)
-        active = (
-            each for each in entries if isinstance(each.state, Active) and not policy.is_idle(each.stats, self._steps)
-        )
-        return [each.forecast for each in active if each.forecast]
+    def forecasts(self) -> dict[str, list[Forecast]]:
+        """Of the entries that run fast now, by their region's path."""
+        return {
+            region.path: [
+                entry.forecast
+                for entry in region.cache.entries
+                if entry.forecast and isinstance(entry.state, Active) and not policy.is_idle(entry.stats, self._steps)
+            ]
+            for region in self._running
+        }
 
     def workload(self) -> list[tuple[object, ...]]:
         """Of each region that runs fast: what it runs as, and how much its calls do."""

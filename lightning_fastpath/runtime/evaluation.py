@@ -1,5 +1,6 @@
 """Validation, test or prediction from graphs of eager's own kernels, which share no memory with training's."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -51,10 +52,8 @@ class Evaluation:
         if self._why_eager:
             return nullcontext()
         self._fast_steps += 1
-        if self._fast_steps % policy.EVALUATION_REVIEW == 0:
-            rows = self._engine.report().regions
-            slow = (each.path for each in rows if not policy.is_mostly_replayed(each.fast_calls, each.graph_replays))
-            self._engine.drop(dict.fromkeys(slow, Code.SELDOM_REPLAYED()))
+        if policy.reviews_evaluation(self._fast_steps):
+            self._engine.drop(dict(self._without_gain()))
         return self._engine.step()
 
     def end(self) -> None:
@@ -71,6 +70,17 @@ class Evaluation:
 
     def close(self) -> None:
         self._context.memory.destroy()
+
+    def _without_gain(self) -> Iterator[tuple[str, Reason]]:
+        """No A/B test is run, so it goes by the calls that were timed when each entry was prepared."""
+        for path, forecasts in self._engine.forecasts().items():
+            eager_ms = sum(each.eager_step_ms for each in forecasts)
+            graph_ms = sum(each.device_step_ms for each in forecasts)
+            if all(each.graph_ms for each in forecasts) and forecasts and not policy.graph_gains(eager_ms, graph_ms):
+                yield path, Code.GRAPH_NO_FASTER(graph_ms, eager_ms)
+        for row in self._engine.report().regions if self._fast_steps >= policy.STEPS_TO_RECUR else ():
+            if not policy.is_mostly_replayed(row.fast_calls, row.graph_replays):
+                yield row.path, Code.SELDOM_REPLAYED()
 
 
 def _plain(options: RegionOptions) -> RegionOptions:

@@ -46,7 +46,8 @@ MAX_COMPILE_ROUNDS = 4  # by workers, for one entry
 # Evaluation
 EVALUATION_BATCHES = 100  # in all, which repay the verification
 PASS_BATCHES = 8  # which repay a capture
-EVALUATION_REVIEW = 256  # in steps
+STEPS_TO_RECUR = 256  # by then, sizes that come back have their graphs
+CALL_MS = 0.2  # for a region's guards and its dispatch
 
 # Audits
 EARLY_CALLS = 64  # up to here, a call is audited if its number is a power of two
@@ -185,6 +186,14 @@ def may_capture_shape(repeats: int, captured: int, calls: int) -> bool:
 def evaluation_repays(earlier_batches: int, batches: float) -> bool:
     """How many passes will follow is not known, so it goes by those so far."""
     return batches >= PASS_BATCHES and earlier_batches + batches >= EVALUATION_BATCHES
+
+
+def reviews_evaluation(steps: int) -> bool:
+    return steps >= MAX_WARM_UP_STEPS and steps.bit_count() == 1
+
+
+def graph_gains(eager_ms: float, graph_ms: float) -> bool:
+    return graph_ms + CALL_MS < eager_ms
 
 
 def is_mostly_replayed(fast_calls: int, replays: int) -> bool:

@@ -17,7 +17,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from lightning_fastpath import FastPath, backends
+from lightning_fastpath import FastPath, accelerate, backends
+from lightning_fastpath.api import report
 from lightning_fastpath.cudagraphs import stages
 from lightning_fastpath.metrics.timing import StepClock
 from lightning_fastpath.runtime.entry import CacheEntry
@@ -344,6 +345,27 @@ def ranks_swap_in_different_steps_and_start_the_ab_test_in_one(ranks):
     assert blocks.index(1) == (9 if ranks.rank else 21) and fast.region()["graph_replays"] == 32 and starts == [32]
 
 
+def accelerate_asks_the_other_ranks_only_when_told_that_all_use_it(ranks):
+    def train(options):
+        torch.manual_seed(0)
+        net = ConvNet().to(ranks.target.accelerator)
+        wrapped = nn.parallel.DistributedDataParallel(net if options is None else accelerate(net, **options))
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.05, momentum=0.9)
+        for x, _ in batches([4] * 18):
+            wrapped(x.to(ranks.target.accelerator) + ranks.rank).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        replicas.assert_equal(own_weights(net))
+        return net
+
+    plain, alone = train(None), train(None if ranks.rank else {"backend": "eager"})
+    together = train({"backend": "eager", "optimizer": "torch"})
+    for each in (alone, together):
+        torch.testing.assert_close(own_weights(each), own_weights(plain), rtol=1e-4, atol=1e-4)
+    assert "fused_optimizer x1" in str(report(together)) and report(together).regions[0].graph_replays == 16
+    assert ranks.rank or ("cannot tell" in str(report(alone)) and report(alone).regions[0].graph_replays == 16)
+
+
 COMMON = [
     ranks_judge_the_race_differently,
     accumulating,
@@ -360,6 +382,7 @@ SCENARIOS = {
         partial(collectives_inside, from_step=0),
         partial(collectives_inside, from_step=9),
         unused_weights,
+        accelerate_asks_the_other_ranks_only_when_told_that_all_use_it,
         ranks_swap_in_different_steps_and_start_the_ab_test_in_one,
         buckets_leave_during_the_backward_pass,
         buffers_bucket_views_and_a_compressing_hook,

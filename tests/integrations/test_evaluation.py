@@ -1,5 +1,7 @@
 """Validation, test and prediction from graphs."""
 
+import math
+
 import lightning as L
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torchmetrics import MeanMetric
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.cudagraphs import pools
-from lightning_fastpath.runtime import policy
+from lightning_fastpath.runtime import payback, policy, stopwatch
 from tests import simulated_graphs
 from tests.training import QUIET, ConvNet, Task, batches, compare, fit, prepare_target
 
@@ -16,6 +18,7 @@ from tests.training import QUIET, ConvNet, Task, batches, compare, fit, prepare_
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def target(request, monkeypatch):
     monkeypatch.setattr(policy, "EVALUATION_BATCHES", 10)
+    monkeypatch.setattr(policy, "CALL_MS", -math.inf)  # so that no clock decides
     return prepare_target(request.param, monkeypatch)
 
 
@@ -145,9 +148,19 @@ def test_without_room_validation_stays_in_eager(target, monkeypatch):
 
 
 def test_a_region_whose_sizes_never_recur_is_dropped(target, monkeypatch):
-    monkeypatch.setattr(policy, "EVALUATION_REVIEW", 16)
+    monkeypatch.setattr(policy, "STEPS_TO_RECUR", 16)
     trainer(target, plugin := FastPath()).predict(Evaluated(), batches(range(2, 24)))
     assert "few of its calls fit a graph" in str(plugin.report())
+
+
+@pytest.mark.parametrize(("graph_ms", "replays"), [(0.7, 18), (0.9, 0)])
+def test_a_graph_has_to_be_faster(target, monkeypatch, graph_ms, replays):
+    monkeypatch.setattr(policy, "CALL_MS", 0.2)
+    monkeypatch.setattr(stopwatch, "eager_call", lambda *_: payback.CallTime(1, 1))
+    monkeypatch.setattr(stopwatch, "tier_times", lambda *_: (payback.UNKNOWN, graph_ms))
+    trainer(target, plugin := FastPath()).predict(Evaluated(), batches((4,) * 20))
+    assert ("where eager takes 1.00 ms" in str(plugin.report())) == (replays < 18)
+    assert [row.graph_replays for row in plugin.report().evaluation] == [replays]
 
 
 def test_a_tensor_from_inference_mode_keeps_the_loop_in_that_mode(target):
