@@ -107,7 +107,7 @@ def _reject_strays(levels: Sequence[tuple[Mapping[Any, Any], str]], section: Any
             if re.match(r"(model\.)?fastpath($|\.)", str(key), re.IGNORECASE):
                 is_stray = key != "fastpath" or plain(level[key]) != plain(section)
             elif not is_shared:
-                is_stray = key != "optimizer" or _is_our_value(key, level[key])
+                is_stray = key not in ("optimizer", "enabled") or _is_our_value(key, level[key])
             else:
                 is_suspect = key in _SELDOM_OTHERS or (follows and key in later)
                 has_own = isinstance(section, Mapping) and key in section
@@ -130,6 +130,8 @@ def _is_our_value(key: Any, value: Any) -> bool:
         return bool(re.match(r"auto$|eager|inductor|thunder|aot_|cudagraphs", str(value), re.IGNORECASE))
     if key in _SWITCHES:
         return as_switch(value) in (True, False, "auto", "triton", "apex")
+    if key == "enabled":  # many programs have one, and if it is true nothing is lost
+        return is_switched_off(value)
     if key not in OPTION_NAMES:
         return False
     try:

@@ -12,6 +12,7 @@ import lightning as L
 import pytest
 import torch
 
+from lightning_fastpath import backends
 from lightning_fastpath.bench.stopwatch import Stopwatch
 from lightning_fastpath.bench.workloads import PER_VARIANT
 from lightning_fastpath.integrations.lightning.progress import Progress
@@ -261,3 +262,20 @@ def test_start_up_times_each_step_of_a_fit_whose_length_fastpath_knows(monkeypat
     measured = start_up.measure("lstm", "fastpath", 6, 0, str(tmp_path))
     assert len(measured["ends"]) == 6 and measured["fit_s"] > measured["ends"][-1] >= measured["final_tier_s"] > 0
     assert known[:2] == [6, 5] and measured["report"]["regions"][0]["fast_calls"]
+
+
+@pytest.mark.parametrize("loop", ["plain", "fabric", "hugging-face", "validate", "predict"])
+def test_each_other_loop_gives_the_stopwatch_its_rounds(monkeypatch, tmp_path, loop):
+    from benchmarks import loops
+
+    answers, requests = [], iter(["round", "finish"])
+    monkeypatch.setitem(backends.BACKENDS, "inductor", lambda options: None)
+    monkeypatch.setitem(loops.WORKLOADS, "qwen", partial(small_workload, "qwen"))
+    monkeypatch.setattr(loops, "_EVALUATION_WARM_UP", 4)
+    for name in ("validation_step", "predict_step"):  # so that they are put back
+        monkeypatch.setattr(loops.WORKLOADS["qwen"]().module.__class__, name, None)
+    stopwatch = Stopwatch(lambda answer: answers.append(answer) or next(requests), 2)
+    stopwatch.spare_steps = 4
+    loops.fit(stopwatch, str(tmp_path), "qwen", f"{loop}-fastpath")
+    assert stopwatch.is_done and len(answers[0]["losses"]) == 4 and answers[1]["samples"] == 4
+    assert loop in ("validate", "predict") or stopwatch.plugin_report()["regions"][0]["fast_calls"]

@@ -86,3 +86,9 @@ def test_a_variant_on_the_command_line_loses_no_option(variant, message):
     Path("options.yaml").write_text("verify: no\ntune: soon\n")
     with pytest.raises(ConfigError, match=message):
         with_variants(Job("train.py", "build"), [variant])
+
+
+def test_another_programs_enabled_may_follow_the_section_unless_it_might_be_meant_to_switch_off():
+    assert FastPath.from_config({"fastpath": {"strict": True}, "enabled": True})._options.enabled
+    with pytest.raises(ConfigError, match="`enabled` is outside `fastpath`"):
+        FastPath.from_config({"fastpath": {"strict": True}, "enabled": False})
