@@ -62,7 +62,9 @@ def measure(name: str, peer: str, backend: str, bytes_per_second: float) -> dict
         workload = WORKLOADS[name]()
         batch = workload.make_batch()
     link = Link(bytes_per_second)
-    plugins = [] if PEERS[peer] is None else [FastPath(backend=backend, strict=True, **PEERS[peer])]
+    plugins = (
+        [] if PEERS[peer] is None else [FastPath(backend=backend, strict=True, wait_for_compiler=True, **PEERS[peer])]
+    )
     L.Trainer(
         precision="bf16-mixed",
         devices=1,
