@@ -59,7 +59,8 @@ class Accelerated:
         self._module, self._precision, self._wishes = module, precision, wishes
         self._entry_points = [name for name in methods if name != _STEP]
         self._run: Run | None = None  # from the first call, by when the device and the ranks are known
-        self._interceptors = {name: Interceptor(module, name, partial(self._call, name)) for name in methods}
+        call = torch.compiler.disable(self._call)  # the user may compile code around the module
+        self._interceptors = {name: Interceptor(module, name, partial(call, name)) for name in methods}
         vars(module).update(self._interceptors)
 
     @property

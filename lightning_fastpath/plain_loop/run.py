@@ -13,6 +13,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_fastpath._compat.autograd import in_backward
+from lightning_fastpath._compat.cuda import is_on_side_stream
 from lightning_fastpath.config import Options
 from lightning_fastpath.core.ranks import rank, world_size
 from lightning_fastpath.core.reasons import Code
@@ -67,6 +69,8 @@ class Run:
         _runs.add(self)
 
     def note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._can_mark() or in_backward():  # a checkpoint repeats the call there
+            return
         if not torch.is_grad_enabled():
             if self._load is None and self._steps and not self._module.training:
                 self._clock.pause("validation")
@@ -93,9 +97,9 @@ class Run:
         self.session.close()
 
     def _note_update(self, optimizer: Optimizer) -> None:
-        if not self._is_alone:
+        if not self._is_alone and not any(group.get("capturable") for group in optimizer.param_groups):
             self.session.adopt(optimizer)
-        if self._load is None:
+        if self._load is None or not self._can_mark():
             return
         self._end_batch()
         self._clock.step_ends(self._steps)
@@ -109,6 +113,10 @@ class Run:
         if not self._is_announced and self.session.warmed_up:
             self._is_announced = True
             _say(str(self.report()))
+
+    def _can_mark(self) -> bool:
+        """Not inside the user's own CUDA graph, whose events cannot be read."""
+        return self.device.type != "cuda" or not is_on_side_stream(self.device)
 
     def _end_batch(self) -> None:
         load, self._load = self._load, None

@@ -6,6 +6,7 @@ A graph that the cache lacks later, for a new size or branch, starts another rou
 """
 
 import time
+import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ from torch import fx
 from lightning_fastpath._compat.aot_cache import Miss
 from lightning_fastpath.backends import backend_name, inductor
 from lightning_fastpath.compile.blocks import TracingBudget
+from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
 from lightning_fastpath.compile.warm_up import without_compilers_warnings
@@ -90,7 +92,7 @@ class BackgroundCompile:
         self._machine: StateMachine[State] = StateMachine(name, Undecided())
         self._jobs: dict[Future[Outcome], Job] = {}
         self._rounds, self._has_missed = 0, False
-        self.builder = context.builder.with_new_compilers(partial(inductor.handing_over, self._take))
+        self.builder = self._new_builder()
         self.failed: dict[CompileConfig, Reason] = {}  # what a preparation need not try
         operators = spec.analysis.profile.whole.operators
         if operators > policy.MAX_TRACED_OPERATORS and find_blocks(spec.method.module, spec.analysis.called):
@@ -148,8 +150,7 @@ class BackgroundCompile:
             if any(job.result() is Outcome.CRASHED for job in self._jobs):
                 self._machine.move(Ended(Code.WORKER_CRASHED()), Code.WORKER_CRASHED())
                 return
-            # The compilers so far hold the graphs as traced.
-            self.builder = self.builder.with_new_compilers(partial(inductor.handing_over, self._take))
+            self.builder = self._new_builder()  # the compilers so far hold the graphs as traced
             self._rounds, self._has_missed = self._rounds + 1, False
             self._machine.move(Loading(), f"{len(self._jobs)} jobs are done")
         if not self._pass(spec, sample, first_tier):
@@ -191,6 +192,15 @@ class BackgroundCompile:
             stack.enter_context(without_compilers_warnings())
             program.before_call()
             program.forward(static_copies(tensors) if has_graphs else tensors, sample.inputs.structure)
+
+    def _new_builder(self) -> ProgramBuilder:
+        """Dynamo may keep a compiler for good, and that must not keep the run alive."""
+        reference = weakref.WeakMethod(self._take)
+
+        def take(*offer: Any) -> bool:
+            return (method := reference()) is not None and method(*offer)
+
+        return self._context.builder.with_new_compilers(partial(inductor.handing_over, take))
 
     def _take(self, module: fx.GraphModule, options: Mapping[str, Any], miss: Miss) -> bool:
         """Whether a graph that the cache lacks is left to a later round. Otherwise the trainer compiles it now."""

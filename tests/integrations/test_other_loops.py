@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from functools import partial
 
 import lightning as L
 import pytest
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.optim.optimizer import _global_optimizer_post_hooks
+from torch.utils.checkpoint import checkpoint
 
 from lightning_fastpath import FastPath, accelerate, backends
 from lightning_fastpath.api import report
@@ -114,6 +116,43 @@ def test_an_optimizer_keeps_no_module_alive_and_no_hook_is_left():
     gone, net = weakref.ref(net), None
     gc.collect()
     assert gone() is None and len(_global_optimizer_post_hooks) == hooks and not optimizer._optimizer_step_post_hooks
+
+
+def test_a_checkpoint_around_the_module_does_not_double_its_samples():
+    rows = []
+    net = accelerate(seeded(), backend="eager", throughput=lambda scalars, step: rows.append(scalars))
+    optimizers = [torch.optim.SGD(net.parameters())]
+    train(partial(checkpoint, net, use_reentrant=False), optimizers=optimizers)
+    report(net)
+    assert [round(row["fastpath/samples_per_sec"] * row["fastpath/step_time_ms"] / 1e3) for row in rows] == [4] * 8
+
+
+def test_the_users_own_compile_around_it_trains_as_before():
+    def run(net):
+        optimizers = [torch.optim.SGD(net.parameters(), lr=0.05)]
+        train(torch.compile(net, backend="eager"), optimizers=optimizers)
+        return net
+
+    assert_same_weights(fast := run(accelerate(seeded(), backend="aot_eager")), run(seeded()))
+    assert (report(fast).regions[0].fast_calls, report(fast).regions[0].compiled_blocks) == (6, 2)
+
+
+@pytest.mark.gpu
+def test_the_users_own_graph_of_the_whole_step_trains_as_before():
+    def run(net):
+        optimizer = torch.optim.AdamW(net.parameters(), eps=1e-3, capturable=True)
+        x, stream, graph = torch.ones(4, 3, 6, 6, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        for context in [*[torch.cuda.stream(stream)] * 3, torch.cuda.graph(graph, stream=stream)]:
+            optimizer.zero_grad()
+            with context:
+                net(x).square().mean().backward()
+                optimizer.step()
+        for _ in range(4):
+            graph.replay()
+        return net
+
+    assert_same_weights(run(accelerate(seeded().cuda(), backend="eager")), run(seeded().cuda()), 1e-4)
 
 
 def test_evaluation_between_steps_is_not_counted(costs, clock):

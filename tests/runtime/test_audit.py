@@ -11,6 +11,7 @@ import torch
 from lightning_fastpath import FastPath, accelerate
 from lightning_fastpath.api import report
 from lightning_fastpath.errors import FallbackError
+from lightning_fastpath.plain_loop import accelerated
 from lightning_fastpath.runtime import audit, policy
 from tests.guards.test_state import scaled
 from tests.training import ConvNet, Target, Task, batches, compare, fit, prepare_target
@@ -111,7 +112,7 @@ def test_strict_raises(target):
 def test_evaluation_neither_evicts_nor_starves_the_graphs_of_training(target):
     model = accelerate(ConvNet().to(target.accelerator), backend="eager")
     x = torch.randn(2, 3, 4, 4, device=target.accelerator)
-    session = model.forward._handler.func.__self__._run_on(x.device).session
+    session = accelerated.of(model)._run_on(x.device).session
     for _ in range(4):
         captures = session._context.memory.captures
         for _ in range(3):

@@ -1,9 +1,11 @@
 """Graphs train at once, and compiled code that workers have made takes their place."""
 
+import gc
 import os
 import shutil
 import signal
 import time
+import weakref
 from concurrent.futures import Future, wait
 
 import lightning as L
@@ -173,6 +175,9 @@ def test_a_worker_compiles_under_the_autocast_that_a_graph_break_leaves_on(targe
     arguments = {"data": rows(14), "callbacks": lambda: [Watch(submitted)], "precision": "bf16-mixed"}
     fast = compare(lambda: Task(Broken(8, 8)), target, INDUCTOR, 2e-2, **arguments)
     assert submitted and fast.region()["compiled_blocks"] == 1
+    trainer, fast = weakref.ref(fast.trainer), None
+    gc.collect()
+    assert trainer() is None  # although Dynamo keeps what it has compiled after a break
 
 
 @pytest.mark.parametrize(("start", "jobs_sent"), [(64, 1), (60, 0)], ids=["side by side", "overlapping"])
