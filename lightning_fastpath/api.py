@@ -67,11 +67,11 @@ def report(module: nn.Module) -> Report:
     """What ``accelerate`` has applied to ``module`` so far."""
     inner = unwrapped(module)
     if obstacle := loading.obstacle():
-        return Report(skipped=(obstacle.decision("", "everything"),))
+        return Report.of_nothing(obstacle)
     if found := accelerated.of(inner):
         return found.report()
     if id(inner) in _switched_off:
-        return Report(skipped=(Code.SWITCHED_OFF().decision("", "everything"),))
+        return Report.of_nothing(Code.SWITCHED_OFF())
     raise ConfigError("This module has not been given to `accelerate`. Copies of one that has are plain modules.")
 
 

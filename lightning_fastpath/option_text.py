@@ -15,8 +15,15 @@ from lightning_fastpath.errors import ConfigError
 VARIABLE = "FASTPATH"
 
 
+def variable() -> bool | str:
+    """Its value as a switch, or else its text, which is empty if it is not set."""
+    text = os.environ.get(VARIABLE, "").strip()
+    switch = as_switch(int(text) if text in ("0", "1") else text)
+    return switch if isinstance(switch, bool) else text
+
+
 def is_enabled(options: Options) -> bool:
-    return options.enabled and as_switch(os.environ.get(VARIABLE, "")) not in (False, "0")
+    return options.enabled and variable() is not False
 
 
 def has_assignments(text: str) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lightning_fastpath import verdict
+from lightning_fastpath.core.reasons import Reason
 from lightning_fastpath.records import Decision, Fallback, RegionRecord, RewriteRecord, Summary
 
 _MAX_ROWS = 20
@@ -20,6 +21,11 @@ class Report:
     plan: str | None = None  # where a search has saved its plan
     evaluation: tuple[RegionRecord, ...] = ()  # the regions of validation, test and prediction
     fallbacks: tuple[Fallback, ...] = ()
+
+    @classmethod
+    def of_nothing(cls, why: Reason) -> "Report":
+        """For a run in which everything is skipped."""
+        return cls(skipped=(why.decision("", "everything"),))
 
     def to_dict(self) -> dict[str, Any]:
         rows = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}

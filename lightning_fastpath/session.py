@@ -162,9 +162,7 @@ class Session:
 
     def report(self) -> Report:
         loop, test, device = self._loop, self._ab_test, self._context.device
-        report = (
-            Report(skipped=(loop.obstacle.decision("", "everything"),)) if loop.obstacle else self._training.report()
-        )
+        report = Report.of_nothing(loop.obstacle) if loop.obstacle else self._training.report()
         rewrites, skipped = self._optimizers.report()
         report = replace(report, rewrites=(*report.rewrites, *rewrites), skipped=(*report.skipped, *skipped))
         report = replace(report, evaluation=tuple(row for each in self._evaluations.values() for row in each.records()))

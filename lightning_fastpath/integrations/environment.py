@@ -3,11 +3,10 @@
 import os
 from typing import Any
 
-from lightning_fastpath.config import as_switch
 from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.integrations.plugin import FastPath
-from lightning_fastpath.option_text import VARIABLE, has_assignments, parse_option_list
+from lightning_fastpath.option_text import VARIABLE, has_assignments, parse_option_list, variable
 
 
 class EnvironmentFastPath(FastPath):
@@ -19,14 +18,11 @@ class EnvironmentFastPath(FastPath):
 
 
 def follow_variable(connector: Any) -> None:
-    text = os.environ[VARIABLE].strip()
-    if as_switch(text) not in (False, "0") and not internals.has_plugin(connector):
-        internals.add_callback(connector, _from_text(text))
+    if (value := variable()) and not internals.has_plugin(connector):
+        internals.add_callback(connector, _from_text(value) if isinstance(value, str) else EnvironmentFastPath())
 
 
 def _from_text(text: str) -> FastPath:
-    if as_switch(text) in (True, "1"):
-        return EnvironmentFastPath()
     if not has_assignments(text) and not os.path.isfile(os.path.expanduser(text)):
         raise ConfigError(
             f"The environment variable {VARIABLE} is {text!r}, and there is no such file. "

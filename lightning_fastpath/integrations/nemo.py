@@ -1,11 +1,11 @@
 """``++model.fastpath=true``."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from lightning_fastpath.config import is_switched_off
 from lightning_fastpath.config_file import read_config
 from lightning_fastpath.integrations.environment import EnvironmentFastPath
+from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.integrations.plugin import FastPath
 
 
@@ -18,9 +18,9 @@ def follow_override(trainer: Any) -> None:
     if trainer.state.fn != "fit":
         return
     callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, ConfiguredFastPath)]
-    config = getattr(trainer.lightning_module, "cfg", None)
     is_given = any(isinstance(each, FastPath) and not isinstance(each, EnvironmentFastPath) for each in callbacks)
-    if isinstance(config, Mapping) and "fastpath" in config and not is_given:
+    if internals.config_has_key(trainer.lightning_module) and not is_given:
+        config = trainer.lightning_module.cfg
         if config["fastpath"] is None:
             read_config({"model": config})  # off, unless its options only lack their indent
         elif not is_switched_off(config["fastpath"]):

@@ -105,7 +105,7 @@ class FastPath(Callback, internals.PluginStandIn):
         self._throughput = throughput or None
         self._fit: Fit | None = None
         self._announced = False
-        self._report = Report(skipped=(Code.NO_STEP_IN_PROCESS().decision("", "everything"),))
+        self._report = Report.of_nothing(Code.NO_STEP_IN_PROCESS())
 
     @classmethod
     def from_config(cls, source: Mapping[str, Any] | str | os.PathLike[str]) -> "FastPath":
@@ -223,7 +223,7 @@ class FastPath(Callback, internals.PluginStandIn):
     def _may_run(self, is_wanted: bool, find_obstacle: Callable[[], Reason | None]) -> bool:
         obstacle = find_obstacle() if is_wanted else Code.SWITCHED_OFF()
         if obstacle:
-            self._report = Report(skipped=(obstacle.decision("", "everything"),))
+            self._report = Report.of_nothing(obstacle)
             if is_wanted:
                 refuse(obstacle, self._options.is_strict)
         return obstacle is None
