@@ -114,7 +114,7 @@ class FastPath(Callback, internals.PluginStandIn):
 
     def report(self) -> Report:
         """What is applied in the current ``fit``, or was in the last one. It prints as a table."""
-        running = self._fit.session if self._fit else self._in_fabric
+        running = self._fit or self._in_fabric
         return running.report() if running else self._report
 
     @property
@@ -196,6 +196,12 @@ class FastPath(Callback, internals.PluginStandIn):
 
     on_predict_start = on_test_start
 
+    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        if running := self._fit or self._evaluating:
+            running.logged_values.adopt_new()
+
+    on_test_batch_start = on_validation_batch_start
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
             self._fit.meter.on_train_epoch_end(trainer, pl_module)
@@ -232,7 +238,7 @@ class FastPath(Callback, internals.PluginStandIn):
         fit, self._fit = self._fit, None
         if fit:
             with fit.cleanup:
-                self._report = fit.session.report()
+                self._report = fit.report()
         evaluating, self._evaluating = self._evaluating, None
         if evaluating:
             with closing(evaluating):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_fastpath.config import Options
 from lightning_fastpath.core import members
 from lightning_fastpath.core.patching import inside, swapped
+from lightning_fastpath.integrations.lightning.logged_values import LoggedValues
 from lightning_fastpath.integrations.lightning.progress import batches_in
 from lightning_fastpath.records import RegionRecord
 from lightning_fastpath.session import Loop, Phase, Session
@@ -28,6 +29,7 @@ class EvaluationRun:
         self._trainer, self._options, self._phase = trainer, options, phase
         self._session: Session | None = None
         self._cleanup = ExitStack()
+        self.logged_values = self._cleanup.enter_context(LoggedValues(trainer))
         if not any(tensor.is_inference() for tensor in _kept_tensors(trainer)):  # it could not be updated
             loop = getattr(trainer, f"{phase.value}_loop")
             self._cleanup.enter_context(swapped([(vars(loop), "inference_mode", False)]))

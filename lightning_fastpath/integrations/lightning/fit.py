@@ -1,6 +1,7 @@
 """Drives a session from a Trainer, for the length of one ``fit``."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from lightning_fastpath.integrations.lightning.logged_values import LoggedValues
 from lightning_fastpath.integrations.lightning.loggers import folder_of
 from lightning_fastpath.integrations.lightning.meter import StepMeter
 from lightning_fastpath.integrations.lightning.progress import Progress
+from lightning_fastpath.report import Report
 from lightning_fastpath.session import Loop, Phase, Session
 
 
@@ -22,6 +24,10 @@ class Fit(NamedTuple):
     logged_values: LoggedValues
     progress: Progress
     cleanup: ExitStack  # closing it leaves the Trainer as it was
+
+    def report(self) -> Report:
+        report = self.session.report()
+        return replace(report, causes=(*report.causes, *self.logged_values.waits()))
 
 
 def attach(trainer: Any, options: Options, meter: StepMeter) -> Fit:
@@ -52,7 +58,7 @@ def attach(trainer: Any, options: Options, meter: StepMeter) -> Fit:
                 *FusedClipping(trainer, session.fused).interceptors,
             )
             cleanup.enter_context(swapped([interceptor.placed() for interceptor in interceptors]))
-        logged_values = cleanup.enter_context(closing(LoggedValues(trainer)))
+        logged_values = cleanup.enter_context(LoggedValues(trainer))
         return Fit(session, meter, logged_values, progress, cleanup.pop_all())
 
 

@@ -8,6 +8,9 @@ from operator import attrgetter
 from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
+import torch
+from torchmetrics import Metric
+
 from lightning_fastpath._compat.fsdp import has_flat_parameters
 from lightning_fastpath.core.patching import Interceptor, swapped
 from lightning_fastpath.core.reasons import Code, Reason
@@ -23,7 +26,9 @@ _NEEDED_DURING_A_FIT = (
     "fit_loop.epoch_loop._on_before_fetch",
     "fit_loop.epoch_loop._results",
     "precision_plugin._clip_gradients",
+    "_results",
 )
+_SIGNATURE_CHECK = "is_param_in_hook_signature"
 
 
 class PluginStandIn:
@@ -168,15 +173,37 @@ def training_results(trainer: Any) -> Mapping[str, Any]:
     return cast("Mapping[str, Any]", trainer.fit_loop.epoch_loop._results)
 
 
+def active_results(trainer: Any) -> Mapping[str, Any]:
+    """Those of the loop that runs now."""
+    return cast("Mapping[str, Any]", trainer._results or {})
+
+
 def is_result_on(result: Any, device: object) -> bool:
-    """Whether it holds tensors alone, and no metric, and all are on that device."""
-    held = (
-        result._forward_cache,
-        result._computed,
-        *result._defaults.values(),
-        *map(vars(result).get, result._defaults),
-    )
-    return result.is_tensor and {each.device for each in held if each is not None} == {device}
+    """Whether a move to that device would leave it as it is."""
+    if not _is_state_on(result, device):
+        return False
+    if result.is_tensor:
+        return True
+    metric = vars(result).get("value")
+    is_plain = isinstance(metric, Metric) and type(metric)._apply is Metric._apply and type(metric).to is Metric.to
+    if not is_plain or metric._modules or metric._parameters or metric._buffers:
+        return False
+    dtype = torch.get_default_dtype()  # which a move records, in the releases that keep one
+    return metric.device == device and getattr(metric, "_dtype", dtype) == dtype and _is_state_on(metric, device)
+
+
+def _is_state_on(metric: Any, device: object) -> bool:
+    """A move puts a new list in the place of one, so only tensors count."""
+    cached = (each for each in (metric._forward_cache, metric._computed) if each is not None)
+    held = (*cached, *metric._defaults.values(), *map(vars(metric).get, metric._defaults))
+    return all(isinstance(each, torch.Tensor) and each.device == device for each in held)
+
+
+def signature_checks() -> list[tuple[dict[str, Any], str]]:
+    """The globals through which ``self.log`` and the loops inspect a step's signature in each batch."""
+    paths = ("core.module", "loops.training_epoch_loop", "loops.evaluation_loop")
+    holders = (vars(attrgetter(path)(namespace)) for namespace in SUPPORTED for path in paths)
+    return [(holder, _SIGNATURE_CHECK) for holder in holders if _SIGNATURE_CHECK in holder]
 
 
 def prefixed(logger: Any, scalars: dict[str, float]) -> dict[str, float]:

@@ -1,32 +1,71 @@
-"""Spares ``self.log`` most of its time, which goes into moving a result to the device that it is on already."""
+"""Spares ``self.log`` most of its time, which goes into moves that change nothing and into reading a signature."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
+from inspect import isfunction, ismethod
 from typing import Any
 
+import torch
+
 from lightning_fastpath.core.patching import Interceptor, swapped
+from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.integrations.lightning import internals
+from lightning_fastpath.records import Decision
+
+_MAX_NAMES = 3
 
 
 class LoggedValues:
     def __init__(self, trainer: Any) -> None:
-        self._results = internals.training_results(trainer)
-        self._adopted = 0
+        self._trainer = trainer
+        self._adopted: dict[int, Any] = {}
+        self._sizes: dict[int, int] = {}  # of each loop's results
         self._cleanup = ExitStack()
 
-    def adopt_new(self) -> None:
-        """Lightning makes a result when its name is first logged."""
-        if len(self._results) != self._adopted:
-            self.close()
-            interceptors = [Interceptor(each, "to", partial(_move_if_needed, each)) for each in self._results.values()]
-            self._cleanup.enter_context(swapped([each.placed() for each in interceptors]))
-            self._adopted = len(interceptors)
+    def __enter__(self) -> "LoggedValues":
+        checks = internals.signature_checks()
+        self._cleanup.enter_context(swapped([(holder, name, _remembering(holder[name])) for holder, name in checks]))
+        return self
 
-    def close(self) -> None:
+    def __exit__(self, *error: object) -> None:
         self._cleanup.close()
+
+    def adopt_new(self) -> None:
+        """Before a batch. Lightning makes a result when its name is first logged."""
+        results = internals.active_results(self._trainer)
+        if len(results) != self._sizes.get(id(results), 0):
+            self._sizes[id(results)] = len(results)
+            new = {id(each): each for each in results.values() if id(each) not in self._adopted}
+            interceptors = [Interceptor(each, "to", partial(_move_if_needed, each)) for each in new.values()]
+            self._cleanup.enter_context(swapped([each.placed() for each in interceptors]))
+            self._adopted |= new
+
+    def waits(self) -> list[Decision]:
+        """Lightning reads these values after each training step, with or without a bar."""
+        if graphs.why_no_graphs(self._trainer.strategy.root_device.type):
+            return []
+        kinds = (each.meta for each in internals.training_results(self._trainer).values())
+        names = [repr(kind.name) for kind in kinds if kind.prog_bar and kind.on_step]
+        listed = ", ".join(names[:_MAX_NAMES]) + " and more" * (len(names) > _MAX_NAMES)
+        fix = "Log with `on_step=False, on_epoch=True`, or without the bar"
+        reason = f"`prog_bar=True` makes Lightning read {listed} in each step. {fix}"
+        return [Decision("", "wait for the device", reason)] if names else []
 
 
 def _move_if_needed(result: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and not kwargs and internals.is_result_on(result, args[0]):
         return result
     return type(result).to(result, *args, **kwargs)
+
+
+def _remembering(check: Callable[..., bool]) -> Callable[..., bool]:
+    """A method has the answers of its function, which holds no model."""
+    remembered = lru_cache(check)
+
+    def answer(hook: Any, *args: Any, **kwargs: Any) -> bool:
+        if not torch.compiler.is_compiling() and ismethod(hook) and isfunction(hook.__func__):
+            return remembered(hook.__func__, *args, **kwargs)
+        return check(hook, *args, **kwargs)
+
+    return answer
