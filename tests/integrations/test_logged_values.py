@@ -160,13 +160,19 @@ def test_a_step_that_is_replaced_in_the_run_is_called_by_its_own_signature():
     assert len(run.model.losses) == 5 and run.trainer.global_step == 8
 
 
-def test_a_module_that_the_user_has_compiled_gets_no_new_warning():
+def test_a_step_that_the_user_has_compiled_gets_no_new_warning():
+    class Compiled(Task):
+        @torch.compile(backend="eager")
+        def training_step(self, batch, batch_idx):
+            self.log("loss", loss := self.loss(*batch))
+            return loss
+
     def messages(*plugins):
         torch.compiler.reset()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             trainer = L.Trainer(**QUIET, accelerator="cpu", max_steps=3, plugins=list(plugins))
-            trainer.fit(torch.compile(Logging(), backend="eager"), batches())
+            trainer.fit(Compiled(), batches())
         return {str(each.message) for each in caught if "Dynamo" in str(each.message)}
 
     assert messages(FastPath(backend="eager")) <= messages()
