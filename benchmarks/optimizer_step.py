@@ -23,17 +23,20 @@ HEAD_START_CYCLES = 60_000_000
 class UpdateTimer(L.Callback):
     """From the end of the backward pass to the next batch. The host gets a head start, as it has in a large step."""
 
-    def __init__(self) -> None:
+    def __init__(self, fastpaths: list[FastPath]) -> None:
         self.events: list[torch.cuda.Event] = []
+        self._fastpaths = fastpaths
 
     def on_after_backward(self, *_: Any) -> None:
-        torch.cuda.synchronize()
-        torch.cuda._sleep(HEAD_START_CYCLES)
-        self._mark()
+        if all(each.warmed_up for each in self._fastpaths):  # until then, some steps are the A/B test's eager ones
+            torch.cuda.synchronize()
+            torch.cuda._sleep(HEAD_START_CYCLES)
+            self._mark()
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
         if self.events:
             self._mark()
+        trainer.should_stop = len(self.events) >= 2 * (WARM_UP_STEPS + TIMED_STEPS)
 
     def _mark(self) -> None:
         self.events.append(torch.cuda.Event(enable_timing=True))
@@ -46,11 +49,11 @@ def apex_adamw(parameters: Any, lr: float) -> torch.optim.Optimizer:
     return FusedAdam(parameters, lr, weight_decay=0.01)
 
 
-def with_fastpath() -> list[L.Callback]:
+def with_fastpath() -> list[FastPath]:
     return [FastPath(regions=[])]
 
 
-PEERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], Callable[[], list[L.Callback]]]] = {
+PEERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], Callable[[], list[FastPath]]]] = {
     "torch's default": (torch.optim.AdamW, list),
     "torch's fused": (partial(torch.optim.AdamW, fused=True), list),
     "APEX's fused": (apex_adamw, list),
@@ -59,17 +62,24 @@ PEERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], Callable[[], list[L
 }
 
 
-def measure(module: L.LightningModule, peer: str) -> list[float]:
+def measure(module: L.LightningModule, peer: str, device: str = "cuda") -> list[float]:
     make_optimizer, make_callbacks = PEERS[peer]
     module.configure_optimizers = lambda: make_optimizer(module.parameters(), lr=1e-5)
-    timer, batch = UpdateTimer(), {"tokens": torch.randint(1000, (1, 32), device="cuda")}
-    steps = WARM_UP_STEPS + TIMED_STEPS + 1
+    timer = UpdateTimer(fastpaths := make_callbacks())
+    batch = {"tokens": torch.randint(1000, (1, 32), device=device)}
     limit = 1e9 if peer == "FastPath" else 1.0  # no norm reaches the first, so the kernel stores no gradient
     # In fp32, because under autocast Lightning refuses to clip for torch's fused step. The update is the same.
     trainer = L.Trainer(
-        devices=1, max_steps=steps, gradient_clip_val=limit, callbacks=[timer, *make_callbacks()], barebones=True
+        accelerator=device,
+        devices=1,
+        max_epochs=1,
+        gradient_clip_val=limit,
+        callbacks=[timer, *fastpaths],
+        barebones=True,
     )
     trainer.fit(module, itertools.repeat(batch))
+    if not all("fused_optimizer" in [rewrite.name for rewrite in each.report().rewrites] for each in fastpaths):
+        raise RuntimeError(f"The optimizer was not fused, so there is nothing to time:\n{fastpaths[0].report()}")
     torch.cuda.synchronize()
     times = list(map(torch.cuda.Event.elapsed_time, timer.events[::2], timer.events[1::2]))[WARM_UP_STEPS:]
     return [round(pick(times), 3) for pick in (statistics.median, min, max)]

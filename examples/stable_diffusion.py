@@ -32,6 +32,9 @@ from lightning_fastpath.errors import nearest
 OPEN_SECTIONS = ("trainer", "model.fastpath", "model.vae", "model.text_encoder", "model.unet")
 WARM_UP_STEPS = 5
 EAGER, CONTROL = "Eager", "Eager with another attention kernel"
+ON_A_CPU = """
+On a CPU this shows that the results agree, and the step may well be slower than eager's. The speed comes from what
+only a GPU has: CUDA graphs, and the GroupNorm and optimizer kernels. docs/benchmarks.md has those figures."""
 
 
 class RememberingLogger(TensorBoardLogger):
@@ -99,10 +102,13 @@ def train(config: DictConfig, pairs: list, fastpath: FastPath | None, **changes:
     return logger
 
 
+def is_on_gpu(config: DictConfig) -> bool:
+    return torch.cuda.is_available() and config.trainer.accelerator != "cpu"
+
+
 def other_attention(config: DictConfig) -> AbstractContextManager[None]:
     """A kernel that eager would not choose. It is as exact, and rounds differently."""
-    on_gpu = torch.cuda.is_available() and config.trainer.accelerator != "cpu"
-    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION] * on_gpu + [SDPBackend.MATH])
+    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION] * is_on_gpu(config) + [SDPBackend.MATH])
 
 
 def summarize(run: RememberingLogger, baselines: dict[str, RememberingLogger]) -> None:
@@ -166,6 +172,8 @@ def main() -> None:
     run = train(config, pairs, fastpath)
     if run.history["fastpath/step_time_ms"]:  # only the first rank logs
         summarize(run, baselines)
+        if fastpath and not is_on_gpu(config):
+            print(ON_A_CPU)
 
 
 if __name__ == "__main__":

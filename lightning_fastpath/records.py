@@ -54,6 +54,16 @@ class Fallback:
     reason: str
     line: str | None  # FILE:LINE
     fix: str
+    operators: int | None = None  # that it concerns, in one forward pass of each region
+    step_ms: float | None = None  # what those regions take of a step now, with their backward pass
+
+    @property
+    def measured_cost(self) -> str:
+        figures = [f"{self.step_ms:.1f} ms of a step"] if self.step_ms else []
+        figures += (
+            [f"{self.operators} operator{'s' * (self.operators > 1)} in a forward pass"] if self.operators else []
+        )
+        return f"{self.cost} ({', '.join(figures)})" if figures else self.cost
 
 
 @dataclass(frozen=True)

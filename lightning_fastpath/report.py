@@ -56,7 +56,7 @@ class Report:
             yield "applied: " + ", ".join(f"{rewrite.name} x{rewrite.count}" for rewrite in self.rewrites)
         for each in self.fallbacks:
             yield f"[{each.code}]{_where(list(each.paths))}: {each.reason}"
-            details = {"at": each.line, "cost": each.cost, "fix": each.fix}
+            details = {"at": each.line, "cost": each.measured_cost, "fix": each.fix}
             yield from (f"  {label}: {text}" for label, text in details.items() if text)
         if self.fallbacks:
             yield "docs/troubleshooting.md explains each [code]"

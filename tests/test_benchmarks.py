@@ -17,8 +17,9 @@ from lightning_fastpath.bench.stopwatch import Stopwatch
 from lightning_fastpath.bench.workloads import PER_VARIANT
 from lightning_fastpath.integrations.lightning.progress import Progress
 from lightning_fastpath.runs import Run
+from lightning_fastpath.tune.parts import Parts
 from tests.cli.records import run
-from tests.training import ROOT
+from tests.training import ROOT, Task
 
 pytest.importorskip("diffusers")
 
@@ -279,3 +280,35 @@ def test_each_other_loop_gives_the_stopwatch_its_rounds(monkeypatch, tmp_path, l
     loops.fit(stopwatch, str(tmp_path), "qwen", f"{loop}-fastpath")
     assert stopwatch.is_done and len(answers[0]["losses"]) == 4 and answers[1]["samples"] == 4
     assert loop in ("validate", "predict") or stopwatch.plugin_report()["regions"][0]["fast_calls"]
+
+
+@pytest.mark.ab_test
+def test_the_optimizers_benchmark_times_no_step_of_the_ab_test(monkeypatch):
+    from benchmarks import optimizer_step
+
+    turns, timed, switch_off = [], [], Parts.switch_off
+
+    def note_turn(self, parts):
+        turns.append(bool(parts))
+        switch_off(self, parts)
+
+    class Event:
+        def __init__(self, enable_timing):
+            timed.append(len(turns))
+
+        def record(self):
+            pass
+
+        def elapsed_time(self, other):
+            return 1.0
+
+    class Tokens(Task):
+        def training_step(self, batch, batch_idx):
+            return self.net(batch["tokens"]).square().mean()
+
+    monkeypatch.setattr(Parts, "switch_off", note_turn)
+    monkeypatch.setattr(Parts, "drop", lambda self, reasons, drop=Parts.drop: drop(self, {}))
+    for name, stand_in in {"Event": Event, "synchronize": lambda: None, "_sleep": lambda cycles: None}.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    optimizer_step.measure(Tokens(torch.nn.Embedding(1000, 4)), "FastPath", "cpu")
+    assert any(turns) and set(timed) == {len(turns)} and len(timed) > 2 * optimizer_step.TIMED_STEPS

@@ -43,6 +43,7 @@ def test_it_trains_on_the_shipped_photographs_as_eager_does(run):
     assert Path(re.search("Loss curves: (.*)", printed)[1]).read_bytes().startswith(b"\x89PNG")
     assert all(re.search(rf"{region} +active", printed) for region in ("vae.encode", "text_encoder", "unet"))
     assert re.search(r"Step time: [\d.]+ ms with FastPath, [\d.]+ ms in eager", printed)
+    assert "only a GPU has" in printed
     assert list(Path(re.search("TensorBoard log: (.*)", printed)[1]).glob("events.*"))
 
 

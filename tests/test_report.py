@@ -14,6 +14,8 @@ from lightning_fastpath import FastPath
 from lightning_fastpath.cli import main
 from lightning_fastpath.core.advice import KINDS
 from lightning_fastpath.runtime import payback, stopwatch
+from lightning_fastpath.runtime import stopwatch
+from lightning_fastpath.runtime.payback import CallTime
 from tests.training import ROOT, Block, ConvNet, Task, assert_same_weights, batches, fit, prepare_target
 from tests.tune.test_ab_test import costs
 
@@ -154,6 +156,38 @@ def test_the_lines_at_which_the_step_waits_for_the_device_are_named(target):
     found = re.findall(r"\S+:\d+", fit(make, FastPath(backend="eager"), target).cause("wait for the device"))
     assert found == [line_of(Waiting.loss, text) for text in (".item()", "self.accuracy(")] * target.graphs
     assert not fit(Task, FastPath(backend="eager"), target).cause("wait for the device")
+
+
+def test_a_fallback_counts_the_operators_at_stake_and_the_largest_comes_first(monkeypatch):
+    class Long(Printing):
+        def forward(self, x):
+            return super().forward(x).sin().cos().sin().cos()
+
+    def rows(*blocks):
+        net = ConvNet()
+        net.blocks = nn.ModuleList(block() for block in blocks)
+        run = fit(lambda: Task(net), FastPath(backend="eager"), target, batches((4,) * 12))
+        return {row.code: row for row in run.fastpath.report().fallbacks}, str(run.fastpath.report())
+
+    target = prepare_target("simulated", monkeypatch)
+    (short, _), (long, printed) = rows(Drawing, Printing), rows(Drawing, Long)
+    assert list(short) == ["own-random", "side-effect"] and list(long) == ["side-effect", "own-random"]
+    assert long["side-effect"].operators == short["side-effect"].operators + 4
+    assert long["own-random"].operators == short["own-random"].operators
+    assert f"its own code in eager ({long['side-effect'].operators} operators in a forward pass)" in printed
+
+
+def test_a_fallback_that_was_timed_says_what_it_takes_of_a_step(monkeypatch):
+    monkeypatch.setattr(stopwatch, "eager_call", lambda *_: CallTime(7.0, 7.0))
+
+    class Twice(Task):
+        def loss(self, x, y):
+            return super().loss(x, y) + super().loss(-x, y)
+
+    target = prepare_target("simulated", monkeypatch)
+    report = fit(lambda: Twice(ConvNet(Reading)), FastPath(backend="eager"), target).fastpath.report()
+    (row,) = report.fallbacks
+    assert 12 <= row.step_ms <= 14 and f"each kernel ({row.step_ms:.1f} ms of a step, " in str(report)
 
 
 def test_a_fix_can_be_pasted():

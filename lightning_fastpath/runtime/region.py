@@ -42,7 +42,7 @@ class Region:
         self._wants_graphs = spec.options.cuda_graphs is not False and not (
             is_costly or self._sharded or graphs.why_no_graphs(context.device.type)
         )
-        self.spec, self.method, self.path = spec, method, spec.call.path
+        self.spec, self.method, self.path, self.whole = spec, method, spec.call.path, whole
         self.was_called = False
         self.cache = EntryCache()
         warns = context.schedule.warns_of_fallbacks
@@ -138,7 +138,7 @@ class Region:
         result = method.deliver(returned)
         if analysis.obstacle:
             self._obstructed += 1
-            self.log.note_analysis(analysis.effects, [])
+            self.log.note_analysis(analysis, [])
             if storing := self._moving.after_side_effect(self.method, analysis):
                 self._start_over(storing)
             elif policy.is_lasting(analysis.obstacle, self._obstructed):
@@ -151,7 +151,7 @@ class Region:
         self._moving.note_analysis(analysis, step)
         given = () if self._parent_obstacle else self._inputs.causes(inputs.tensors, context.batch)  # not a part's
         causes = [*given, *causes_in(analysis.effects, context.device.type, inputs.global_state.autocast)]
-        self.log.note_analysis(analysis.effects, causes)
+        self.log.note_analysis(analysis, causes)
         dynamic = policy.needs_dynamic_entry(self.cache.steps_of_similar_entries(key), step)
         known = self._compare_with_last(analysis, key, dynamic) if self._wants_graphs else self._known
         if known is not None:

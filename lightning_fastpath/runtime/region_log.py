@@ -4,8 +4,9 @@ import warnings
 
 import torch
 
+from lightning_fastpath.analysis.call import CallAnalysis
 from lightning_fastpath.analysis.causes import Cause
-from lightning_fastpath.analysis.effects import OpEffects
+from lightning_fastpath.core.calls import Profile
 from lightning_fastpath.core.log import logger
 from lightning_fastpath.core.reasons import Reason
 from lightning_fastpath.errors import FallbackError, FastPathWarning
@@ -19,6 +20,7 @@ class RegionLog:
         self.causes: dict[Cause, None] = {}
         self.eager_dtypes: set[torch.dtype] = set()
         self.first_read: str | None = None  # the line at which the host first reads a value
+        self.profile = Profile()  # of the last analysed call
         self._path, self._strict, self._warns = path, strict, warns
         self.warned_of: list[Reason] = whole.warned_of if whole else []
 
@@ -31,9 +33,9 @@ class RegionLog:
             self.notes[reason] = None
             logger.debug("%s: some calls fall back (%s)", self._path, str(reason))
 
-    def note_analysis(self, effects: OpEffects, causes: list[Cause]) -> None:
-        self.eager_dtypes.update(effects.matmul_work)
-        self.first_read = self.first_read or effects.first_read
+    def note_analysis(self, analysis: CallAnalysis, causes: list[Cause]) -> None:
+        self.eager_dtypes.update(analysis.effects.matmul_work)
+        self.first_read, self.profile = self.first_read or analysis.effects.first_read, analysis.profile
         self.causes.update(dict.fromkeys(causes))
 
     def fall_back(self, *faults: Reason) -> None:

@@ -16,7 +16,7 @@ _MAX_POINTS = 400
 _MAX_ROWS = 40
 _KERNELS_SHOWN = 8
 _REGION_COLUMNS = ("path", "status", "backend", "dtype", "compiled_blocks", "cuda_graph", "verified", "reason")
-_FALLBACK_COLUMNS = ("paths", "code", "reason", "line", "cost", "fix")
+_FALLBACK_COLUMNS = ("paths", "code", "reason", "line", "cost", "operators", "step_ms", "fix")
 _SUMMARY_LABELS = {
     "step_ms": "step, ms",
     "eager_step_ms": "eager step, ms",
@@ -190,7 +190,8 @@ def _report_parts(report: dict[str, Any]) -> Iterator[Part]:
         for row in _rows(report, "fallbacks")
         if isinstance(row.get("paths"), list | tuple)
     ]
-    yield from _listing({"rows": rows}, "rows", _FALLBACK_COLUMNS, ("where", "fallback", "why", "at", "cost", "fix"))
+    titles = ("where", "fallback", "why", "at", "cost", "operators", "ms a step", "fix")
+    yield from _listing({"rows": rows}, "rows", _FALLBACK_COLUMNS, titles)
     yield from _listing(report, "causes", ("path", "what", "reason"), ("where", "cause of slowness", "why"))
     regions = [
         {**row, "verified": "inconclusive"} if not row.get("verified") and row.get("difference") is not None else row
