@@ -38,6 +38,19 @@ class _Unread(Tensor):
         raise RuntimeError("it reads a stored tensor that it only replaced when it was analysed")
 
 
+class _ByIdentity:
+    """A constant for which no equal one can stand: it has no hash, or is a number or string with attributes."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.value is self.value
+
+
 _UNREAD = torch.empty(0).as_subclass(_Unread)
 
 
@@ -91,7 +104,10 @@ def _describe(
         return "tensor", index, tuple(described)
     cls: type = type(item)
     if isinstance(item, _CONSTANTS + _FUNCTIONS):
-        return "constant", cls, item
+        is_value = cls.__hash__ is not None and not (isinstance(item, _VARYING) and getattr(item, "__dict__", None))
+        return ("constant", cls, item) if is_value else ("identity", _ByIdentity(item))
+    if type(cls).__hash__ is None:
+        raise OpaqueValue(f"a {cls.__name__}, whose class has no hash")
     if id(item) in found:  # it is to be replaced as a tensor is
         return "tensor", found[id(item)][0], ()
     if cls is weakref.ref:  # such as that from a graph batch's storage back to the batch
@@ -146,6 +162,8 @@ def unflatten(tensors: Sequence[Tensor], structure: Structure, around: tuple[Any
         return tensor
     if kind == "constant":
         return structure[2]
+    if kind == "identity":
+        return structure[1].value
     if kind == "unread":
         return _UNREAD
     if kind == "reference":
@@ -197,6 +215,8 @@ def listed_text(structure: Structure) -> list[str]:
 def constants(structure: Structure) -> Iterator[Any]:
     if structure[0] == "constant":
         yield structure[2]
+    elif structure[0] == "identity":
+        yield structure[1].value
     elif structure[0] == "tensor":
         for _, entry in structure[2]:
             yield from constants(entry)

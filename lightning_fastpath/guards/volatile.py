@@ -14,7 +14,8 @@ def can_watch(owner: object, name: object) -> bool:
 def watching(attributes: Iterable[tuple[object, str]], note: Callable[[object, str], None]) -> Iterator[None]:
     """``note`` is called before each use, by whatever means the code has found the name."""
     with ExitStack() as stack:
-        for cls, name in {(type(owner), name) for owner, name in attributes}:
+        classes = {(id(type(owner)), name): type(owner) for owner, name in attributes}  # some have no hash
+        for (_, name), cls in classes.items():
             stack.enter_context(patch.object(cls, name, _Watched(name, note), create=True))
         yield
 

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -20,7 +20,7 @@ from lightning_fastpath.core.patching import Interceptor, intercepting
 
 def methods_of(module: nn.Module) -> tuple[str, ...]:
     cls: type = type(module)
-    return _methods_of_class(cls)
+    return _methods_of_class(cls) if isinstance(cls, Hashable) else _methods_of_class.__wrapped__(cls)
 
 
 @cache

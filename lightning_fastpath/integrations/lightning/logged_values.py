@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import lru_cache, partial
-from inspect import isfunction, ismethod
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ def _remembering(check: Callable[..., bool]) -> Callable[..., bool]:
     remembered = lru_cache(check)
 
     def answer(hook: Any, *args: Any, **kwargs: Any) -> bool:
-        if not torch.compiler.is_compiling() and ismethod(hook) and isfunction(hook.__func__):
+        if not torch.compiler.is_compiling() and type(hook) is MethodType and type(hook.__func__) is FunctionType:
             return remembered(hook.__func__, *args, **kwargs)
         return check(hook, *args, **kwargs)
 
