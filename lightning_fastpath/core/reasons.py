@@ -77,7 +77,7 @@ class Code(Enum):
     HOLDS_UNTOUCHED = "{} is left untouched, so the other parts run one by one"
     HOLDS_FSDP_UNITS = "FSDP gathers its parts one by one"
     HAS_FIXED_PART = "its sizes vary, and those of {} do not, so its parts run one by one"
-    HAS_VARYING_READS = "it reads values on the host that keep changing, so the parts that do not run one by one"
+    HAS_VARYING_READS = "it reads values on the host that keep changing, so it is split around those reads"
     REPLACED = "it was removed, or replaced too often"
 
     # Where a region is called

@@ -1,6 +1,7 @@
 """Every private name of Lightning that the package uses, but the entry point's one. Checked against 2.4 to 2.6."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
@@ -202,8 +203,8 @@ def _is_state_on(metric: Any, device: object) -> bool:
 def signature_checks() -> list[tuple[dict[str, Any], str]]:
     """The globals through which ``self.log`` and the loops inspect a step's signature in each batch."""
     paths = ("core.module", "loops.training_epoch_loop", "loops.evaluation_loop")
-    holders = (vars(attrgetter(path)(namespace)) for namespace in SUPPORTED for path in paths)
-    return [(holder, _SIGNATURE_CHECK) for holder in holders if _SIGNATURE_CHECK in holder]
+    modules = (sys.modules.get(f"{namespace.__name__}.{path}") for namespace in SUPPORTED for path in paths)
+    return [(vars(module), _SIGNATURE_CHECK) for module in modules if hasattr(module, _SIGNATURE_CHECK)]
 
 
 def prefixed(logger: Any, scalars: dict[str, float]) -> dict[str, float]:
