@@ -201,7 +201,7 @@ class _Preparation:
             else:
                 obstacle = Code.CAPTURE_FAILED(cause)
             self._known = replace(self._known, capture=obstacle)
-            self._may_capture(obstacle, expected=obstacle.code is not Code.CAPTURE_FAILED)
+            self._may_capture(obstacle)
             return None
         return replace(
             prepared, graphs=cuda_graphs, verdict=verdict._replace(doubt=prepared.verdict.doubt or verdict.doubt)
@@ -217,12 +217,13 @@ class _Preparation:
         finally:
             before.restore()
 
-    def _may_capture(self, obstacle: Reason | None, expected: bool = True) -> bool:
+    def _may_capture(self, obstacle: Reason | None) -> bool:
         spec = self._spec
         if spec.options.cuda_graphs is False:
             return False
         obstacle = graphs.why_no_graphs(spec.global_state.device_type) or obstacle or spec.analysis.graph_obstacle
-        if obstacle and expected and spec.options.cuda_graphs == "auto":
+        is_error = obstacle is not None and obstacle.code in (Code.CAPTURE_FAILED, Code.LATER_CAPTURE_FAILED)
+        if obstacle and not is_error and spec.options.cuda_graphs == "auto":
             self._declined["cuda_graphs"] = obstacle
         elif obstacle:
             self._faults.append(Code.WITHOUT_GRAPH(obstacle))

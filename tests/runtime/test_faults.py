@@ -10,9 +10,9 @@ from torch._dynamo.backends.common import aot_autograd
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.compile import builder, program
-from lightning_fastpath.cudagraphs import capture, entry
+from lightning_fastpath.cudagraphs import capture, entry, graphs
 from lightning_fastpath.errors import FallbackError
-from tests.training import CPU, ROOT, ConvNet, Target, Task, compare, fit
+from tests.training import CPU, ROOT, ConvNet, Target, Task, compare, fit, prepare_target
 
 
 def exact(graph, example_inputs):
@@ -182,3 +182,15 @@ def test_the_users_own_exception_arrives_unchanged_and_the_model_is_left_plain(t
     assert [type(module) for module in model.modules()] == classes
     assert not any("forward" in vars(module) for module in model.modules())
     assert "training_step" not in vars(model.trainer.strategy)
+
+
+def test_a_later_capture_that_fails_gives_one_warning(monkeypatch):
+    class Evicting(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 5 and self.trainer.callbacks:  # not in the eager run
+                monkeypatch.setattr(graphs.CUDAGraphs, "idle_entry", lambda self: None)
+                monkeypatch.setattr(graphs.CUDAGraphs, "capture", lambda *_: 1 / 0)
+
+    run = compare(Evicting, prepare_target("simulated", monkeypatch), warns=1)
+    assert "a later capture failed (ZeroDivisionError" in run.warnings[0]
+    assert run.region()["graph_replays"] == 3 and run.region()["fast_calls"] > 3 and not run.region()["cuda_graph"]
