@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ Structure = tuple[Any, ...]  # hashable: (kind, ...)
 
 _VARYING = (int, float, complex, str, bytes, torch.Size)
 _CONSTANTS = (*_VARYING, type(None), range, torch.dtype, torch.device, torch.memory_format, enum.Enum, type)
+_EXACT = frozenset([bool, int, str, bytes, type(None), torch.Size, torch.dtype])  # for which `==` says all
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _HEAP_TYPE = 1 << 9
 _MAX_DEPTH = 12
@@ -39,7 +40,7 @@ class _Unread(Tensor):
 
 
 class _ByIdentity:
-    """A constant for which no equal one can stand: it has no hash, or is a number or string with attributes."""
+    """A constant for which no equal one can stand: it defines ``==``, or is a number or string with attributes."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -49,6 +50,13 @@ class _ByIdentity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _ByIdentity) and other.value is self.value
+
+
+class _Key(NamedTuple):
+    """A dict's key that is no string. A new dict gets the very same one, since it may be hashed by its identity."""
+
+    value: Any
+    structure: Structure
 
 
 _UNREAD = torch.empty(0).as_subclass(_Unread)
@@ -103,11 +111,12 @@ def _describe(
         described = [(key, _describe(value, found, resolve, (*around, None))) for key, value in _attributes(item)]
         return "tensor", index, tuple(described)
     cls: type = type(item)
-    if isinstance(item, _CONSTANTS + _FUNCTIONS):
-        is_value = cls.__hash__ is not None and not (isinstance(item, _VARYING) and getattr(item, "__dict__", None))
-        return ("constant", cls, item) if is_value else ("identity", _ByIdentity(item))
     if type(cls).__hash__ is None:
         raise OpaqueValue(f"a {cls.__name__}, whose class has no hash")
+    if cls in _EXACT:
+        return "constant", cls, item
+    if isinstance(item, _CONSTANTS + _FUNCTIONS):
+        return _describe_constant(item)
     if id(item) in found:  # it is to be replaced as a tensor is
         return "tensor", found[id(item)][0], ()
     if cls is weakref.ref:  # such as that from a graph batch's storage back to the batch
@@ -119,10 +128,27 @@ def _describe(
             around = (*around, None)
             return "sequence", cls, tuple([_describe(entry, found, resolve, around) for entry in item])
         if _is_plain_class(cls):
-            parts, around = (item if isinstance(item, dict) else {}, _fields(item)), (*around, item)
-            pairs = [tuple([(k, _describe(v, found, resolve, around)) for k, v in part.items()]) for part in parts]
+            items, around = item.items() if isinstance(item, dict) else (), (*around, item)
+            parts = [(k if type(k) is str else _describe_key(k, around), v) for k, v in items], _fields(item).items()
+            pairs = [tuple([(k, _describe(v, found, resolve, around)) for k, v in part]) for part in parts]
             return "object", cls, *pairs
     raise OpaqueValue(f"a {cls.__name__}")
+
+
+def _describe_constant(item: Any) -> Structure:
+    """Equal structures must mean the same behaviour, and equal values need not: 0.0 and -0.0 are equal."""
+    cls: Any = type(item)
+    has_own_equality = cls.__hash__ is None or isinstance(cls.__eq__, types.FunctionType)
+    if has_own_equality or (isinstance(item, _VARYING) and cls not in _VARYING and _fields(item)):
+        return "identity", _ByIdentity(item)
+    return "constant", cls, item, repr(item) if isinstance(item, float | complex | range) else ""
+
+
+def _describe_key(key: Any, around: tuple[Any, ...]) -> _Key:
+    try:
+        return _Key(key, _describe(key, {}, lambda tensor: tensor, around))
+    except OpaqueValue:
+        return _Key(key, ("constant", object, key))
 
 
 def _fields(item: Any) -> dict[str, Any]:
@@ -175,7 +201,7 @@ def unflatten(tensors: Sequence[Tensor], structure: Structure, around: tuple[Any
     built = cls.__new__(cls)
     around, base = (*around, built), OrderedDict if isinstance(built, OrderedDict) else dict
     for key, entry in structure[2]:
-        base.__setitem__(built, key, unflatten(tensors, entry, around))
+        base.__setitem__(built, key.value if type(key) is _Key else key, unflatten(tensors, entry, around))
     for key, entry in structure[3]:
         if slot := _slots(cls).get(key):
             slot.__set__(built, unflatten(tensors, entry, around))
@@ -225,7 +251,8 @@ def constants(structure: Structure) -> Iterator[Any]:
             yield from constants(entry)
     elif structure[0] == "object":
         yield structure[1]
-        for _, entry in (*structure[2], *structure[3]):
+        for key, entry in (*structure[2], *structure[3]):
+            yield from constants(key.structure) if type(key) is _Key else ()
             yield from constants(entry)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_fastpath._compat.tensors import read_only_address
 from lightning_fastpath.core.patching import ABSENT, swapped
 
-_VALUES = (int, float, str, bytes, range, torch.Size, torch.device)
+_VALUES = (int, str, bytes, torch.Size, torch.device)
 _needs_gradient = attrgetter("requires_grad")
 
 
@@ -237,5 +237,7 @@ class Guard:
         if type(now) in (tuple, list):
             return len(now) == len(then) and (all(map(is_, now, then)) or all(map(self._same, now, then)))
         if type(now) is dict:
-            return list(now) == list(then) and all(map(self._same, now.values(), then.values()))
+            return self._same(list(now), list(then)) and all(map(self._same, now.values(), then.values()))
+        if type(now) in (float, range):  # 0.0 and -0.0 are equal, and so are some ranges with other steps
+            return bool(now == then) and repr(now) == repr(then)
         return type(now) in _VALUES and now == then

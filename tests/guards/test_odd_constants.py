@@ -1,6 +1,8 @@
-"""Arguments and state whose class has its own idea of equality, or no hash."""
+"""Arguments and state that are equal without being alike, or have no hash."""
 
 import enum
+import math
+from dataclasses import dataclass, field
 
 import pytest
 from torch.nn import functional as F
@@ -83,3 +85,80 @@ def test_changing_state_whose_class_has_no_hash_costs_nothing(target):
             return super().loss(x, y)
 
     compare(lambda: Counting(Holding()), target, data=batches((4,) * 14)).assert_fast(target)
+
+
+class Caseless(str):
+    __slots__ = ()
+
+    def __eq__(self, other):
+        return self.lower() == other.lower()
+
+    def __hash__(self):
+        return hash(self.lower())
+
+
+class Weighted(float):
+    __slots__ = ("weight",)
+
+
+def weighted(weight):
+    number = Weighted(1.0)
+    number.weight = weight
+    return number
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    weight: float = field(compare=False)
+
+
+def first_key(mapping):
+    return next(iter(mapping))
+
+
+EQUAL = {  # two equal values, and a number that tells them apart
+    "zeros": (0.0, -0.0, lambda value: 2 + math.copysign(1, value)),
+    "ranges": (range(1), range(0, 1, 2), lambda value: value.step),
+    "own equality": (Caseless("a"), Caseless("A"), lambda value: 1 + value.isupper()),
+    "slots": (weighted(1), weighted(2), lambda value: value.weight),
+    "types of keys": ({1: 0}, {True: 0}, lambda value: 1 + isinstance(first_key(value), bool)),
+    "fields of keys": ({Label("a", 1): 0}, {Label("a", 2): 0}, lambda value: first_key(value).weight),
+}
+
+
+@pytest.mark.parametrize("as_attribute", [False, True])
+@pytest.mark.parametrize("name", EQUAL)
+def test_an_equal_value_that_behaves_differently_gets_no_old_graph(target, name, as_attribute):
+    first, later, read = EQUAL[name]
+    assert first == later
+
+    class Reading(ConvNet):
+        def forward(self, x, *given):
+            return super().forward(x) * read(given[0] if given else self.held)
+
+    class Changing(Task):
+        def loss(self, x, y):
+            value = first if self.global_step < 7 else later
+            self.net.held = value if as_attribute else None
+            return F.mse_loss(self.net(x, *[value] * (not as_attribute)), y)
+
+    run = compare(lambda: Changing(Reading()), target, data=batches((4,) * 14))
+    run.assert_fast(target)
+    assert run.region()["fast_calls"] >= 8
+
+
+@pytest.mark.parametrize("key", [type("Key", (), {})(), ConvNet()], ids=["object", "module"])
+def test_a_key_keeps_its_identity_and_its_state_is_followed(target, key):
+    class Keyed(ConvNet):
+        def forward(self, x, offsets):
+            return super().forward(x) * first_key(offsets).weight + offsets["a", "b"]
+
+    class Changing(Task):
+        def loss(self, x, y):
+            key.weight = 1.0 if self.global_step < 7 else 2.0
+            return F.mse_loss(self.net(x, {key: None, (*"ab",): y / 2}), y)
+
+    run = compare(lambda: Changing(Keyed()), target, data=batches((4,) * 14))
+    run.assert_fast(target)
+    assert run.region()["fast_calls"] >= 8
