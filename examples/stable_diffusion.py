@@ -62,8 +62,7 @@ def load_config(path: Path | None, overrides: list[str]) -> DictConfig:
     base = OmegaConf.load(CONFIGS / "stable_diffusion.yaml")
     name = OmegaConf.select(user, "model.name", default="auto")
     if name == "auto":
-        on_gpu = torch.cuda.is_available() and OmegaConf.select(user, "trainer.accelerator") != "cpu"
-        name = "sd" if on_gpu else "tiny"
+        name = "sd" if is_on_gpu(user) else "tiny"
     defaults = OmegaConf.merge(base, model_config(name))
     reject_unknown_keys(user, defaults)
     return OmegaConf.merge(defaults, user, {"model": {"name": name}})
@@ -103,7 +102,7 @@ def train(config: DictConfig, pairs: list, fastpath: FastPath | None, **changes:
 
 
 def is_on_gpu(config: DictConfig) -> bool:
-    return torch.cuda.is_available() and config.trainer.accelerator != "cpu"
+    return torch.cuda.is_available() and OmegaConf.select(config, "trainer.accelerator") != "cpu"
 
 
 def other_attention(config: DictConfig) -> AbstractContextManager[None]:

@@ -1,6 +1,6 @@
 """Where a step's own code makes the host wait for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_fastpath._compat.dispatch import OpOverload
@@ -8,6 +8,9 @@ from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.locations import own_line
 from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.core.observer import ObserverMode, tensors_in
+from lightning_fastpath.records import Decision
+
+_MAX_PLACES = 3
 
 
 class WaitProbe(ObserverMode):
@@ -23,3 +26,9 @@ class WaitProbe(ObserverMode):
             reads = host.reads_back(op, args, kwargs) or host.copies_to_host(op, args, result)
             if reads and not all(host.is_on_host(each, self._device_type) for each in tensors_in(args)):
                 self.lines[own_line()] = None
+
+
+def wait_causes(sentence: str, places: Sequence[str]) -> list[Decision]:
+    """The report's row, if there are ``places``. The first few fill the gap in ``sentence``."""
+    listed = ", ".join(places[:_MAX_PLACES]) + " and more" * (len(places) > _MAX_PLACES)
+    return [Decision("", "wait for the device", sentence.format(listed))] if places else []

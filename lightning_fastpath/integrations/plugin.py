@@ -140,14 +140,13 @@ class FastPath(Callback, internals.PluginStandIn):
             self._may_run(is_enabled(self._options), lambda: Code.NO_FABRIC_MODULE())
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit" or self._fit or not self._is_enabled(trainer):
+        if stage == "fit" or self._fit or not self._takes_part(trainer):
             return
-        is_supported = not (why_unsupported(trainer) or internals.unsupported_engine(trainer))
-        if is_supported and can_have_graphs(pl_module, self._options, trainer.strategy.root_device):
+        if can_have_graphs(pl_module, self._options, trainer.strategy.root_device):
             self._evaluating = EvaluationRun(trainer, self._options, Phase(stage))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._is_enabled(trainer) and not (why_unsupported(trainer) or internals.unsupported_engine(trainer)):
+        if self._takes_part(trainer):
             check(pl_module, self._options, trainer.strategy.root_device)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -225,6 +224,9 @@ class FastPath(Callback, internals.PluginStandIn):
 
     def _is_enabled(self, trainer: Any) -> bool:
         return is_enabled(self._options)
+
+    def _takes_part(self, trainer: Any) -> bool:
+        return self._is_enabled(trainer) and not (why_unsupported(trainer) or internals.unsupported_engine(trainer))
 
     def _may_run(self, is_wanted: bool, find_obstacle: Callable[[], Reason | None]) -> bool:
         obstacle = find_obstacle() if is_wanted else Code.SWITCHED_OFF()

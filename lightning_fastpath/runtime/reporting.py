@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from lightning_fastpath.analysis.waits import wait_causes
 from lightning_fastpath.backends import NO_COMPILER, backend_name
 from lightning_fastpath.compile.blocks import COMPILED_BLOCKS
 from lightning_fastpath.core.calls import Work
@@ -18,7 +19,6 @@ from lightning_fastpath.runtime.shapes import ShapeGraphRunner
 from lightning_fastpath.runtime.states import Active, Disabled, Dispatching
 
 _SOME_CALLS = "some calls"
-_MAX_LINES = 3
 
 
 def record(region: Region) -> RegionRecord:
@@ -83,8 +83,7 @@ def causes(region: Region) -> list[Decision]:
 
 def waits(lines: list[str]) -> list[Decision]:
     fix = "Keep the value a tensor, as `self.log` takes it, and give torchmetrics `validate_args=False`"
-    where = ", ".join(lines[:_MAX_LINES]) + " and more" * (len(lines) > _MAX_LINES)
-    return [Decision("", "wait for the device", f"the step reads from it at {where}. {fix}")] if lines else []
+    return wait_causes("the step reads from it at {}. " + fix, lines)
 
 
 def _skipped_by(entry: CacheEntry, is_main: bool) -> Iterator[tuple[str, Reason]]:

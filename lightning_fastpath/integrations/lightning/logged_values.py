@@ -8,18 +8,16 @@ from typing import Any
 
 import torch
 
+from lightning_fastpath.analysis.waits import wait_causes
 from lightning_fastpath.core.patching import Interceptor, swapped
 from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.integrations.lightning import internals
 from lightning_fastpath.records import Decision
 
-_MAX_NAMES = 3
-
 
 class LoggedValues:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._adopted: dict[int, Any] = {}
         self._sizes: dict[int, int] = {}  # of each loop's results
         self._cleanup = ExitStack()
 
@@ -36,10 +34,9 @@ class LoggedValues:
         results = internals.active_results(self._trainer)
         if len(results) != self._sizes.get(id(results), 0):
             self._sizes[id(results)] = len(results)
-            new = {id(each): each for each in results.values() if id(each) not in self._adopted}
-            interceptors = [Interceptor(each, "to", partial(_move_if_needed, each)) for each in new.values()]
+            new = (each for each in results.values() if not isinstance(each.to, Interceptor))
+            interceptors = [Interceptor(each, "to", partial(_move_if_needed, each)) for each in new]
             self._cleanup.enter_context(swapped([each.placed() for each in interceptors]))
-            self._adopted |= new
 
     def waits(self) -> list[Decision]:
         """Lightning reads these values after each training step, with or without a bar."""
@@ -47,10 +44,8 @@ class LoggedValues:
             return []
         kinds = (each.meta for each in internals.training_results(self._trainer).values())
         names = [repr(kind.name) for kind in kinds if kind.prog_bar and kind.on_step]
-        listed = ", ".join(names[:_MAX_NAMES]) + " and more" * (len(names) > _MAX_NAMES)
         fix = "Log with `on_step=False, on_epoch=True`, or without the bar"
-        reason = f"`prog_bar=True` makes Lightning read {listed} in each step. {fix}"
-        return [Decision("", "wait for the device", reason)] if names else []
+        return wait_causes("`prog_bar=True` makes Lightning read {} in each step. " + fix, names)
 
 
 def _move_if_needed(result: Any, /, *args: Any, **kwargs: Any) -> Any:
