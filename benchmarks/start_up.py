@@ -6,7 +6,7 @@ import statistics
 import tempfile
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from multiprocessing import get_context
@@ -31,16 +31,18 @@ RUNS = {  # each with its peer, its title and its colour
 }
 WINDOW = 20  # steps, whose mean is a pace
 _CURVE_POINTS = 25
-_MAX_SECONDS = 600  # of a run without an end
+_STEADY_STEPS = 100  # of FastPath's, before it may be stopped
+_MAX_SECONDS = 600
 
 
 class Timeline(L.Callback):
     """On the host's clock, which a device's queue puts a few steps ahead at most."""
 
-    def __init__(self, seconds: float, until_warm: bool) -> None:
+    def __init__(self, seconds: float) -> None:
+        """After ``seconds`` it stops the run, as soon as that has shown its steady pace."""
         self.ends: list[float] = []  # of each step, from the start of the first
         self.final_tier_s: float | None = None
-        self.warm_steps, self._seconds, self._until_warm = 0, seconds, until_warm
+        self.warm_steps, self._seconds = 0, seconds
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.plugin = next((each for each in trainer.callbacks if hasattr(each, "warmed_up")), None)
@@ -50,8 +52,10 @@ class Timeline(L.Callback):
         self.ends.append(time.perf_counter() - self._began)
         if self.plugin and self.plugin.warmed_up:
             self.final_tier_s, self.warm_steps = self.final_tier_s or self.ends[-1], self.warm_steps + 1
-        is_late = self.ends[-1] > self._seconds and len(self.ends) > 2 * WINDOW
-        trainer.should_stop = is_late or (self._until_warm and self.warm_steps > 5 * WINDOW)
+        else:
+            self.final_tier_s, self.warm_steps = None, 0
+        is_steady = self.warm_steps > _STEADY_STEPS if self.plugin else len(self.ends) > 2 * WINDOW
+        trainer.should_stop = self.ends[-1] > (self._seconds if is_steady else _MAX_SECONDS)
 
 
 def measure(workload: str, run: str, steps: int, seconds: float, caches: str) -> dict[str, Any]:
@@ -59,7 +63,7 @@ def measure(workload: str, run: str, steps: int, seconds: float, caches: str) ->
     os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TRITON_CACHE_DIR"] = f"{caches}/inductor", f"{caches}/triton"
     os.environ.pop("FASTPATH", None)
     is_long = run.startswith("long")
-    timeline = Timeline(_MAX_SECONDS if is_long or run == "fastpath" else seconds, is_long)
+    timeline = Timeline(0 if is_long else seconds)
     length = {} if is_long else {"limit_train_batches": steps}
     with tempfile.TemporaryDirectory() as folder:
         _, trainer, module, batches = set_up(workload, PEERS[RUNS[run][0]], folder, timeline, **length)
@@ -71,10 +75,10 @@ def measure(workload: str, run: str, steps: int, seconds: float, caches: str) ->
 
 
 def condensed(measured: dict[str, Any], steps: int | None, eager_ms: float | None) -> dict[str, Any]:
-    """A run that was stopped short of ``steps`` is taken on at the pace of its second half."""
+    """A run that was stopped short of ``steps`` is taken on at the pace of its last steps."""
     ends = [0.0, *measured["ends"]]
     done, lengths = len(ends) - 1, [end - start for start, end in pairwise(ends)]
-    pace = statistics.fmean(lengths[-min(max(done // 2, 1), 5 * WINDOW if steps is None else done) :])
+    pace = statistics.fmean(lengths[-min(max(done // 2, 1), _STEADY_STEPS) :])
     windows = zip(ends, ends[WINDOW:], strict=False)
     twice = (start for start, end in windows if eager_ms and (end - start) / WINDOW * 1e3 <= eager_ms / 2)
     stalls = {step + side for step, length in enumerate(lengths) if length > max(10 * pace, 0.2) for side in (0, 1)}
@@ -128,20 +132,34 @@ def plot(record: dict[str, Any], workloads: Sequence[str], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _runs_of(workload: str, names: Sequence[str], steps: int, seconds: float) -> dict[str, Any]:
+def _new_processes() -> Iterator[ProcessPoolExecutor]:
+    """Each has imported the libraries during the run before its own."""
+
+    def started() -> ProcessPoolExecutor:
+        (process := ProcessPoolExecutor(1, get_context("spawn"))).submit(os.getpid)
+        return process
+
+    following = started()
+    while True:
+        present, following = following, started()
+        yield present
+
+
+def _runs_of(workload: str, arguments: argparse.Namespace, processes: Iterator[ProcessPoolExecutor]) -> dict[str, Any]:
     """One at a time, since FastPath's workers take the free cores."""
     runs: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        for name in (each for each in RUNS if each in names):
+        for name in (each for each in RUNS if each in arguments.runs):
             folder = f"{caches}/{name.removesuffix('-again')}"
             try:
-                with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                    measured = pool.submit(measure, workload, name, steps, seconds, folder).result()
+                with next(processes) as process:
+                    seconds = arguments.seconds if name == "fastpath" else arguments.peer_seconds
+                    measured = process.submit(measure, workload, name, arguments.steps, seconds, folder).result()
             except Exception as error:
                 traceback.print_exc()
                 runs[name] = {"error": summarize(error)}
             else:
-                length = None if name.startswith("long") else steps
+                length = None if name.startswith("long") else arguments.steps
                 runs[name] = condensed(measured, length, runs.get("eager", {}).get("step_ms"))
     return runs
 
@@ -152,14 +170,16 @@ def main() -> None:
     add("--workloads", nargs="+", choices=WORKLOADS, default=["sd-small", "clip", "dit", "lora"])
     add("--runs", nargs="+", choices=RUNS, default=["eager", "tuned", "fastpath"])
     add("--steps", type=at_least(2 * WINDOW), default=1000)
-    add("--peer-seconds", type=float, default=_MAX_SECONDS, help="then a peer stops, and the rest is projected")
+    add("--seconds", type=float, default=_MAX_SECONDS, help="then FastPath stops once steady. The rest is projected")
+    add("--peer-seconds", type=float, default=_MAX_SECONDS, help="the same for its peers")
     add("--output", type=Path, default=Path("runs/start_up.json"), help="the plot is saved beside it")
     arguments = parser.parse_args()
     if "long-again" in arguments.runs and "long" not in arguments.runs:
         parser.error("long-again starts from the cache of long. Add that to --runs.")
     record = {"steps": arguments.steps, "environment": environment(), "workloads": {}}
+    processes = _new_processes()
     for workload in arguments.workloads:
-        record["workloads"][workload] = _runs_of(workload, arguments.runs, arguments.steps, arguments.peer_seconds)
+        record["workloads"][workload] = _runs_of(workload, arguments, processes)
         save(record, arguments.output)  # so that a run that is cut short keeps what it has
     print(table(record))
     plot(record, list(record["workloads"])[:4], arguments.output.with_suffix(".png"))
