@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.base import Batch, Workload
+from lightning_fastpath.metrics.timing import synchronized_time
 
 WARM_UP_PASSES = 5  # over batches whose sizes vary, so that graphs for each are in place
 
@@ -29,6 +30,7 @@ class NewBatches(Iterator[Batch]):
         self._workload, self._device = workload, device
         self._warm_up_seeds, self._round_seeds = itertools.count(1, 2), itertools.count(2, 2)
         self._ready: deque[Batch] = deque()
+        self.seconds = 0.0  # that it has taken to make them
 
     def __next__(self) -> Batch:
         if not self._ready:
@@ -42,7 +44,9 @@ class NewBatches(Iterator[Batch]):
 
     def _prepare(self, count: int, seed: int) -> None:
         self._ready.clear()
+        began = synchronized_time(self._device)
         self._ready += _seeded(self._workload, self._device, count, seed)
+        self.seconds += synchronized_time(self._device) - began
 
 
 def _seeded(workload: Workload, device: torch.device, count: int, seed: int) -> list[Batch]:

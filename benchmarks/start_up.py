@@ -6,15 +6,17 @@ import statistics
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import pairwise
-from multiprocessing import get_context
+from multiprocessing import Manager, get_context
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 
+from benchmarks.batches import NewBatches
 from benchmarks.common import environment, markdown, now, save
 from benchmarks.peers import PEERS
 from benchmarks.training import set_up
@@ -33,6 +35,7 @@ WINDOW = 20  # steps, whose mean is a pace
 _CURVE_POINTS = 25
 _STEADY_STEPS = 100  # of FastPath's, before it may be stopped
 _MAX_SECONDS = 600
+_BUILT_AHEAD = 2  # runs
 
 
 class Timeline(L.Callback):
@@ -43,13 +46,18 @@ class Timeline(L.Callback):
         self.ends: list[float] = []  # of each step, from the start of the first
         self.final_tier_s: float | None = None
         self.warm_steps, self._seconds = 0, seconds
+        self.batches: object = None
+
+    def time(self, clock: Callable[[], float]) -> float:
+        """It stands still while new batches are made."""
+        return clock() - (self.batches.seconds if isinstance(self.batches, NewBatches) else 0)
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         self.plugin = next((each for each in trainer.callbacks if hasattr(each, "warmed_up")), None)
-        self._began = now()
+        self._began = self.time(now)
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
-        self.ends.append(time.perf_counter() - self._began)
+        self.ends.append(self.time(time.perf_counter) - self._began)
         if self.plugin and self.plugin.warmed_up:
             self.final_tier_s, self.warm_steps = self.final_tier_s or self.ends[-1], self.warm_steps + 1
         else:
@@ -58,7 +66,9 @@ class Timeline(L.Callback):
         trainer.should_stop = self.ends[-1] > (self._seconds if is_steady else _MAX_SECONDS)
 
 
-def measure(workload: str, run: str, steps: int, seconds: float, caches: str) -> dict[str, Any]:
+def measure(
+    workload: str, run: str, steps: int, seconds: float, caches: str, wait_for_turn: Callable[[], object]
+) -> dict[str, Any]:
     """In a process that has compiled nothing."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TRITON_CACHE_DIR"] = f"{caches}/inductor", f"{caches}/triton"
     os.environ.pop("FASTPATH", None)
@@ -66,10 +76,11 @@ def measure(workload: str, run: str, steps: int, seconds: float, caches: str) ->
     timeline = Timeline(0 if is_long else seconds)
     length = {} if is_long else {"limit_train_batches": steps}
     with tempfile.TemporaryDirectory() as folder:
-        _, trainer, module, batches = set_up(workload, PEERS[RUNS[run][0]], folder, timeline, **length)
-        began = now()
-        trainer.fit(module, batches)
-        fit_s = now() - began
+        _, trainer, module, timeline.batches = set_up(workload, PEERS[RUNS[run][0]], folder, timeline, **length)
+        wait_for_turn()
+        began = timeline.time(now)
+        trainer.fit(module, timeline.batches)
+        fit_s = timeline.time(now) - began
     report = timeline.plugin.report().to_dict() if timeline.plugin else None
     return {"fit_s": fit_s, "ends": timeline.ends, "final_tier_s": timeline.final_tier_s, "report": report}
 
@@ -132,36 +143,37 @@ def plot(record: dict[str, Any], workloads: Sequence[str], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _new_processes() -> Iterator[ProcessPoolExecutor]:
-    """Each has imported the libraries during the run before its own."""
+def _in_turns(runs: Sequence[tuple[str, str]], arguments: argparse.Namespace) -> Iterator[Future[dict[str, Any]]]:
+    """One at a time, since FastPath's workers take the free cores. The next ones build their models meanwhile."""
 
-    def started() -> ProcessPoolExecutor:
-        (process := ProcessPoolExecutor(1, get_context("spawn"))).submit(os.getpid)
-        return process
+    def started(workload: str, name: str) -> tuple[ProcessPoolExecutor, Any, Future[dict[str, Any]]]:
+        process, turn = ProcessPoolExecutor(1, get_context("spawn")), manager.Event()
+        seconds = arguments.seconds if name == "fastpath" else arguments.peer_seconds
+        folder = f"{caches}/{workload}.{name.removesuffix('-again')}"
+        return process, turn, process.submit(measure, workload, name, arguments.steps, seconds, folder, turn.wait)
 
-    following = started()
-    while True:
-        present, following = following, started()
-        yield present
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches, Manager() as manager:
+        waiting = deque(started(*run) for run in runs[:_BUILT_AHEAD])
+        for index in range(_BUILT_AHEAD, len(runs) + _BUILT_AHEAD):
+            waiting += (started(*run) for run in runs[index : index + 1])
+            process, turn, measured = waiting.popleft()
+            turn.set()
+            process.shutdown()
+            yield measured
 
 
-def _runs_of(workload: str, arguments: argparse.Namespace, processes: Iterator[ProcessPoolExecutor]) -> dict[str, Any]:
-    """One at a time, since FastPath's workers take the free cores."""
-    runs: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        for name in (each for each in RUNS if each in arguments.runs):
-            folder = f"{caches}/{name.removesuffix('-again')}"
-            try:
-                with next(processes) as process:
-                    seconds = arguments.seconds if name == "fastpath" else arguments.peer_seconds
-                    measured = process.submit(measure, workload, name, arguments.steps, seconds, folder).result()
-            except Exception as error:
-                traceback.print_exc()
-                runs[name] = {"error": summarize(error)}
-            else:
-                length = None if name.startswith("long") else arguments.steps
-                runs[name] = condensed(measured, length, runs.get("eager", {}).get("step_ms"))
-    return runs
+def run_and_save(runs: Sequence[tuple[str, str]], arguments: argparse.Namespace) -> dict[str, Any]:
+    record: dict[str, Any] = {"steps": arguments.steps, "workloads": {}}
+    for (workload, name), measured in zip(runs, _in_turns(runs, arguments), strict=True):
+        rows = record["workloads"].setdefault(workload, {})
+        if error := measured.exception():
+            traceback.print_exception(error)
+            rows[name] = {"error": summarize(error)}
+        else:
+            length = None if name.startswith("long") else arguments.steps
+            rows[name] = condensed(measured.result(), length, rows.get("eager", {}).get("step_ms"))
+        save(record | {"environment": environment()}, arguments.output)  # a run that is cut short keeps what it has
+    return record
 
 
 def main() -> None:
@@ -176,11 +188,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if "long-again" in arguments.runs and "long" not in arguments.runs:
         parser.error("long-again starts from the cache of long. Add that to --runs.")
-    record = {"steps": arguments.steps, "environment": environment(), "workloads": {}}
-    processes = _new_processes()
-    for workload in arguments.workloads:
-        record["workloads"][workload] = _runs_of(workload, arguments, processes)
-        save(record, arguments.output)  # so that a run that is cut short keeps what it has
+    runs = [(workload, name) for workload in arguments.workloads for name in RUNS if name in arguments.runs]
+    record = run_and_save(list(dict.fromkeys(runs)), arguments)
     print(table(record))
     plot(record, list(record["workloads"])[:4], arguments.output.with_suffix(".png"))
 

@@ -1,5 +1,6 @@
 """What was applied, what was skipped, and why."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -61,11 +62,11 @@ class Report:
         if self.fallbacks:
             yield "docs/troubleshooting.md explains each [code]"
         explained = {path for each in self.fallbacks for path in each.paths}
-        shown = {each.reason for each in self.fallbacks}
+        shown = {_without_figures(each.reason) for each in self.fallbacks}
         paths: dict[tuple[str, str], list[str]] = {}
         for region in (each for each in self.regions if each.reason and each.path not in explained):
             paths.setdefault((region.status, str(region.reason)), []).append(region.path)
-        for decision in (each for each in self.skipped if each.reason not in shown):
+        for decision in (each for each in self.skipped if _without_figures(each.reason) not in shown):
             paths.setdefault((f"skipped {decision.what}", decision.reason), []).append(decision.path)
         yield from _limited([f"{what}{_where(names)}: {reason}" for (what, reason), names in paths.items()])
         if self.plan:
@@ -88,6 +89,11 @@ class Report:
         pauses = {"validation": summary.validation_s, "checkpoints": summary.checkpoint_s}
         if said := [f"{seconds:.1f} s of {name}" for name, seconds in pauses.items() if seconds]:
             yield f"not counted: {', '.join(said)}"
+
+
+def _without_figures(reason: str) -> str:
+    """Reasons that differ only in these are of one kind."""
+    return re.sub(r" [\d.]+%?(?= )", "", reason)
 
 
 def _evaluation_lines(regions: Sequence[RegionRecord]) -> list[str]:

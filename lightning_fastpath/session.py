@@ -92,6 +92,8 @@ class Session:
             self.begin(phase)
         self.steps[phase] += 1
         if phase is Phase.TRAIN:
+            if self.steps[phase] == 1:
+                self._optimizers.first_step_begins(self._context.device)
             return nullcontext() if self._loop.obstacle else self._training.step()
         return self._evaluations[phase].step() if phase in self._evaluations else nullcontext()
 

@@ -70,8 +70,10 @@ def no_search_for_optimizers_outlasts_a_test():
 @pytest.fixture(autouse=True)
 def workers_only_on_request(request, monkeypatch):
     """When workers finish depends on the time, so other tests wait for the compiler."""
+    from lightning_fastpath.runtime import policy
     from lightning_fastpath.workers import pool
 
+    monkeypatch.setattr(policy, "PREPARING_SECONDS", float("inf"))
     if not request.node.get_closest_marker("workers"):
         monkeypatch.setattr(pool, "capacity", lambda *_: 0)
 

@@ -260,7 +260,7 @@ def test_start_up_times_each_step_of_a_fit_whose_length_fastpath_knows(monkeypat
     monkeypatch.setitem(training.WORKLOADS, "lstm", partial(small_workload, "lstm"))
     monkeypatch.setitem(start_up.PEERS, "fastpath-two-tiers", start_up.PEERS["fastpath-no-compiler"])
     monkeypatch.setattr(Progress, "show", lambda self, text: known.append(left(self)))
-    measured = start_up.measure("lstm", "fastpath", 6, 0, str(tmp_path))
+    measured = start_up.measure("lstm", "fastpath", 6, 0, str(tmp_path), lambda: None)
     assert len(measured["ends"]) == 6 and measured["fit_s"] > measured["ends"][-1] >= measured["final_tier_s"] > 0
     assert known[:2] == [6, 5] and measured["report"]["regions"][0]["fast_calls"]
 

@@ -1,6 +1,7 @@
 """Tells the user of work that holds a step up."""
 
 import threading
+import time
 from collections.abc import Callable
 
 NOTABLE_SECONDS = 2.0
@@ -11,20 +12,26 @@ class Pause:
 
     def __init__(self, say: Callable[[str], None] | None) -> None:
         self._say, self._what = say, ""
-        self.timer: threading.Timer | None = None
+        self.began: float | None = None
+        self._timer: threading.Timer | None = None
+
+    @property
+    def seconds(self) -> float:
+        return 0.0 if self.began is None else time.monotonic() - self.began
 
     def begin(self, what: str) -> None:
         """Several short pieces of work in one step are one pause. The line names the latest."""
-        self._what = what
-        if self._say and not (self.timer and self.timer.is_alive()):
-            self.timer = threading.Timer(NOTABLE_SECONDS, self._announce, [self._say])
-            self.timer.daemon = True
-            self.timer.start()
+        self._what, self.began = what, self.began or time.monotonic()
+        if self._say and not (self._timer and self._timer.is_alive()):
+            self._timer = threading.Timer(NOTABLE_SECONDS, self._announce, [self._say])
+            self._timer.daemon = True
+            self._timer.start()
 
     def end(self) -> None:
-        if self.timer:
-            self.timer.cancel()
-            self.timer = None
+        self.began = None
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
     def _announce(self, say: Callable[[str], None]) -> None:
         say(f"FastPath: {self._what}")

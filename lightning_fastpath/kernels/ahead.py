@@ -1,6 +1,7 @@
 """Compiles kernels on other threads while the model's Python runs on. One at a time, they take a minute for a UNet."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from lightning_fastpath.core.log import swallowing
 _MAX_THREADS = 8
 _is_ahead = ContextVar("fastpath_compiling_ahead", default=False)
 is_ahead = _is_ahead.get
+_in_background: list[threading.Thread] = []
 
 
 class _Builders(ThreadPoolExecutor):
@@ -49,3 +51,23 @@ def compiling_ahead() -> Iterator[None]:
 def launcher(kernel: Any, programs: int) -> Callable[..., Any]:
     """Ahead of time it launches nothing, so the caller has to fill the outputs itself."""
     return partial(kernel.run, grid=(programs,), warmup=is_ahead(), enable_fp_fusion=True)
+
+
+def compile_in_background(launch: Callable[[], object]) -> None:
+    """The kernels that ``launch`` would launch. Triton's own start, which takes a second, comes with the first."""
+
+    def compile_kernels() -> None:
+        with swallowing(Exception, "a kernel was not compiled in the background"), compiling_ahead():
+            launch()
+
+    (thread := threading.Thread(target=compile_kernels, name="FastPath's kernels")).start()
+    _in_background.append(thread)
+
+
+def wait_for_background() -> None:
+    for thread in _in_background:
+        thread.join()
+
+
+if os.name == "posix":  # a loader's worker would inherit the pipe on which such a thread waits for its C compiler
+    os.register_at_fork(before=wait_for_background)

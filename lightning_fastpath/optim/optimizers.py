@@ -4,9 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
+from lightning_fastpath import kernels
 from lightning_fastpath.core.log import StateMachine
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.kernels.optimizer import compile_ahead
 from lightning_fastpath.optim import replicas
 from lightning_fastpath.optim.apex import ApexOptimizer, why_not_on_apex
 from lightning_fastpath.optim.eligibility import why_not_fusable
@@ -34,6 +38,10 @@ class Optimizers:
             machine = self._machines[optimizer] = StateMachine[OptimizerState](type(optimizer).__name__, Unfused())
             if self._choice:
                 machine.move(state, state.reason if isinstance(state, Unfused) else f"optimizer={self._choice!r}")
+
+    def first_step_begins(self, device: torch.device) -> None:
+        if self._choice == "auto" and self._ranks == 1 and kernels.on_gpu(device.type):
+            compile_ahead(device)
 
     def fused(self, optimizer: Any) -> FusedOptimizer | None:
         machine = self._machines.get(optimizer)

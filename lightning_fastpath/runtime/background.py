@@ -32,7 +32,7 @@ from lightning_fastpath.cudagraphs.buffers import static_copies
 from lightning_fastpath.partition.blocks import find_blocks
 from lightning_fastpath.runtime import policy, stopwatch
 from lightning_fastpath.runtime.context import Context
-from lightning_fastpath.runtime.payback import WEIGHING_STEPS, Forecast
+from lightning_fastpath.runtime.payback import Forecast
 from lightning_fastpath.runtime.prepare import Prepared
 from lightning_fastpath.runtime.states import Disabled
 from lightning_fastpath.workers import pool
@@ -124,7 +124,7 @@ class BackgroundCompile:
         context.compile_turns.enlist(forecast, step)
         if spec.options.backend != "auto":
             self._machine.move(Tracing(), "it is asked for")
-        elif step - (forecast.live_since or 0) >= WEIGHING_STEPS:
+        elif context.payback.can_weigh_compile(forecast):
             reason = context.payback.why_not_compile(forecast)
             self._machine.move(Ended(reason) if reason else Tracing(), reason or "the run can repay it")
         return False

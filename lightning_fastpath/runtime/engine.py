@@ -77,7 +77,7 @@ class Engine:
             with intercepting(self._interceptors.values()):
                 yield
         finally:
-            if self._context.pause.timer:
+            if self._context.pause.began:
                 self._context.pause.end()
         self._add_parts_of_split_regions()
         if declined := self._context.tuning.step_ends(sum(region.was_called for region in self._running)):

@@ -87,7 +87,7 @@ class CacheEntry:
                 return self._run(inputs, eager)
             case Action.PROBE:
                 return self._probe(inputs, eager)
-            case Action.PREPARE:
+            case Action.PREPARE if dynamic or not self._waits_a_step():
                 return self._prepare(inputs, eager, may_decline=dynamic is None)
             case Action.COMPILE:
                 return self._compile(inputs, eager)
@@ -108,6 +108,10 @@ class CacheEntry:
         self._machine.move(state, why or joined(faults))
         if faults:
             self._log.fall_back(*faults)
+
+    def _waits_a_step(self) -> bool:
+        is_held_up = self._context.pause.seconds > policy.PREPARING_SECONDS
+        return is_held_up and isinstance(self.state, Cold | Probing) and suits(self._context, self.spec)
 
     def _run(self, inputs: CallInputs, eager: Eager) -> Any:
         state = self._machine.state
@@ -158,8 +162,17 @@ class CacheEntry:
     def _add_graph(self, inputs: CallInputs, eager: Eager) -> Any:
         self._context.note_one_off_work(f"capturing {self.spec.path} for another size or branch")
         self._context.memory.make_room()
+        began = time.monotonic()
         result, analysis = self._analyze_and_undo(inputs)
-        return self._finish(self._shape_graphs.add(self.spec, analysis, inputs), inputs, eager) if analysis else result
+        if analysis is None:
+            return result
+        outcome = self._shape_graphs.add(self.spec, analysis, inputs)
+        self._note_work(began)
+        return self._finish(outcome, inputs, eager)
+
+    def _note_work(self, began: float) -> None:
+        if self.forecast:
+            self.forecast.note_work(time.monotonic() - began)
 
     def _compile(self, inputs: CallInputs, eager: Eager) -> Any:
         context, spec, background, state = self._context, self.spec, self.background, self.state
@@ -245,8 +258,7 @@ class CacheEntry:
         if spec.wants_compiler and background is None:
             context.pause.begin(f"compiling and verifying {spec.path}")
         outcome, failures = prepare(context, spec.without_compiler() if is_first_tier else spec, sample, known, builder)
-        if self.forecast and self.forecast.live_since is None:
-            self.forecast.live_since, self.forecast.preparation_seconds = self.stats.last_step, time.monotonic() - began
+        self._note_work(began)
         return outcome, failures
 
     def _analyze_and_undo(self, inputs: CallInputs) -> tuple[Any, CallAnalysis | None]:

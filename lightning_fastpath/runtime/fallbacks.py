@@ -28,16 +28,16 @@ _COSTS = {  # by the code of a fault, or by what was skipped
 
 
 def fallbacks_of(regions: Sequence[Region]) -> tuple[Fallback, ...]:
-    """Those of one code and cost are one row, with the first one's reason and line. The largest comes first."""
-    rows: dict[tuple[str, str], tuple[Fallback, dict[Region, None]]] = {}
-    for region in regions:
+    """Those of one code and cost are one row, with the slowest one's reason and line. The largest comes first."""
+    rows: dict[tuple[str, str], tuple[Fallback, set[Region]]] = {}
+    for region in sorted(regions, key=_step_ms, reverse=True):
         for cost, reason in _reasons(region):
             if advice := advice_for(reason):
                 line = reason.root.line or (region.log.first_read if advice.code == "value-read" else None)
                 line = line or definition_of(getattr(type(region.method.module), region.method.name, None))
                 row = Fallback((), advice.code, cost, str(reason), line, advice.fix.format(path=region.path))
-                rows.setdefault((advice.code, cost), (row, {}))[1][region] = None
-    measured = (_measured(row, list(affected), regions) for row, affected in rows.values())
+                rows.setdefault((advice.code, cost), (row, set()))[1].add(region)
+    measured = (_measured(row, [each for each in regions if each in found], regions) for row, found in rows.values())
     return tuple(sorted(measured, key=lambda row: -(row.operators or 0)))
 
 

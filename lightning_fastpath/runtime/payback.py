@@ -17,6 +17,8 @@ COMPILERS_START_SECONDS = 8.0
 PREPARATIONS_PER_COMPILE = 3  # the trainer's share of a compile, in first tiers
 LIKELY_LOSS = 0.1  # of a step, that the A/B test could find
 WEIGHING_STEPS = 4  # of the first tier, whose times show how busy the device is
+STEPS_TO_GRAPHS = 40  # in which sizes that come back mostly get their first graph
+CLEAR_GAIN = 4  # times a compile's cost
 
 
 class CallTime(NamedTuple):
@@ -39,8 +41,23 @@ class Forecast:
     eager: CallTime
     live_since: int | None = None  # the step in which its first tier was prepared
     preparation_seconds: float = 0.0
+    later_seconds: float = 0.0  # for other sizes and branches, which a second tier needs again
+    worked_in: int = 0  # the last step that added to these
     direct: CallTime = UNKNOWN  # in its present tier
     graph_ms: float = 0.0
+
+    def note_work(self, seconds: float) -> None:
+        self.worked_in = self.stats.last_step
+        if self.live_since is None:
+            self.live_since, self.preparation_seconds = self.worked_in, seconds
+        else:
+            self.later_seconds += seconds
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has the graphs that it is going to have."""
+        awaits_graphs = self.graph_ms > 0 and not self.stats.has_replayed
+        return self.stats.last_step - self.worked_in >= (STEPS_TO_GRAPHS if awaits_graphs else WEIGHING_STEPS)
 
     @property
     def is_replayed(self) -> bool:
@@ -70,7 +87,7 @@ class Forecast:
 
     @property
     def compile_seconds(self) -> float:
-        return COMPILERS_START_SECONDS + PREPARATIONS_PER_COMPILE * self.preparation_seconds
+        return COMPILERS_START_SECONDS + PREPARATIONS_PER_COMPILE * self.preparation_seconds + self.later_seconds
 
 
 class Payback:
@@ -89,6 +106,14 @@ class Payback:
         share = GRAPHS_GAIN if forecast.eager.waits_for_host else REWRITES_GAIN
         gain = share * forecast.step_ms / 1e3 * steps
         return Code.CAPTURE_NOT_REPAID(host, total, Code.NOT_REPAID(cost, gain, steps)) if gain < cost else None
+
+    def can_weigh_compile(self, forecast: Forecast) -> bool:
+        """Graphs that are still to come leave a compile less to gain, and add to its cost."""
+        if forecast.live_since is None or forecast.stats.last_step - forecast.live_since < WEIGHING_STEPS:
+            return False
+        if forecast.is_settled or (steps := self._steps_left()) is None:
+            return True
+        return COMPILERS_GAIN * forecast.device_step_ms / 1e3 * steps >= CLEAR_GAIN * forecast.compile_seconds
 
     def why_not_compile(self, forecast: Forecast) -> Reason | None:
         """Faster kernels in a graph shorten the step only as far as the device is its limit."""

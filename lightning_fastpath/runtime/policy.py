@@ -39,6 +39,7 @@ MAX_MISSES = 6  # of the last SHAPE_WINDOW calls, for which the host read values
 HEADROOM = 3  # the graphs' pool, the calls of new shapes beside it, and as much again
 
 # Tiers
+PREPARING_SECONDS = 2.0  # in one step, after which no other region gets its first tier
 TRACING_SECONDS = 2.0  # in one step. The block that is being traced then is finished
 MAX_TRACED_OPERATORS = 200  # of a region that could go by blocks. Dynamo takes about 15 ms for each
 MAX_COMPILE_ROUNDS = 4  # by workers, for one entry

@@ -131,13 +131,17 @@ def one_rank_sees_other_shapes(ranks):
 
 
 def one_rank_takes_a_detour(ranks):
-    calls = []
+    batch = [None]
+
+    class Counting(Task):
+        def on_train_batch_start(self, _, index):
+            batch[0] = index
 
     def failing_once(graph, example_inputs):
-        return lambda *args: (calls.append(1), 1 / (ranks.rank or len(calls) != 9), graph(*args))[2]
+        return lambda *args: (1 / (ranks.rank or batch[0] != 6), graph(*args))[1]
 
     backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=failing_once)
-    fast = ranks.compare(Task, {"backend": backend, "cuda_graphs": False})
+    fast = ranks.compare(Counting, {"backend": backend, "cuda_graphs": False})
     assert ("ZeroDivisionError" in fast.skipped("some backward passes")) == (ranks.rank == 0)
 
 

@@ -3,13 +3,14 @@
 from concurrent.futures import Future
 
 import pytest
+import torch
 from torch import nn
 from torch.nn import functional as F
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.integrations.lightning.progress import Progress
 from lightning_fastpath.metrics import timing
-from lightning_fastpath.runtime import background, payback, stopwatch
+from lightning_fastpath.runtime import background, payback, policy, stopwatch
 from lightning_fastpath.runtime.payback import CallTime
 from lightning_fastpath.workers import pool
 from tests.cudagraphs.test_breaks import rows
@@ -68,14 +69,6 @@ def test_a_compile_is_worth_less_where_the_device_idles(target, given, step_ms, 
 
 @pytest.mark.parametrize(("head_ms", "order"), [(60, ["head", "net"]), (10, ["net", "head"])])
 def test_the_compile_that_gains_most_goes_first(target, given, monkeypatch, head_ms, order):
-    class Two(Task):
-        def __init__(self):
-            super().__init__(one_layer().net)
-            self.head = nn.Sequential(nn.Linear(8, 8), nn.Sigmoid())
-
-        def loss(self, x, y):
-            return F.mse_loss(self.head(self.net(x)), y)
-
     traced, advance = [], background.BackgroundCompile.advance
     monkeypatch.setattr(
         background.BackgroundCompile, "advance", lambda *args: traced.append(args[1].path) or advance(*args)
@@ -96,3 +89,45 @@ def test_the_ab_tests_eager_steps_count_as_a_cost(target, given, steps, is_timed
 def test_the_steps_that_are_left_are_those_of_all_epochs(target):
     fast = compare(one_layer, target, AUTO, data=rows(10), max_epochs=2)
     assert "in the 18 steps that are left" in fast.region()["reason"]
+
+
+class Two(Task):
+    def __init__(self):
+        super().__init__(one_layer().net)
+        self.head = nn.Sequential(nn.Linear(8, 8), nn.Sigmoid())
+
+    def loss(self, x, y):
+        return F.mse_loss(self.head(self.net(x)), y)
+
+
+@pytest.mark.parametrize(("seconds", "waits", "replays"), [(0, False, [4, 3]), (0, True, [4, 4]), (600, False, [4, 4])])
+def test_once_a_step_is_held_up_the_next_region_is_prepared_a_step_later(
+    target, given, monkeypatch, seconds, waits, replays
+):
+    monkeypatch.setattr(policy, "PREPARING_SECONDS", seconds)
+    given["head"] = 20
+    fast = compare(Two, target, AUTO | {"wait_for_compiler": waits}, 2e-4, data=rows(6))
+    assert [fast.region(path)["graph_replays"] for path in ("net", "head")] == replays
+
+
+def test_a_merged_row_gives_the_figures_of_its_slowest_region_and_no_others(target, given):
+    given.update({"head": 60, "step": 80, "steps left": 400})
+    fastpath = fit(Two, FastPath(), target, rows(10)).fastpath
+    (row,) = fastpath.report().fallbacks
+    assert row.paths == ("net", "head") and "save about 6 s" in row.reason
+    assert str(fastpath.report()).count("hold training up") == 1
+
+
+@pytest.mark.parametrize(
+    ("recurs", "steps", "compiles_by"), [(True, 1000, None), (False, 1000, 55), (True, 10**5, 16), (False, 100, None)]
+)
+def test_a_compile_is_weighed_against_the_graphs_that_sizes_will_get(
+    target, given, monkeypatch, recurs, steps, compiles_by
+):
+    monkeypatch.setattr(stopwatch, "tier_times", lambda *_: (CallTime(200, 200), 20))
+    given.update({"eager": CallTime(200, 200), "steps left": steps})
+    sizes = [3 + (step % 8 if recurs else step) for step in range(compiles_by or 55)]
+    pairs = torch.utils.data.DataLoader([(torch.randn(size, 8), torch.randn(size, 8)) for size in sizes], None)
+    fast = fit(one_layer, FastPath(), target, pairs)
+    assert bool(given["jobs"]) == bool(compiles_by)
+    assert ("would hold training up" in fast.skipped("the compiler")) != bool(compiles_by)

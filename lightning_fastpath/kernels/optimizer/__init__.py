@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.kernels.ahead import compile_in_background, launcher, wait_for_background
 
 BLOCK = 2048
 _WARPS = 8
@@ -93,20 +94,13 @@ class Group:
             return
         beta1, beta2 = map(float, options["betas"])
         logarithms = [math.log(beta) if beta else -math.inf for beta in (beta1, beta2)]
-        kernel.count_steps[(math.ceil(count / 128),)](
-            self._table,
-            count,
-            adjustment.found_inf,
-            self._corrections,
-            *logarithms,
-            self._moments,
-            128,
-            enable_fp_fusion=True,
+        launcher(kernel.count_steps, math.ceil(count / 128))(
+            self._table, count, adjustment.found_inf, self._corrections, *logarithms, self._moments, 128
         )
         shrink, decay = (1 - rate * decay, 0.0) if options["decoupled_weight_decay"] else (1.0, decay)
         numbers = (rate, shrink, decay, 1 - beta1, beta2, 1 - beta2, float(options["eps"]))
-        kernel.adam[(self.programs,)](
-            *common, self._corrections, *numbers, self._moments, *flags, num_warps=_WARPS, enable_fp_fusion=True
+        launcher(kernel.adam, self.programs)(
+            *common, self._corrections, *numbers, self._moments, *flags, num_warps=_WARPS
         )
 
     def _upload(self, values: Tensor) -> Tensor:
@@ -131,15 +125,27 @@ def clip_factor(groups: Sequence[Group], adjustment: Adjustment) -> Tensor | Non
 
 
 @cache
+def compile_ahead(device: torch.device) -> None:
+    """During the first step. To compile, Triton needs no more of a tensor than its dtype and its alignment."""
+    compile_in_background(lambda: _trial_update(torch.device("cpu"), compiled_for=device))
+
+
+@cache
 def fault_on(device: torch.device) -> Reason | None:
     """Why the kernel does not work there, as where Triton finds no C compiler. A real update cannot be taken back."""
-    weight, gradient, first, second = (torch.full((8,), 1.0, dtype=torch.float32, device=device) for _ in range(4))
-    options = {"lr": 0.5, "weight_decay": 0, "betas": (0, 0), "eps": 0, "maximize": False, "decoupled_weight_decay": 1}
+    wait_for_background()
     try:
-        group = Group([weight], [[first], [second]], [weight.new_zeros(())])
-        group.take([gradient])
-        with torch.cuda.device_of(weight):
-            group._update(options, Adjustment(), None)
-        return None if (weight - 0.5).abs().max() < 1e-6 else Code.WRONG_UPDATE()
+        return None if (_trial_update(device, device) - 0.5).abs().max() < 1e-6 else Code.WRONG_UPDATE()
     except Exception as error:
         return Code.ERROR.caught(error)
+
+
+def _trial_update(device: torch.device, compiled_for: torch.device) -> Tensor:
+    """A weight of ones, which it should halve."""
+    weight, gradient, first, second = (torch.full((8,), 1.0, dtype=torch.float32, device=device) for _ in range(4))
+    options = {"lr": 0.5, "weight_decay": 0, "betas": (0, 0), "eps": 0, "maximize": False, "decoupled_weight_decay": 1}
+    group = Group([weight], [[first], [second]], [weight.new_zeros(())])
+    group.take([gradient])
+    with torch.cuda.device(compiled_for if compiled_for.type == "cuda" else -1):
+        group._update(options, Adjustment(), None)
+    return weight
