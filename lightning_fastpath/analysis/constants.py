@@ -48,9 +48,9 @@ class Constants:
             else:
                 self._storages.pop(storage_id(tensor), None)
 
-    def note_native_call(self, name: str, home: str | None) -> None:
+    def note_native_call(self, name: str, home: str | None, is_extension: bool) -> None:
         """A Triton kernel or a C extension writes unseen."""
-        if name in _HANDS_OUT_MEMORY or not is_library(home) or str(home).startswith("triton"):
+        if name in _HANDS_OUT_MEMORY or is_extension or str(home).startswith("triton"):
             self._storages.clear()
 
     def settles(self, tensor: Tensor, value: Any) -> bool:

@@ -270,16 +270,23 @@ def _argument_names(op: Any) -> tuple[str, ...]:
     return tuple(argument.name for argument in dispatch.schema_arguments(op))
 
 
-def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return _written(op, dict(zip(_argument_names(op), args, strict=False), **kwargs))
 
 
-def _written(op: Any, arguments: dict[str, Any]) -> Iterator[Tensor]:
-    for argument in dispatch.schema_arguments(op):
-        declared = argument.alias_info is not None and argument.alias_info.is_write
-        # Batch norm's schemas do not declare that they update the statistics.
-        if declared or (argument.name in _STATISTICS and arguments.get("training")):
-            yield from tensors_in(arguments.get(argument.name))
+def _written(op: Any, arguments: dict[str, Any]) -> list[Tensor]:
+    names = _writable(op, arguments.get("training") is True)
+    return tensors_in([arguments.get(name) for name in names]) if names else []
+
+
+@cache
+def _writable(op: Any, is_training: bool) -> list[str]:
+    """Batch norm's schemas do not declare that they update the statistics."""
+    return [
+        each.name
+        for each in dispatch.schema_arguments(op)
+        if (each.alias_info is not None and each.alias_info.is_write) or (is_training and each.name in _STATISTICS)
+    ]
 
 
 def _multiplications(op: Any, inputs: list[Tensor], output: Tensor) -> int:

@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import FrameType
+from functools import cache
+from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -41,6 +42,8 @@ class CodeListener:
         self.handles_generator = self.seeds = False
         self._marks: list[Mark] = []  # of the module calls that are under way
         self.obstacle: Reason | None = None
+        self._heard: dict[int, CodeType] = {}  # whose later calls tell nothing new
+        self._is_library = cache(is_library)  # it is asked at each call
         self._guards, self._effects, self._follows_modules = guards, effects, follows_modules
 
     @contextmanager
@@ -74,7 +77,7 @@ class CodeListener:
     def _hear(self, frame: FrameType, event: str, value: Any) -> None:
         if self._effects.is_probing:
             return
-        if event == "call":
+        if event == "call" and id(frame.f_code) not in self._heard:
             self._function_starts(frame)
         elif event == "return" and frame.f_code is MODULE_CALL:
             self._module_returns(frame.f_locals, value)
@@ -98,25 +101,29 @@ class CodeListener:
             self._effects.flattens_weights = True
         elif code is _CAPTURE_QUERY:
             self._effects.asks_about_capture |= not is_library(frame.f_back and frame.f_back.f_globals.get("__name__"))
-        elif code is _ENVIRONMENT_READ and isinstance(name := frame.f_locals["key"], str):
-            self._guards.add_environment_variable(name)
+        elif code is _ENVIRONMENT_READ:
+            if isinstance(name := frame.f_locals["key"], str):
+                self._guards.add_environment_variable(name)
         elif frame.f_globals.get("__name__") in ("torch.random", "torch.cuda.random"):
             self.handles_generator = True
             self.seeds |= "seed" in code.co_name
         elif code in _TENSOR_HOOKS:
             self.obstacle = Code.TENSOR_HOOK().at(calling_line())
-        elif not is_library(frame.f_globals.get("__name__")):
-            with self._effects.inspecting():
-                self._guards.add_code(code, frame.f_globals)
+        else:
+            self._heard[id(code)] = code
+            if not self._is_library(frame.f_globals.get("__name__")):
+                with self._effects.inspecting():
+                    self._guards.add_code(code, frame.f_globals)
 
     def _native_call(self, caller: str | None, function: Any) -> None:
-        home, is_users = _home_of(function), not is_library(caller)
-        self._effects.constants.note_native_call(function.__name__, home)
+        home = getattr(function, "__module__", None) or _home_of_method(function)
+        is_users, is_extension = not self._is_library(caller), not self._is_library(home)
+        self._effects.constants.note_native_call(function.__name__, home, is_extension)
         if is_users and function.__name__ in ("tolist", "numpy"):
             self._values_are_exported(getattr(function, "__self__", None))
         if is_users and function.__name__ in _NATIVE_HOOKS:
             self.obstacle = Code.TENSOR_HOOK().at(calling_line())
-        if is_users and not is_library(home):
+        if is_users and is_extension:
             self._guards.note_unfollowed(function.__qualname__)
         if (is_users or caller == "logging") and (function is print or home in _OUTSIDE_WORLD):
             self.obstacle = Code.CALLS_OUTSIDE(function.__qualname__).at(calling_line())
@@ -130,9 +137,10 @@ class CodeListener:
                     self._effects.note_data_read(host.digest(tensor))
 
 
-def _home_of(function: Any) -> str | None:
-    """The module that defines it. For a method that is its class's, not that of a subclass."""
-    owner = getattr(function, "__self__", None)
-    bases = (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
-    definers = (base.__module__ for base in reversed(bases) if function.__name__ in vars(base))
-    return getattr(function, "__module__", None) or next(definers, type(owner).__module__)
+def _home_of_method(method: Any) -> str | None:
+    """The module of the class that defines it, not that of a subclass."""
+    owner, name = getattr(method, "__self__", None), method.__name__
+    for base in reversed((*owner.__mro__, *type(owner).__mro__) if isinstance(owner, type) else type(owner).__mro__):
+        if name in vars(base):
+            return str(base.__module__)
+    return type(owner).__module__

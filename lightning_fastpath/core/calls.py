@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 def join_path(*parts: str) -> str:
-    return ".".join(part for part in parts if part)
+    return ".".join(filter(None, parts))
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from lightning_fastpath._compat.dispatch import TorchDispatchMode, tree_leaves
+
+_PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout}
 
 
 class ObserverMode(TorchDispatchMode):
@@ -27,4 +30,13 @@ class ObserverMode(TorchDispatchMode):
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    """An operator's arguments take a short way, since each Python call is slow during an analysis."""
+    found: list[Tensor] = []
+    for node in tree if type(tree) in (tuple, list) else tree.values() if type(tree) is dict else [tree]:
+        if (kind := type(node)) is Tensor or kind is nn.Parameter:
+            found += [node]
+        elif kind in (tuple, list, dict):
+            found += tensors_in(node) if node else ()
+        elif kind not in _PLAIN:
+            found += [leaf for leaf in tree_leaves(node) if isinstance(leaf, Tensor)]
+    return found

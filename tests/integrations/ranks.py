@@ -367,7 +367,9 @@ def accelerate_asks_the_other_ranks_only_when_told_that_all_use_it(ranks):
     for each in (alone, together):
         torch.testing.assert_close(own_weights(each), own_weights(plain), rtol=1e-4, atol=1e-4)
     assert "fused_optimizer x1" in str(report(together)) and report(together).regions[0].graph_replays == 16
-    assert ranks.rank or ("cannot tell" in str(report(alone)) and report(alone).regions[0].graph_replays == 16)
+    if ranks.rank == 0:
+        assert ("cannot tell" in str(report(alone))) == (ranks.count > 1)
+        assert report(alone).regions[0].graph_replays == 16
 
 
 COMMON = [
