@@ -389,7 +389,6 @@ SCENARIOS = {
         partial(collectives_inside, from_step=9),
         unused_weights,
         accelerate_asks_the_other_ranks_only_when_told_that_all_use_it,
-        ranks_swap_in_different_steps_and_start_the_ab_test_in_one,
         buckets_leave_during_the_backward_pass,
         buffers_bucket_views_and_a_compressing_hook,
         one_rank_is_eager_where_ddp_counts_visits,
@@ -397,12 +396,13 @@ SCENARIOS = {
     "fsdp": [*COMMON, flattened_weights],
     "fsdp2": [*COMMON, tensor_parallel],
 }
+WITH_REPLICAS = [ranks_swap_in_different_steps_and_start_the_ab_test_in_one, *replicas.SCENARIOS]
 TIMED = (ranks_judge_the_race_differently, replicas.only_one_ranks_clock_favours_the_optimizer)
 
 
 def run(ranks):
     has_replicas = ranks.engine == "ddp" and ranks.count > 1
-    for scenario in SCENARIOS[ranks.engine] + (replicas.SCENARIOS if has_replicas else []):
+    for scenario in SCENARIOS[ranks.engine] + (WITH_REPLICAS if has_replicas else []):
         with pytest.MonkeyPatch.context() as patch:
             if (ranks.engine, ranks.how) == ("ddp", "gloo"):
                 simulated_graphs.install(patch)
