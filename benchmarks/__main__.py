@@ -32,7 +32,10 @@ def table(*runs: Run) -> str:
         step_ms = {each.name: statistics.median(each.step_ms) for each in run.variants}
         for each in run.variants:
             workload, peer = split_name(each.name)
-            base = step_ms.get(f"{workload}/fastpath") if peer != "fastpath" else None
+            ours = (
+                peer.removesuffix("eager") + "fastpath" if peer.endswith("-eager") else "fastpath"
+            )  # in the same loop
+            base = step_ms.get(f"{workload}/{ours}") if peer != ours else None
             memory = each.peak_memory_gib, run.settings[PER_VARIANT][each.name]["warm_up_memory_gib"]
             rows[each.name] = [
                 f"{step_ms[each.name]:.1f}",

@@ -86,7 +86,7 @@ def measure(
 
 
 def condensed(measured: dict[str, Any], steps: int | None, eager_ms: float | None) -> dict[str, Any]:
-    """A run that was stopped short of ``steps`` is taken on at the pace of its last steps."""
+    """A run that was stopped short of ``steps`` is taken on at the pace of its last steps, if they were steady."""
     ends = [0.0, *measured["ends"]]
     done, lengths = len(ends) - 1, [end - start for start, end in pairwise(ends)]
     pace = statistics.fmean(lengths[-min(max(done // 2, 1), _STEADY_STEPS) :])
@@ -94,13 +94,14 @@ def condensed(measured: dict[str, Any], steps: int | None, eager_ms: float | Non
     twice = (start for start, end in windows if eager_ms and (end - start) / WINDOW * 1e3 <= eager_ms / 2)
     stalls = {step + side for step, length in enumerate(lengths) if length > max(10 * pace, 0.2) for side in (0, 1)}
     points = sorted({*range(0, done, max(done // _CURVE_POINTS, 1)), *stalls, done})
+    has_pace = done == steps or not measured["report"] or measured["final_tier_s"] is not None
     return {
         "steps_run": done,
-        "fit_s": None if steps is None else measured["fit_s"] + (steps - done) * pace,
+        "fit_s": measured["fit_s"] + (steps - done) * pace if steps and has_pace else None,
         "longest_step_s": max(lengths),
         "twice_eager_s": next(twice, None),
         "final_tier_s": measured["final_tier_s"],
-        "step_ms": pace * 1e3,
+        "step_ms": pace * 1e3 if has_pace else None,
         "curve": {str(step): round(ends[step], 2) for step in points},
         "report": measured["report"],
     }

@@ -122,7 +122,9 @@ H200 = ["h200_first", "h200_second"]
         (["everyday_h100_1", "everyday_h100_2", "everyday_h100_3"], "everyday"),
         (["everyday_h200"], "everyday"),
         (["projects_h100"], "everyday"),
-        (["projects_h200_1", "projects_h200_2"], "everyday"),
+        (["projects_h200_1", "projects_h200_2", "projects_h200_3"], "everyday"),
+        (["evaluation_h200"], "evaluation"),
+        (["tutorial_h200"], "benchmarks"),
         (["vae_encoder"], "thunder"),
     ],
 )
@@ -130,6 +132,13 @@ def test_the_manual_shows_the_recorded_figures(names, page):
     from benchmarks.__main__ import table
 
     assert table(*(Run.load(RESULTS / f"{name}.json") for name in names)) in (ROOT / f"docs/{page}.md").read_text()
+
+
+@pytest.mark.parametrize("name", ["start_up_h200_1", "start_up_h200_2"])
+def test_the_page_on_start_up_shows_the_recorded_fits(name):
+    from benchmarks.start_up import table
+
+    assert table(json.loads((RESULTS / f"{name}.json").read_text())) in (ROOT / "docs/start-up.md").read_text()
 
 
 def test_the_nemo_page_shows_both_precisions():
@@ -248,6 +257,8 @@ def test_start_up_finds_the_stall_and_the_first_fast_steps_and_marks_a_projectio
         "| clip | tuned | not run: no memory |  |  |  |  |  |",
     ]
     assert runs["fastpath"]["curve"].items() >= {"2": 2.3, "3": 6.3}.items()
+    unsteady = {"ends": list(range(1, 50)), "fit_s": 50, "final_tier_s": None, "report": {"regions": []}}
+    assert [start_up.condensed(unsteady, 100, None)[key] for key in ("fit_s", "step_ms")] == [None, None]
     start_up.plot(record, ["clip"], tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
