@@ -73,7 +73,8 @@ def workers_only_on_request(request, monkeypatch):
     from lightning_fastpath.runtime import policy
     from lightning_fastpath.workers import pool
 
-    monkeypatch.setattr(policy, "PREPARING_SECONDS", float("inf"))
+    for name in ("PREPARING_SECONDS", "KERNEL_SECONDS"):
+        monkeypatch.setattr(policy, name, float("inf"))
     if not request.node.get_closest_marker("workers"):
         monkeypatch.setattr(pool, "capacity", lambda *_: 0)
 

@@ -1,5 +1,6 @@
 """A cache entry: one kind of call of a region. It asks the policy what to do with each call, and does it."""
 
+import math
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -10,7 +11,7 @@ from lightning_fastpath.analysis.call import CallAnalysis, CallInputs, analyze_c
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.spec import CallSpec, Sample
 from lightning_fastpath.core.arguments import Arguments
-from lightning_fastpath.core.log import StateMachine
+from lightning_fastpath.core.log import StateMachine, swallowing
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.guards.structure import structure_guard
@@ -21,7 +22,7 @@ from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.function import attach
 from lightning_fastpath.runtime.payback import Forecast
 from lightning_fastpath.runtime.policy import Action, CallFacts, Stats
-from lightning_fastpath.runtime.prepare import Prepared, prepare
+from lightning_fastpath.runtime.prepare import Postponed, Prepared, prepare
 from lightning_fastpath.runtime.recompute import SavedCall
 from lightning_fastpath.runtime.region_log import RegionLog, joined
 from lightning_fastpath.runtime.runners import CUDAGraphRunner, DirectRunner, NotRun, Ran, Runner
@@ -211,11 +212,14 @@ class CacheEntry:
         if (options := context.tuning.options_for(context, self.spec, sample)) is None:
             return eager()
         self.spec, earlier = replace(self.spec, options=options), self.state
-        if not isinstance(earlier, Active | Invalidated) and (reason := self._plan_tiers(sample, may_decline)):
+        if self.forecast is None and (reason := self._plan_tiers(sample, may_decline)):
             self._transition(Disabled((), {"some calls": reason}), reason)
             return eager()
         known = earlier.failures if isinstance(earlier, Active | Invalidated) else self._known
-        outcome, failures = self._next_tier(sample, known)
+        if (tier := self._next_tier(sample, known)) is None:
+            return eager()
+        outcome, failures = tier
+        del tier
         if (background := self.background) and isinstance(background.state, Ready) and isinstance(earlier, Active):
             if not background.conclude(self.spec, sample, earlier.prepared, outcome):
                 del outcome  # its graphs hold memory
@@ -248,7 +252,8 @@ class CacheEntry:
         self.background = BackgroundCompile(f"{self._name}, its compile", context, spec, forecast)
         return None
 
-    def _next_tier(self, sample: Sample, known: Failures) -> tuple[Prepared | Disabled, Failures]:
+    def _next_tier(self, sample: Sample, known: Failures) -> tuple[Prepared | Disabled, Failures] | None:
+        """None if it is left to the next call."""
         context, spec, began = self._context, self.spec, time.monotonic()
         background = self.background
         is_first_tier = background is not None and not background.has_code
@@ -257,9 +262,14 @@ class CacheEntry:
             builder, known = background.builder, replace(known, configs={**background.failed, **known.configs})
         if spec.wants_compiler and background is None:
             context.pause.begin(f"compiling and verifying {spec.path}")
-        outcome, failures = prepare(context, spec.without_compiler() if is_first_tier else spec, sample, known, builder)
-        self._note_work(began)
-        return outcome, failures
+        patience = policy.KERNEL_SECONDS if is_first_tier and self.stats.preparations == 1 else math.inf
+        with swallowing(Postponed, "a preparation is left to the next call"):
+            tier = prepare(
+                context, spec.without_compiler() if is_first_tier else spec, sample, known, builder, patience
+            )
+            self._note_work(began)
+            return tier
+        return None
 
     def _analyze_and_undo(self, inputs: CallInputs) -> tuple[Any, CallAnalysis | None]:
         """Only a call that is shown to be repeatable may be repeated. Any other stands, and its result is given."""

@@ -40,6 +40,7 @@ HEADROOM = 3  # the graphs' pool, the calls of new shapes beside it, and as much
 
 # Tiers
 PREPARING_SECONDS = 2.0  # in one step, after which no other region gets its first tier
+KERNEL_SECONDS = 4.0  # of a first tier's first run, after which it is verified in the next step
 TRACING_SECONDS = 2.0  # in one step. The block that is being traced then is finished
 MAX_TRACED_OPERATORS = 200  # of a region that could go by blocks. Dynamo takes about 15 ms for each
 MAX_COMPILE_ROUNDS = 4  # by workers, for one entry

@@ -1,6 +1,8 @@
 """Finds the fastest way to run a call that agrees with eager: build, compile, verify, capture, and verify again."""
 
+import math
 import random
+import time
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -58,12 +60,24 @@ class Prepared:
     declined: Mapping[str, Reason] = field(default_factory=dict)  # what "auto" left out
 
 
+class Postponed(Exception):
+    """Its kernels have taken long to compile. They stay compiled, so another preparation will be quicker."""
+
+
 def prepare(
-    context: Context, spec: CallSpec, sample: Sample, failures: Failures, builder: ProgramBuilder | None = None
+    context: Context,
+    spec: CallSpec,
+    sample: Sample,
+    failures: Failures,
+    builder: ProgramBuilder | None = None,
+    patience: float = math.inf,
 ) -> tuple[Prepared | Disabled, Failures]:
-    """It changes no entry. Weights, gradients, buffers and the random state are left as they were."""
+    """It changes no entry. Weights, gradients, buffers and the random state are left as they were.
+
+    Raises Postponed if a program's first run takes more seconds than ``patience``.
+    """
     python_random = random.getstate()
-    preparation = _Preparation(context, spec, sample, failures, builder or context.builder)
+    preparation = _Preparation(context, spec, sample, failures, builder or context.builder, patience)
     try:
         with named_range(f"prepare {spec.path}"):
             return preparation.run(), preparation.failures()
@@ -75,8 +89,15 @@ class _Preparation:
     """Tries one config after another, and keeps note of what each fallback has cost."""
 
     def __init__(
-        self, context: Context, spec: CallSpec, sample: Sample, known: Failures, builder: ProgramBuilder
+        self,
+        context: Context,
+        spec: CallSpec,
+        sample: Sample,
+        known: Failures,
+        builder: ProgramBuilder,
+        patience: float,
     ) -> None:
+        self._patience = patience
         self._context, self._spec, self._sample, self._known = context, spec, sample, known
         self._build = lru_cache(maxsize=1)(partial(builder.build, spec))
         self._failed = dict(known.configs)
@@ -107,6 +128,8 @@ class _Preparation:
                     wants_graphs &= self._known.capture is None
                     constants = None
                     prepared = self._verified(config, verifier, has_static_inputs=wants_graphs)
+            except Postponed:
+                raise
             except Exception as error:
                 self._failed[config] = self._explain(error)
                 continue
@@ -130,7 +153,10 @@ class _Preparation:
                 return program.forward(sample.inputs.tensors, structure)
 
         with told.on_capturing() if told else nullcontext():
+            began = time.monotonic()
             compile_program(program, self._spec, sample)
+            if time.monotonic() - began > self._patience:
+                raise Postponed
             if config.compiler:
                 unreached = verifier.unreached(program) if self._may_drop_zero_gradients(config) else frozenset()
                 program.specialize(sample.used_outputs, unreached)

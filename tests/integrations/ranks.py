@@ -21,6 +21,7 @@ from lightning_fastpath import FastPath, accelerate, backends
 from lightning_fastpath.api import report
 from lightning_fastpath.cudagraphs import stages
 from lightning_fastpath.metrics.timing import StepClock
+from lightning_fastpath.runtime import policy
 from lightning_fastpath.runtime.entry import CacheEntry
 from lightning_fastpath.tune.ab_test import ABTest
 from lightning_fastpath.workers import pool
@@ -341,6 +342,7 @@ def ranks_swap_in_different_steps_and_start_the_ab_test_in_one(ranks):
 
     with pytest.MonkeyPatch.context() as patch, torch.compiler.config.patch(cache_key_tag=str(uuid.uuid4())):
         patch.setattr(pool, "capacity", lambda *_: 1)
+        patch.setattr(policy, "KERNEL_SECONDS", float("inf"))
         patch.setattr(pool.Workers, "submit", lambda *_: job)
         patch.setattr(ABTest, "_start", lambda test, facts: starts.append(test.steps) or start(test, facts))
         net = partial(nn.Sequential, nn.Flatten())

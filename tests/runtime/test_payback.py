@@ -1,5 +1,7 @@
 """A run spends only what its remaining steps can repay. The times of calls and steps are given."""
 
+import gc
+import weakref
 from concurrent.futures import Future
 
 import pytest
@@ -10,11 +12,11 @@ from torch.nn import functional as F
 from lightning_fastpath import FastPath
 from lightning_fastpath.integrations.lightning.progress import Progress
 from lightning_fastpath.metrics import timing
-from lightning_fastpath.runtime import background, payback, policy, stopwatch
+from lightning_fastpath.runtime import background, payback, policy, prepare, stopwatch
 from lightning_fastpath.runtime.payback import CallTime
 from lightning_fastpath.workers import pool
 from tests.cudagraphs.test_breaks import rows
-from tests.runtime.test_background import cold, one_layer, target
+from tests.runtime.test_background import cold, one_layer, target, two_kinds
 from tests.training import Task, compare, fit
 
 __all__ = ["cold", "target"]
@@ -108,6 +110,30 @@ def test_once_a_step_is_held_up_the_next_region_is_prepared_a_step_later(
     given["head"] = 20
     fast = compare(Two, target, AUTO | {"wait_for_compiler": waits}, 2e-4, data=rows(6))
     assert [fast.region(path)["graph_replays"] for path in ("net", "head")] == replays
+
+
+@pytest.mark.parametrize(("waits", "replays"), [(False, 5), (True, 6)])
+def test_a_first_tier_whose_kernels_take_long_is_verified_a_step_later(target, given, monkeypatch, waits, replays):
+    monkeypatch.setattr(policy, "KERNEL_SECONDS", 0)
+    fast = compare(two_kinds, target, AUTO | {"wait_for_compiler": waits}, 2e-4, data=rows(8))
+    assert fast.region()["graph_replays"] == replays and fast.region()["verified"] and not fast.warnings
+
+
+def test_a_postponed_preparation_lets_go_of_its_program_at_once(target, given, monkeypatch):
+    def noting(program, *more):
+        programs.append(weakref.ref(program))
+        compile_program(program, *more)
+
+    programs, alive, compile_program = [], [], prepare.compile_program
+    monkeypatch.setattr(policy, "KERNEL_SECONDS", 0)
+    monkeypatch.setattr(prepare, "compile_program", noting)
+    monkeypatch.setattr(Task, "on_train_batch_end", lambda *_: alive.append([bool(each()) for each in programs]))
+    gc.disable()
+    try:
+        fit(two_kinds, FastPath(), target, rows(4), precision="bf16-mixed")
+    finally:
+        gc.enable()
+    assert alive[2:] == [[False], [False, True]]
 
 
 def test_a_merged_row_gives_the_figures_of_its_slowest_region_and_no_others(target, given):
