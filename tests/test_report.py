@@ -209,3 +209,10 @@ def test_a_run_without_trouble_has_no_fallback(target):
 def test_the_troubleshooting_page_explains_each_code():
     headings = re.findall(r"^## (.*)", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert headings == [kind.code for kind in KINDS]
+
+
+@pytest.mark.parametrize(("step_ms", "paid_off"), [(9.99, None), (9.0, 11)])
+def test_a_gain_within_the_noise_promises_no_step_at_which_it_pays_off(step_ms, paid_off):
+    from lightning_fastpath.metrics.summary import _paid_off_at
+
+    assert _paid_off_at([20.0], 10.0, step_ms) == paid_off

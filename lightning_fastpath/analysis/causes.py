@@ -29,10 +29,10 @@ class InputHistory:
             name = f"input {index} of size {list(tensor.shape)}"
             if tensor.dtype != dtype:
                 seen = f"{dtype_name(dtype)} and as {dtype_name(tensor.dtype)}"
-                yield "recompile", f"{name} comes as {seen}, and each is compiled. Give it one dtype"
+                yield "recompile", f"{name} comes as {seen}, and each is prepared. Give it one dtype"
             elif tensor.stride() != strides:
                 seen = f"{list(strides)} and {list(tensor.stride())}"
-                yield "recompile", f"{name} comes with the strides {seen}, and each is compiled. Call .contiguous()"
+                yield "recompile", f"{name} comes with the strides {seen}, and each is prepared. Call .contiguous()"
             if span(tensor) > tensor.numel() > 0 and storage_id(tensor) in loaded:
                 yield "copy", f"{name} is a slice with gaps, which most kernels copy first. Stack it in the loader"
 

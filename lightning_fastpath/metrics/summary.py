@@ -12,6 +12,7 @@ from lightning_fastpath.metrics.timing import StepTime, peak_memory_gib
 from lightning_fastpath.records import Decision, Limit, RegionRecord, Summary
 
 _LOADER_LIMITS = 0.2  # of the step
+_MEASURABLE_GAIN = 1.02  # a smaller one is the timing's noise, and would pay off at any step at all
 _DEVICE_LIMITS = 0.6  # the optimizer and the loss come on top
 
 
@@ -90,7 +91,7 @@ def _saved_ms(timings: Timings, eager: float, ours: float) -> float:
 
 def _paid_off_at(early_ms: Sequence[float], eager: float, ours: float) -> int | None:
     """The first step by whose end eager would have taken as long."""
-    if ours >= eager:
+    if ours * _MEASURABLE_GAIN >= eager:
         return None
     behind = 0.0
     level_at = None
