@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+
+from lightning_fastpath._compat.inductor import cache_folder
 
 
 class Miss(NamedTuple):
@@ -42,6 +45,10 @@ def offering_misses(take: Callable[[Miss], bool]) -> Iterator[None]:
         patch.object(aot_autograd, "create_aot_state", offering),
     ):
         yield
+
+
+def is_filed(key: str) -> bool:
+    return Path(cache_folder(), "aotautograd", key).exists()
 
 
 @contextmanager

@@ -31,6 +31,10 @@ Taker = Callable[[torch.fx.GraphModule, Mapping[str, Any], aot_cache.Miss], bool
 _taker: ContextVar[Taker | None] = ContextVar("fastpath_taker", default=None)
 
 
+class NowCached(BaseException):
+    """From a taker that has had the graph cached meanwhile. The compiler would catch an Exception."""
+
+
 def create(options: Mapping[str, Any]) -> Callable[..., Any]:
     """``options`` are Inductor's own, and may hold a torch.compile ``mode``."""
     settings = dict(options)
@@ -66,6 +70,8 @@ def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inpu
             compiled = inductor.compile_graph(graph, example_inputs, options)
     except aot_cache.Taken:
         return runnable(graph).forward
+    except NowCached:
+        compiled = inductor.compile_graph(graph, example_inputs, options)
     probes = [_Fallbacks()]
 
     def run(*args: Any) -> Any:

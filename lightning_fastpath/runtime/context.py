@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
+from lightning_fastpath.backends.inductor import handing_over
 from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.core.pauses import Pause
 from lightning_fastpath.cudagraphs.pools import GraphMemory
@@ -14,6 +16,7 @@ from lightning_fastpath.runtime.audit import AuditSchedule
 from lightning_fastpath.runtime.ddp import StaticGraph
 from lightning_fastpath.runtime.payback import CompileTurns, Payback
 from lightning_fastpath.workers.pool import Workers
+from lightning_fastpath.workers.repair import repair
 
 if TYPE_CHECKING:
     from lightning_fastpath.runtime.tuning import TuningPolicy
@@ -43,7 +46,8 @@ class Context:
         self.device, self.tuning, self.schedule = device, tuning, schedule
         self.workers, self.compile_turns = Workers(schedule.local_ranks), CompileTurns()
         self.payback = Payback(schedule.steps_left, schedule.step_ms)
-        self.builder, self.memory = ProgramBuilder(device, rewrites), GraphMemory(device)
+        repairing = partial(handing_over, partial(repair, self.workers))
+        self.builder, self.memory = ProgramBuilder(device, rewrites).with_new_compilers(repairing), GraphMemory(device)
         self.audits, self.static_graph = AuditSchedule(), StaticGraph()
         self.batch: object = None  # of this step, if the loop tells
         self.pause, self._preparing_calls = Pause(schedule.say), 0

@@ -673,9 +673,10 @@ def test_a_graph_that_is_not_cached_is_noticed_and_can_be_cached_under_its_key()
         ((miss, graph),) = seen
         assert isinstance(miss, aot_cache.Miss)
         assert miss.key and [each.shape for each in miss.inputs] == [(3, 3)] and miss.static_inputs == []
+        assert not aot_cache.is_filed(miss.key)
         with aot_cache.caching_as(miss.key, []) as mode:
             inductor.compile_graph(graph, [mode.from_tensor(torch.ones(3, 3), static_shapes=True)], {})
-        assert run().eq(3).all() and len(seen) == 1
+        assert aot_cache.is_filed(miss.key) and run().eq(3).all() and len(seen) == 1
     with torch.compiler.config.patch(cache_key_tag=str(uuid.uuid4())):  # this one is not taken
         assert run().eq(3).all() and run().eq(3).all() and len(seen) == 2
 

@@ -212,11 +212,13 @@ def test_a_lost_worker_costs_only_its_compile(target, cold, submitted, monkeypat
     assert fast.region()["graph_replays"] == 12 and "worker process ended" in fast.skipped("the compiler")
 
 
-def test_a_damaged_cache_is_rebuilt_by_a_worker(target, cold, submitted, monkeypatch, tmp_path):
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_damaged_cache_is_rebuilt_by_a_worker(target, cold, submitted, monkeypatch, tmp_path, waits):
     def run():
         torch._inductor.utils.clear_caches()  # as in a new process
-        fast = compare(one_layer, target, INDUCTOR, 2e-4, data=rows(14), callbacks=lambda: [Watch(submitted)])
-        assert fast.region()["compiled_blocks"] == 1
+        options = INDUCTOR | {"wait_for_compiler": waits}
+        fast = compare(one_layer, target, options, 2e-4, data=rows(14), callbacks=lambda: [Watch(submitted)])
+        assert fast.region()["compiled_blocks"] == 1 and not fast.warnings
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(first := tmp_path / "first"))
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
