@@ -32,9 +32,8 @@ def table(*runs: Run) -> str:
         step_ms = {each.name: statistics.median(each.step_ms) for each in run.variants}
         for each in run.variants:
             workload, peer = split_name(each.name)
-            ours = (
-                peer.removesuffix("eager") + "fastpath" if peer.endswith("-eager") else "fastpath"
-            )  # in the same loop
+            # Another loop's eager is compared with FastPath in that loop.
+            ours = peer.removesuffix("eager") + "fastpath" if peer.endswith("-eager") else "fastpath"
             base = step_ms.get(f"{workload}/{ours}") if peer != ours else None
             memory = each.peak_memory_gib, run.settings[PER_VARIANT][each.name]["warm_up_memory_gib"]
             rows[each.name] = [

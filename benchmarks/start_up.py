@@ -9,7 +9,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from itertools import pairwise
+from itertools import islice, pairwise, starmap
 from multiprocessing import Manager, get_context
 from pathlib import Path
 from typing import Any
@@ -154,9 +154,10 @@ def _in_turns(runs: Sequence[tuple[str, str]], arguments: argparse.Namespace) ->
         return process, turn, process.submit(measure, workload, name, arguments.steps, seconds, folder, turn.wait)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches, Manager() as manager:
-        waiting = deque(started(*run) for run in runs[:_BUILT_AHEAD])
-        for index in range(_BUILT_AHEAD, len(runs) + _BUILT_AHEAD):
-            waiting += (started(*run) for run in runs[index : index + 1])
+        upcoming = starmap(started, runs)
+        waiting = deque(islice(upcoming, _BUILT_AHEAD))
+        while waiting:
+            waiting += islice(upcoming, 1)
             process, turn, measured = waiting.popleft()
             turn.set()
             process.shutdown()
@@ -164,7 +165,7 @@ def _in_turns(runs: Sequence[tuple[str, str]], arguments: argparse.Namespace) ->
 
 
 def run_and_save(runs: Sequence[tuple[str, str]], arguments: argparse.Namespace) -> dict[str, Any]:
-    record: dict[str, Any] = {"steps": arguments.steps, "workloads": {}}
+    record: dict[str, Any] = {"steps": arguments.steps, "environment": environment(), "workloads": {}}
     for (workload, name), measured in zip(runs, _in_turns(runs, arguments), strict=True):
         rows = record["workloads"].setdefault(workload, {})
         if error := measured.exception():
@@ -173,7 +174,7 @@ def run_and_save(runs: Sequence[tuple[str, str]], arguments: argparse.Namespace)
         else:
             length = None if name.startswith("long") else arguments.steps
             rows[name] = condensed(measured.result(), length, rows.get("eager", {}).get("step_ms"))
-        save(record | {"environment": environment()}, arguments.output)  # a run that is cut short keeps what it has
+        save(record, arguments.output)  # so that a run that is cut short keeps what it has
     return record
 
 

@@ -9,13 +9,10 @@ from torch import Tensor
 from lightning_fastpath._compat.dispatch import DisableTorchFunction, OpOverload, without_modes
 from lightning_fastpath._compat.tensors import storage_id
 from lightning_fastpath.analysis import host
-from lightning_fastpath.core.observer import ObserverMode
+from lightning_fastpath.core.observer import PLAIN_ARGUMENTS, ObserverMode
 from lightning_fastpath.core.pytree import Structure, is_ordinary
 from lightning_fastpath.core.reasons import Code, Reason
 
-_PLAIN = frozenset(
-    {int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
-)
 _NEW_CONSTANT = torch.ops.aten.lift_fresh.default
 
 
@@ -88,7 +85,7 @@ class Trace(ObserverMode):
         self._hashes.append(hash((op, repr(arguments))))  # as text, because -1 and -2 hash alike and NaN is not itself
 
     def _describe(self, value: Any, used: list[int]) -> object:
-        if type(value) in _PLAIN:
+        if type(value) in PLAIN_ARGUMENTS:
             return value
         if isinstance(value, list | tuple):
             return [self._describe(each, used) for each in value]

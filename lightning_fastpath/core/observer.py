@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from lightning_fastpath._compat.dispatch import TorchDispatchMode, tree_leaves
 
-_PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout}
+PLAIN_ARGUMENTS = frozenset(
+    {int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
 
 
 class ObserverMode(TorchDispatchMode):
@@ -37,6 +39,6 @@ def tensors_in(tree: Any) -> list[Tensor]:
             found += [node]
         elif kind in (tuple, list, dict):
             found += tensors_in(node) if node else ()
-        elif kind not in _PLAIN:
+        elif kind not in PLAIN_ARGUMENTS:
             found += [leaf for leaf in tree_leaves(node) if isinstance(leaf, Tensor)]
     return found

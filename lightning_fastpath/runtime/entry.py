@@ -219,7 +219,7 @@ class CacheEntry:
         if (tier := self._next_tier(sample, known)) is None:
             return eager()
         outcome, failures = tier
-        del tier
+        del tier  # so that `del outcome` frees it
         if (background := self.background) and isinstance(background.state, Ready) and isinstance(earlier, Active):
             if not background.conclude(self.spec, sample, earlier.prepared, outcome):
                 del outcome  # its graphs hold memory
