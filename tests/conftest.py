@@ -54,10 +54,10 @@ def ab_test_only_on_request(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def verdicts_of_this_test_alone(tmp_path_factory, monkeypatch):
-    from lightning_fastpath.tune import verdicts
+def findings_of_this_test_alone(tmp_path_factory, monkeypatch):
+    from lightning_fastpath.core import earlier_runs
 
-    monkeypatch.setattr(verdicts, "folder", functools.cache(lambda: tmp_path_factory.mktemp("verdicts")))
+    monkeypatch.setattr(earlier_runs, "folder", functools.cache(lambda: tmp_path_factory.mktemp("findings")))
 
 
 @pytest.fixture(autouse=True)

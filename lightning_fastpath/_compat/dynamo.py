@@ -31,6 +31,13 @@ def patches(dynamo: dict[str, Any], aot_autograd: dict[str, Any]) -> list[Abstra
     ]
 
 
+def without_timing_guards() -> AbstractContextManager[Any]:
+    """For its own metrics Dynamo flushes the processor's caches after each trace, which is a tenth of a block's."""
+    from torch._dynamo import guards
+
+    return patch.object(guards, "profile_guard_manager", lambda *_: 0.0, create=True)
+
+
 def retaining_once() -> AbstractContextManager[Any]:
     """Compiled code refuses ``retain_graph``, since it overwrites what it has saved. That harms only a second pass."""
     import torch._functorch.config

@@ -23,6 +23,7 @@ from lightning_fastpath.analysis.touches import TouchProbe
 from lightning_fastpath.core import members
 from lightning_fastpath.core.arguments import Arguments, are_distinct
 from lightning_fastpath.core.calls import Profile
+from lightning_fastpath.core.frames import with_deep_stack
 from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.pytree import (
@@ -107,6 +108,7 @@ class CallAnalysis:
         return self.graph_obstacle == Code.FILLS_CACHE()
 
 
+@with_deep_stack
 def analyze_call(method: Method, label: str, inputs: CallInputs, strict: bool = False) -> tuple[Any, CallAnalysis]:
     """Make the call once. Its result is for ``Method.deliver``.
 

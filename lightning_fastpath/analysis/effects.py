@@ -1,10 +1,10 @@
 """What a call does on the level of tensor operations."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class OpEffects:
     reads_data: bool = False  # and not only values that are the same in every call
     asks_about_capture: bool = False
     flattens_weights: bool = False  # an RNN's
-    is_probing: bool = False  # the Python that runs now is our own
+    unnoted: Callable[[], None] | None = None  # a probe's work, which the listener may do in its place
     constants: Constants = field(default_factory=Constants)
     host: HostWork = field(default_factory=HostWork)
     work: WorkLog = field(default_factory=WorkLog)
@@ -71,6 +71,14 @@ class OpEffects:
             yield
         except Exception as error:
             self.obstacle = Code.ANALYSIS_FAILED.caught(error, self.keeps_errors)
+
+    def catch_up(self) -> None:
+        work, self.unnoted = self.unnoted, None
+        if work:
+            with self.inspecting():
+                work()
+                if self.obstacle and not self.obstacle.line:
+                    self.obstacle = self.obstacle.at(calling_line())
 
     def note_data_read(self, value: object) -> None:
         self.reads_values = self.reads_data = True
@@ -153,14 +161,9 @@ class OpProbe(ObserverMode):
         self._created: set[int] = set()
 
     def note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        effects = self._effects
-        effects.is_probing = True
-        try:
-            self._note(op, args, kwargs, result)
-            if effects.obstacle and not effects.obstacle.line:
-                effects.obstacle = effects.obstacle.at(calling_line())
-        finally:
-            effects.is_probing = False
+        # Python is twice as slow under a profiler, but not inside its hook. This call lets the hook do the work.
+        self._effects.unnoted = partial(self._note, op, args, kwargs, result)
+        self._effects.catch_up()
 
     def _note(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         effects = self._effects
@@ -175,7 +178,7 @@ class OpProbe(ObserverMode):
             effects.obstacle = Code.INNER_BACKWARD()
         else:
             arguments = dict(zip(_argument_names(op), args, strict=False), **kwargs)
-            with dispatch.DisableTorchFunction(), effects.inspecting():
+            with dispatch.DisableTorchFunction():
                 self._note_memory(op, arguments, inputs, outputs)
                 self._note_effects(op, arguments, inputs, outputs)
                 self._note_reads(op, args, kwargs, inputs, result)

@@ -75,9 +75,9 @@ class CodeListener:
             self.obstacle = Code.READS_GRADIENT().at(calling_line())
 
     def _hear(self, frame: FrameType, event: str, value: Any) -> None:
-        if self._effects.is_probing:
-            return
-        if event == "call" and id(frame.f_code) not in self._heard:
+        if self._effects.unnoted:
+            self._effects.catch_up()
+        elif event == "call" and id(frame.f_code) not in self._heard:
             self._function_starts(frame)
         elif event == "return" and frame.f_code is MODULE_CALL:
             self._module_returns(frame.f_locals, value)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
+from lightning_fastpath._compat import dynamo
 from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.compile.program import ForwardResult, Program
 from lightning_fastpath.compile.spec import CallSpec, CompileConfig, Sample
@@ -20,8 +21,8 @@ _COMPILERS_WARNINGS = r"Dynamo |Error detected in \w+\. Traceback|TensorFloat32 
 
 
 @contextmanager
-def without_compilers_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
+def tracing_quietly() -> Iterator[None]:
+    with warnings.catch_warnings(), dynamo.without_timing_guards():
         warnings.filterwarnings("ignore", _COMPILERS_WARNINGS)
         yield
 
@@ -47,7 +48,7 @@ def compile_program(program: Program, spec: CallSpec, sample: Sample) -> None:
     contexts: list[Callable[[], AbstractContextManager[None]]] = [*program.dry_runs, nullcontext]
     for context in contexts:
         try:
-            with context(), without_compilers_warnings():
+            with context(), tracing_quietly():
                 run_sample(program, program.forward, sample)
         finally:
             before.restore()

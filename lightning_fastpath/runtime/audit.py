@@ -12,6 +12,7 @@ from lightning_fastpath.analysis.call import CallInputs
 from lightning_fastpath.analysis.trace import Diverged, Trace
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.spec import CallSpec
+from lightning_fastpath.core.frames import with_deep_stack
 from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.pytree import flatten
 from lightning_fastpath.core.reasons import Code, Reason
@@ -100,6 +101,7 @@ class Auditor:
         return None
 
 
+@with_deep_stack
 def _trace(spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs, captured: Trace | None) -> Trace:
     analysis, device, tensors = spec.analysis, inputs.device, static_copies(inputs.tensors)
     before, trace = (

@@ -3,6 +3,8 @@
 Its blocks are traced over some calls, and what Inductor's cache lacks goes to workers. Once they have filled the cache,
 the blocks are traced again and loaded from it. So the code that runs is always found by the trainer's own compiler.
 A graph that the cache lacks later, for a new size or branch, starts another round.
+
+Where an earlier run has left the code in the cache, there is no first tier, unless a graph turns out to be missing.
 """
 
 import time
@@ -23,16 +25,19 @@ from lightning_fastpath.compile.blocks import TracingBudget
 from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
-from lightning_fastpath.compile.warm_up import without_compilers_warnings
+from lightning_fastpath.compile.warm_up import tracing_quietly
+from lightning_fastpath.core import earlier_runs
+from lightning_fastpath.core.frames import with_deep_stack
 from lightning_fastpath.core.log import StateMachine, swallowing
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs import capture, graphs
 from lightning_fastpath.cudagraphs.buffers import static_copies
+from lightning_fastpath.metrics.environment import environment
 from lightning_fastpath.partition.blocks import find_blocks
 from lightning_fastpath.runtime import policy, stopwatch
 from lightning_fastpath.runtime.context import Context
-from lightning_fastpath.runtime.payback import Forecast
+from lightning_fastpath.runtime.payback import CachedTier, Forecast
 from lightning_fastpath.runtime.prepare import Prepared
 from lightning_fastpath.runtime.states import Disabled
 from lightning_fastpath.workers import pool
@@ -67,7 +72,7 @@ class Ready:
 
 @dataclass(frozen=True)
 class Ended:
-    """Without a reason, the compiled code has had its turn."""
+    """Without a reason, the compiled code has had its turn, in this run or an earlier one."""
 
     reason: Reason | None = None
 
@@ -90,6 +95,9 @@ class BackgroundCompile:
     def __init__(self, name: str, context: Context, spec: CallSpec, forecast: Forecast) -> None:
         self._context, self._forecast = context, forecast
         self._machine: StateMachine[State] = StateMachine(name, Undecided())
+        self._setup, self._loading_seconds = _setup(context, spec), 0.0
+        if (cached := earlier_runs.load(CachedTier, self._setup)) and context.payback.repays_loading(cached):
+            self._machine.move(Ended(), "an earlier run has compiled it")
         self._jobs: dict[Future[Outcome], Job] = {}
         self._rounds, self._has_missed = 0, False
         self.builder = self._new_builder()
@@ -136,6 +144,8 @@ class BackgroundCompile:
             compiled, plain = (_milliseconds(spec, sample, each) for each in (second, first))
             reason = Code.COMPILED_NO_FASTER(compiled, plain) if second.is_compiled and 0 < plain < compiled else None
         self._machine.move(Ended(reason), reason or "it is prepared")
+        if reason is None and isinstance(second, Prepared) and second.is_compiled:
+            earlier_runs.save(CachedTier(self._loading_seconds, self._forecast.step_ms), self._setup)
         return reason is None
 
     def is_due(self) -> bool:
@@ -144,6 +154,7 @@ class BackgroundCompile:
             return all(job.done() for job in self._jobs)
         return not isinstance(self.state, Ended)
 
+    @with_deep_stack
     def advance(self, spec: CallSpec, sample: Sample, first_tier: Prepared) -> None:
         """By one forward pass, which changes nothing."""
         if isinstance(self.state, Compiling):
@@ -151,9 +162,11 @@ class BackgroundCompile:
                 self._machine.move(Ended(Code.WORKER_CRASHED()), Code.WORKER_CRASHED())
                 return
             self.builder = self._new_builder()  # the compilers so far hold the graphs as traced
-            self._rounds, self._has_missed = self._rounds + 1, False
+            self._rounds, self._has_missed, self._loading_seconds = self._rounds + 1, False, 0.0
             self._machine.move(Loading(), f"{len(self._jobs)} jobs are done")
-        if not self._pass(spec, sample, first_tier):
+        began, is_traced = time.monotonic(), self._pass(spec, sample, first_tier)
+        self._loading_seconds += time.monotonic() - began
+        if not is_traced:
             return
         if self._has_missed:
             self._machine.move(Compiling(), f"{len(self._jobs)} jobs")
@@ -189,7 +202,7 @@ class BackgroundCompile:
                 stack.enter_context(context())
             if first_tier.graphs:
                 stack.enter_context(first_tier.graphs.constants.on_capturing())
-            stack.enter_context(without_compilers_warnings())
+            stack.enter_context(tracing_quietly())
             program.before_call()
             program.forward(static_copies(tensors) if has_graphs else tensors, sample.inputs.structure)
 
@@ -218,6 +231,13 @@ class BackgroundCompile:
         """At other dynamic sizes, a graph that is cached may need other code under the same key."""
         done = ((earlier, future.result()) for future, earlier in self._jobs.items() if future.done())
         return any(each == job if outcome is Outcome.CACHED else each.key == job.key for each, outcome in done)
+
+
+def _setup(context: Context, spec: CallSpec) -> object:
+    """What its code is for. If two calls are mistaken for each other, Inductor's cache still tells them apart."""
+    work = spec.analysis.profile.whole
+    region = spec.path, type(spec.method.module).__name__, work.operators, None if spec.dynamic else work.sizes
+    return environment(context.device), torch.compiler.config.cache_key_tag, region, spec.options, spec.global_state
 
 
 def _milliseconds(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:

@@ -1,6 +1,5 @@
 """A cache entry: one kind of call of a region. It asks the policy what to do with each call, and does it."""
 
-import math
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -11,6 +10,7 @@ from lightning_fastpath.analysis.call import CallAnalysis, CallInputs, analyze_c
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.spec import CallSpec, Sample
 from lightning_fastpath.core.arguments import Arguments
+from lightning_fastpath.core.frames import with_deep_stack
 from lightning_fastpath.core.log import StateMachine, swallowing
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.core.snapshot import Snapshot
@@ -160,6 +160,7 @@ class CacheEntry:
             self._transition(Probing(runner, self.stats.steps), "several outputs could get a gradient")
         return self._run(inputs, eager)
 
+    @with_deep_stack
     def _add_graph(self, inputs: CallInputs, eager: Eager) -> Any:
         self._context.note_one_off_work(f"capturing {self.spec.path} for another size or branch")
         self._context.memory.make_room()
@@ -194,6 +195,7 @@ class CacheEntry:
     def _sample(self, inputs: CallInputs) -> Sample:
         return Sample(inputs, self.stats.used_outputs or self.spec.differentiable_outputs)
 
+    @with_deep_stack
     def _prepare(self, inputs: CallInputs, eager: Eager, may_decline: bool = False) -> Any:
         """``may_decline`` unless another entry serves these calls now, which would lose them to eager."""
         context, stats = self._context, self.stats
@@ -262,10 +264,15 @@ class CacheEntry:
             builder, known = background.builder, replace(known, configs={**background.failed, **known.configs})
         if spec.wants_compiler and background is None:
             context.pause.begin(f"compiling and verifying {spec.path}")
-        patience = policy.KERNEL_SECONDS if is_first_tier and self.stats.preparations == 1 else math.inf
+
+        def postpones(seconds: float) -> bool:
+            if is_first_tier:
+                return self.stats.preparations == 1 and seconds > policy.KERNEL_SECONDS
+            return background is not None and not background.has_code  # the cache lacks a graph after all
+
         with swallowing(Postponed, "a preparation is left to the next call"):
             tier = prepare(
-                context, spec.without_compiler() if is_first_tier else spec, sample, known, builder, patience
+                context, spec.without_compiler() if is_first_tier else spec, sample, known, builder, postpones
             )
             self._note_work(began)
             return tier

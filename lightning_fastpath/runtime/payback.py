@@ -90,6 +90,14 @@ class Forecast:
         return COMPILERS_START_SECONDS + PREPARATIONS_PER_COMPILE * self.preparation_seconds + self.later_seconds
 
 
+@dataclass(frozen=True)
+class CachedTier:
+    """A second tier that an earlier run has left in the cache."""
+
+    loading_seconds: float
+    first_tier_ms: float  # in a step
+
+
 class Payback:
     """A run of unknown length repays everything."""
 
@@ -124,6 +132,10 @@ class Payback:
         cost, gain = forecast.compile_seconds, COMPILERS_GAIN * busy * forecast.step_ms / 1e3 * steps
         reason = Code.NOT_REPAID(cost, gain, steps)
         return None if gain >= cost else Code.SMALL_SHARE(busy, reason) if busy < 1 else reason
+
+    def repays_loading(self, tier: CachedTier) -> bool:
+        steps = self._steps_left()
+        return steps is None or COMPILERS_GAIN * tier.first_tier_ms / 1e3 * steps >= tier.loading_seconds
 
     def why_not_test(self, eager_steps: int) -> Reason | None:
         steps, forecasts = self._steps_left(), self._in_use()

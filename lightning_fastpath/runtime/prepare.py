@@ -1,9 +1,8 @@
 """Finds the fastest way to run a call that agrees with eager: build, compile, verify, capture, and verify again."""
 
-import math
 import random
 import time
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -16,6 +15,7 @@ from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath.analysis import host
 from lightning_fastpath.analysis.effects import MatmulProbe
 from lightning_fastpath.backends import backend_name
+from lightning_fastpath.compile.blocks import TracingBudget
 from lightning_fastpath.compile.builder import ProgramBuilder, eager_program
 from lightning_fastpath.compile.program import DirectResult, Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
@@ -61,7 +61,7 @@ class Prepared:
 
 
 class Postponed(Exception):
-    """Its kernels have taken long to compile. They stay compiled, so another preparation will be quicker."""
+    """A preparation has stopped after a program's first run. What that has compiled stays compiled."""
 
 
 def prepare(
@@ -70,14 +70,14 @@ def prepare(
     sample: Sample,
     failures: Failures,
     builder: ProgramBuilder | None = None,
-    patience: float = math.inf,
+    postpones: Callable[[float], bool] = lambda seconds: False,
 ) -> tuple[Prepared | Disabled, Failures]:
     """It changes no entry. Weights, gradients, buffers and the random state are left as they were.
 
-    Raises Postponed if a program's first run takes more seconds than ``patience``.
+    Raises Postponed if ``postpones`` says so, given the seconds that a program's first run has taken.
     """
     python_random = random.getstate()
-    preparation = _Preparation(context, spec, sample, failures, builder or context.builder, patience)
+    preparation = _Preparation(context, spec, sample, failures, builder or context.builder, postpones)
     try:
         with named_range(f"prepare {spec.path}"):
             return preparation.run(), preparation.failures()
@@ -95,9 +95,9 @@ class _Preparation:
         sample: Sample,
         known: Failures,
         builder: ProgramBuilder,
-        patience: float,
+        postpones: Callable[[float], bool],
     ) -> None:
-        self._patience = patience
+        self._postpones = postpones
         self._context, self._spec, self._sample, self._known = context, spec, sample, known
         self._build = lru_cache(maxsize=1)(partial(builder.build, spec))
         self._failed = dict(known.configs)
@@ -154,8 +154,9 @@ class _Preparation:
 
         with told.on_capturing() if told else nullcontext():
             began = time.monotonic()
-            compile_program(program, self._spec, sample)
-            if time.monotonic() - began > self._patience:
+            with (budget := TracingBudget(lambda: self._postpones(time.monotonic() - began))).in_force():
+                compile_program(program, self._spec, sample)
+            if budget.is_late():
                 raise Postponed
             if config.compiler:
                 unreached = verifier.unreached(program) if self._may_drop_zero_gradients(config) else frozenset()

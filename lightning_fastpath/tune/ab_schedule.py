@@ -51,6 +51,20 @@ class Verdict:
     dropped: dict[str, float]  # each with the step's speed with it, over that without it
 
 
+@dataclass(frozen=True)
+class SavedVerdict:
+    """For later runs. Its times are medians, less the wait for the loader."""
+
+    ratios: tuple[float, ...]  # eager's time over ours, in each round
+    dropped: dict[str, float]
+    all_on_ms: float
+    eager_ms: float
+
+    def __post_init__(self) -> None:
+        if not self.ratios or min(*self.ratios, *self.dropped.values(), self.all_on_ms, self.eager_ms) <= 0:
+            raise ValueError("its times are not positive")
+
+
 def schedule(
     droppable: Sequence[str], named: Off, in_step: bool, uneven: bool = False
 ) -> Generator[Off, list[StepTime], Verdict]:

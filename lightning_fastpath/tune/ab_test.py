@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_fastpath.core import earlier_runs
 from lightning_fastpath.core.log import StateMachine
 from lightning_fastpath.core.ranks import gathered, world_size
 from lightning_fastpath.core.reasons import Code, Reason
@@ -16,11 +17,11 @@ from lightning_fastpath.errors import FastPathWarning
 from lightning_fastpath.metrics.summary import Timings
 from lightning_fastpath.metrics.timing import StepTime
 from lightning_fastpath.runtime.policy import MAX_WARM_UP_STEPS
-from lightning_fastpath.tune import verdicts
 from lightning_fastpath.tune.ab_schedule import (
     TIMED_STEPS,
     Comparison,
     Off,
+    SavedVerdict,
     Verdict,
     eager_steps,
     is_as_before,
@@ -96,7 +97,7 @@ class ABTest:
         self._steady_steps = self._left = self._one_off_work = self._audits = 0
         self._spare_steps = 0  # with an audit, that this turn can still take as they come
         self._are_comparable = True  # the times of the turns
-        self.reused: verdicts.SavedVerdict | None = None
+        self.reused: SavedVerdict | None = None
 
     @property
     def is_over(self) -> bool:
@@ -202,14 +203,14 @@ class ABTest:
     def _alone(self, droppable: list[str], named: Off, uneven: bool) -> Turns:
         """A single process may spare itself eager's turns. Among ranks, each would go by its own clock."""
         setup = self._parts.setup()
-        if (saved := verdicts.load(setup)) and is_as_before((yield _NOTHING), saved.all_on_ms):
+        if (saved := earlier_runs.load(SavedVerdict, setup)) and is_as_before((yield _NOTHING), saved.all_on_ms):
             self.reused = saved
             return Verdict(Comparison(list(saved.ratios)), saved.dropped)
         if reason := self._parts.why_not_test(eager_steps(uneven)):
             return reason
         verdict = yield from schedule(droppable, named, in_step=False, uneven=uneven)
         ours, eager = (own_ms(self._turns[off]) for off in (_NOTHING, self._everything))
-        verdicts.save(setup, verdicts.SavedVerdict(tuple(verdict.against_eager.ratios), verdict.dropped, ours, eager))
+        earlier_runs.save(SavedVerdict(tuple(verdict.against_eager.ratios), verdict.dropped, ours, eager), setup)
         return verdict
 
     def _next_turn(self, times: list[StepTime] | None) -> None:

@@ -9,6 +9,7 @@ import time
 import traceback
 from typing import TYPE_CHECKING
 
+from lightning_fastpath.core.frames import with_deep_stack
 from lightning_fastpath.core.log import log_swallowed
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def _compile(job: "Job") -> None:
             job.compile()
 
 
+@with_deep_stack
 def main(trainer: int, device_bytes: int) -> None:
     os.nice(_NICENESS)
     threading.Thread(target=_end_with, args=[trainer], daemon=True).start()

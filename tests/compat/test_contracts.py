@@ -347,6 +347,14 @@ def test_dynamo_takes_our_settings_and_gives_them_back():
     assert (config.specialize_float, dynamo.ignored_logging_functions()) == before
 
 
+def test_dynamo_times_its_guards_unless_it_is_told_not_to(monkeypatch):
+    timed = []
+    monkeypatch.setattr(torch._dynamo.guards, "profile_guard_manager", lambda *_: timed.append(1) or 1.0)
+    with dynamo.without_timing_guards():
+        assert traced(lambda x: x.sin(), torch.zeros(1)) and not timed
+    assert traced(lambda x: x.cos(), torch.zeros(1)) and timed
+
+
 def test_a_graph_names_its_break_and_keeps_its_generated_code():
     def breaking(x):
         with torch.autocast("cpu"):

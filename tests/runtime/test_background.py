@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.compile import blocks
-from lightning_fastpath.core import pauses
+from lightning_fastpath.core import earlier_runs, pauses
 from lightning_fastpath.integrations.lightning.progress import Progress
 from lightning_fastpath.runtime import background, policy
 from lightning_fastpath.workers import jobs, pool
@@ -95,8 +95,35 @@ def test_graphs_train_while_workers_compile_and_the_next_run_needs_none(target, 
     assert watch.bar[5:8] == [f"tier 1, 0/{jobs} blocks compiled" for jobs in (1, 2, 3)] and watch.bar[-1] is None
     assert not fast.skipped("the compiler")
 
-    again = compare(two_kinds, target, INDUCTOR, 2e-4, data=rows(9))
-    assert len(submitted) == 3 and again.region()["compiled_blocks"] == 4
+    again = Watch(submitted)
+    compare(two_kinds, target, INDUCTOR, 2e-4, data=rows(9), callbacks=lambda: [again])
+    assert len(submitted) == 3 and not any(again.blocks[:3]) and again.blocks[-1] == 4  # too short to load it at once
+
+
+@pytest.mark.parametrize("change", [None, "sizes", "code", "damaged finding"])
+def test_a_second_run_starts_compiled_unless_the_cache_is_stale(target, cold, submitted, monkeypatch, change):
+    def blocks_by_step(make, data):
+        watch = Watch(submitted, until=0)
+        fast = compare(make, target, INDUCTOR, 2e-4, data=data, callbacks=lambda: [watch])
+        assert watch.blocks[-1] == 1 and fast.region()["graph_replays"] >= 7 and not fast.warnings
+        return watch.blocks
+
+    monkeypatch.setattr(Progress, "batches_left", lambda self: 10**9)
+    make, data = one_layer, rows(10)
+    assert blocks_by_step(make, data)[2] == 0
+    (finding,) = earlier_runs.folder().iterdir()
+    match change:
+        case "sizes":
+            data = torch.utils.data.DataLoader([list(torch.rand(2, 5, 8)) for _ in range(10)], batch_size=None)
+        case "code":  # as many operators, at the same sizes
+            make = lambda: Task(nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()))  # noqa: E731
+        case "damaged finding":
+            finding.write_text("{")
+    assert blocks_by_step(make, data)[2] == (change is None)
+    assert (
+        len(submitted) == (2 if change in ("sizes", "code") else 1) and not counters["inductor"]["fxgraph_cache_miss"]
+    )
+    assert blocks_by_step(make, data)[2] == 1
 
 
 def test_tracing_over_several_steps_leaves_nothing_half_done(target, cold, monkeypatch):

@@ -12,13 +12,14 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_fastpath import FastPath, backends
+from lightning_fastpath.core import earlier_runs
 from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.metrics import timing
 from lightning_fastpath.runs import Run
 from lightning_fastpath.runtime import entry, region
 from lightning_fastpath.runtime.audit import Auditor
 from lightning_fastpath.runtime.entry import CacheEntry
-from lightning_fastpath.tune import ab_schedule, verdicts
+from lightning_fastpath.tune import ab_schedule
 from lightning_fastpath.tune.ab_test import ABTest
 from tests.training import ConvNet, Scalars, Target, Task, assert_same_weights, batches, compare, fit, prepare_target
 
@@ -159,7 +160,7 @@ def test_the_next_run_takes_the_verdict_without_eagers_turns(costs, added, statu
 def test_a_verdict_that_may_not_hold_is_found_anew(costs, monkeypatch, change):
     make, options, sizes, costs["net"] = Task, {"optimizer": False}, (4,) * 26, 40
     fit(make, FastPath(**options), data=batches(sizes))
-    (saved,) = verdicts.folder().iterdir()
+    (saved,) = earlier_runs.folder().iterdir()
     match change:
         case "speed":
             costs["net"] = -50
@@ -176,7 +177,7 @@ def test_a_verdict_that_may_not_hold_is_found_anew(costs, monkeypatch, change):
         case "zeros":
             saved.write_text(json.dumps({**json.loads(saved.read_text()), "all_on_ms": 0}))
         case "no caches":
-            monkeypatch.setattr(verdicts, "config", SimpleNamespace(force_disable_caches=True))
+            monkeypatch.setattr(earlier_runs, "config", SimpleNamespace(force_disable_caches=True))
     second = fit(make, FastPath(**options), data=batches(sizes))
     assert "earlier run" not in second.skipped("timing against eager") and second.report["summary"]["eager_step_ms"]
     assert statuses(second) == {"net": "active" if change == "speed" else "fallback"}
