@@ -1,4 +1,4 @@
-"""Where to split a region so that most of its work can be replayed, judged by two analysed calls."""
+"""Where to split a region so that most of its work can be replayed, judged by some analysed calls."""
 
 from collections.abc import Callable, Iterator
 
@@ -23,17 +23,18 @@ def reads_vary(first: Work, second: Work) -> bool:
 
 
 class Splitter:
-    def __init__(self, root: nn.Module, call: Call, first: Profile, second: Profile) -> None:
-        self._root, self._call, self._first, self._second = root, call, first, second
-        self._total = max(second.whole.cost, 1.0)
+    def __init__(self, root: nn.Module, call: Call, *profiles: Profile) -> None:
+        self._root, self._call, self._profiles = root, call, profiles
+        self._total = max(profiles[-1].whole.cost, 1.0)
 
     def around_reads(self) -> list[Call]:
-        """The parts that read the same values in both calls. Empty if they are not worth it."""
+        """The parts that read the same values in all calls. Empty if they are not worth it."""
         parts = [part for part in self._outermost(self._call, self._is_steady) if self._is_worth_a_region(part)]
-        return parts if self._share(parts) >= _STEADY_SHARE or self._second.numbers_read >= _MANY_READS else []
+        reads_much = self._profiles[-1].numbers_read >= _MANY_READS
+        return parts if self._share(parts) >= _STEADY_SHARE or reads_much else []
 
     def around_fixed_sizes(self) -> tuple[list[Call], list[Call]]:
-        """The large parts whose sizes are the same in both calls. And all parts, unless they are not worth it."""
+        """The large parts whose sizes are the same in all calls. And all parts, unless they are not worth it."""
         fixed = list(self._outermost(self._call, self._is_large_and_fixed))
         parts = list(self._outermost(self._call, lambda call: call in fixed or not self._holds(call, fixed)))
         is_worth_it = self._share(fixed) >= _FIXED_SHARE and self._share(parts) >= _COVERED_SHARE
@@ -53,7 +54,7 @@ class Splitter:
     def _works(self, call: Call) -> list[Work]:
         """One for each analysed call that reached it. Only calls of a module itself are measured."""
         key = id(submodule(self._root, call.module_path)) if call.method == "forward" else 0
-        return [each.by_module[key] for each in (self._first, self._second) if key in each.by_module]
+        return [each.by_module[key] for each in self._profiles if key in each.by_module]
 
     def _is_steady(self, call: Call) -> bool:
         works = self._works(call)
@@ -69,7 +70,8 @@ class Splitter:
 
     def _is_large_and_fixed(self, call: Call) -> bool:
         works = self._works(call)
-        return len(works) == 2 and works[0].sizes == works[1].sizes and self._share([call]) >= _LARGE_PART
+        is_fixed = len(works) == len(self._profiles) and len({work.sizes for work in works}) == 1
+        return is_fixed and self._share([call]) >= _LARGE_PART
 
     def _share(self, calls: list[Call]) -> float:
         return sum(max((work.cost for work in self._works(call)), default=0.0) for call in calls) / self._total

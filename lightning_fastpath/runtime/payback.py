@@ -143,7 +143,8 @@ class Payback:
             return None
         lost_ms = sum(each.eager_step_ms - each.step_ms for each in forecasts)
         step_ms = self._step_ms() or sum(each.step_ms for each in forecasts)
-        cost, gain = eager_steps * lost_ms / 1e3, LIKELY_LOSS * step_ms / 1e3 * steps
+        recapturing = sum(each.later_seconds for each in forecasts if each.is_replayed)  # eager's turns evict graphs
+        cost, gain = eager_steps * lost_ms / 1e3 + recapturing, LIKELY_LOSS * step_ms / 1e3 * steps
         return Code.TEST_NOT_REPAID(eager_steps, cost, steps) if gain < cost else None
 
     def _in_use(self) -> list[Forecast]:

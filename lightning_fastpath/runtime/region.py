@@ -51,7 +51,7 @@ class Region:
         self._parent_obstacle = split.reason if split else None
         self._machine: StateMachine[RegionState] = StateMachine(self.path, Dispatching())
         self._inputs, self._moving = InputHistory(), MovingState()
-        self._profiles: dict[Key, tuple[Key, Profile]] = {}  # by dynamic key: of the last analysed call, with its key
+        self._profiles: dict[Key, list[tuple[Key, Profile]]] = {}  # by dynamic key: the last analysed calls
         self._analyses = self._obstructed = 0
         self._text: list[str] | None = None
 
@@ -164,18 +164,18 @@ class Region:
 
     def _compare_with_last(self, analysis: CallAnalysis, key: Key, dynamic: bool) -> Failures | None:
         """Decides on a split before anything is compiled. None if there is to be no entry for this call."""
-        now, earlier = analysis.profile, self._profiles.get(dynamic_key(key))
-        self._profiles[dynamic_key(key)] = key, now
-        if earlier is None:
+        now, earlier = analysis.profile, self._profiles.get(dynamic_key(key), [])
+        self._profiles[dynamic_key(key)] = [*earlier[1 - policy.MAX_RECENT_ENTRIES :], (key, now)]
+        if not earlier:
             return None if now.numbers_read or len(now.whole.choices) >= MANY_CHOICES else Failures()
-        has_same_sizes, then = earlier[0] == key, earlier[1]
+        has_same_sizes, then = earlier[-1][0] == key, earlier[-1][1]
         # Where sizes vary, the parts might have no graphs either, so many branches alone are left to the run time.
         if reads_vary(then.whole, now.whole) and (has_same_sizes or then.whole.values != now.whole.values):
             if self._split_around_reads(then, now):
                 return None
             return Failures(capture=Code.VALUES_VARY() if has_same_sizes else None)
         if dynamic and not has_same_sizes:
-            splitter = Splitter(self._root, self.spec.call, then, now)
+            splitter = Splitter(self._root, self.spec.call, *(each for _, each in earlier), now)
             fixed, parts = splitter.around_fixed_sizes()
             if parts:
                 self._retire(Split(Code.HAS_FIXED_PART(fixed[0].path), parts, splitter.costly_to_copy(parts)))

@@ -72,23 +72,35 @@ def test_without_graphs_a_read_splits_nothing(target):
     assert len(fast.report["regions"]) == 1 and fast.region()["fast_calls"] == 4
 
 
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = Net(), Net()
+
+    def forward(self, x, tokens):
+        return self.decoder(tokens + self.encoder(x).mean(0))
+
+
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = Translator()
+
+    def forward(self, *args):
+        return self.model(*args)
+
+
+def test_a_size_that_comes_twice_by_chance_is_not_taken_for_fixed(target):
+    class Translating(Task):
+        def loss(self, x, y):
+            source = x[:1].repeat([2, 3, 4, 5, 5, 6, 7, 8][self.global_step], 1)
+            return self.net(source, y[:1].repeat(2 + self.global_step, 1)).square().mean()
+
+    fast = compare(lambda: Translating(Wrapper()), target, data=rows(8))
+    assert len(fast.report["regions"]) == 1 and fast.region()["fast_calls"]
+
+
 def test_a_fixed_encoder_beside_a_decoder_whose_lengths_never_recur(target, prepared):
-    class Translator(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.encoder, self.decoder = Net(), Net()
-
-        def forward(self, x, tokens):
-            return self.decoder(tokens + self.encoder(x).mean(0))
-
-    class Wrapper(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = Translator()
-
-        def forward(self, *args):
-            return self.model(*args)
-
     class Translating(Task):
         def loss(self, x, y):
             return self.net(x, y[:1].repeat(2 + self.global_step, 1)).square().mean()

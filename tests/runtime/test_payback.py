@@ -88,6 +88,18 @@ def test_the_ab_tests_eager_steps_count_as_a_cost(target, given, steps, is_timed
     assert ("5 steps in eager would cost about 0.4 s" in fast.skipped("timing against eager")) != is_timed
 
 
+@pytest.mark.parametrize(("capturing_seconds", "is_timed"), [(0, True), (5, False)])
+def test_so_does_capturing_each_size_again(target, given, monkeypatch, capturing_seconds, is_timed):
+    note = payback.Forecast.note_work
+    monkeypatch.setattr(payback.Forecast, "note_work", lambda self, _: note(self, capturing_seconds))
+    given["steps left"] = 1500
+    sizes = [3 + step % 5 for step in range(60)]
+    pairs = torch.utils.data.DataLoader([(torch.randn(size, 8), torch.randn(size, 8)) for size in sizes], None)
+    fast = fit(one_layer, FastPath(cuda_graphs=True, optimizer=False), target, pairs)
+    assert fast.region()["graph_replays"]
+    assert ("steps in eager would cost" in fast.skipped("timing against eager")) != is_timed
+
+
 def test_the_steps_that_are_left_are_those_of_all_epochs(target):
     fast = compare(one_layer, target, AUTO, data=rows(10), max_epochs=2)
     assert "in the 18 steps that are left" in fast.region()["reason"]
