@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 State = TypeVar("State")
@@ -24,17 +25,27 @@ class StateMachine(Generic[State]):
         self.state = state
 
 
-def log_swallowed(what: object, error: BaseException) -> None:
+def log_swallowed(what: object, error: BaseException | None) -> None:
     logger.debug("%s", str(what), exc_info=error)
 
 
-@contextmanager
-def swallowing(kinds: type[Exception] | tuple[type[Exception], ...], what: str) -> Iterator[None]:
-    """``contextlib.suppress`` that logs."""
-    try:
-        yield
-    except kinds as error:
-        log_swallowed(what, error)
+@dataclass(frozen=True, slots=True)
+class swallowing:
+    """``contextlib.suppress`` that logs.
+
+    Not a generator, which on Python 3.12 would keep the exception, and the tensors in its frames, until a collection.
+    """
+
+    kinds: type[Exception] | tuple[type[Exception], ...]
+    what: str
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if is_swallowed := isinstance(error, self.kinds):
+            log_swallowed(self.what, error)
+        return is_swallowed
 
 
 @contextmanager
