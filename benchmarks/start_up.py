@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+import torch
 
 from benchmarks.batches import NewBatches
-from benchmarks.common import environment, markdown, now, save
+from benchmarks.common import DEVICE, environment, markdown, now, save
 from benchmarks.peers import PEERS
 from benchmarks.training import set_up
 from benchmarks.workloads import WORKLOADS
@@ -39,7 +40,7 @@ _BUILT_AHEAD = 2  # runs
 
 
 class Timeline(L.Callback):
-    """On the host's clock, which a device's queue puts a few steps ahead at most."""
+    """On the host's clock. It keeps the host one step ahead of the device at most, since graphs can queue many."""
 
     def __init__(self, seconds: float) -> None:
         """After ``seconds`` it stops the run, as soon as that has shown its steady pace."""
@@ -47,6 +48,7 @@ class Timeline(L.Callback):
         self.final_tier_s: float | None = None
         self.warm_steps, self._seconds = 0, seconds
         self.batches: object = None
+        self._last_step = torch.get_device_module(DEVICE).Event()
 
     def time(self, clock: Callable[[], float]) -> float:
         """It stands still while new batches are made."""
@@ -57,6 +59,8 @@ class Timeline(L.Callback):
         self._began = self.time(now)
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+        self._last_step.synchronize()
+        self._last_step.record()
         self.ends.append(self.time(time.perf_counter) - self._began)
         if self.plugin and self.plugin.warmed_up:
             self.final_tier_s, self.warm_steps = self.final_tier_s or self.ends[-1], self.warm_steps + 1
@@ -107,21 +111,36 @@ def condensed(measured: dict[str, Any], steps: int | None, eager_ms: float | Non
     }
 
 
-def table(record: dict[str, Any]) -> str:
-    header = ["Workload", "Run", "Fit, s", "Of eager's", "Longest step, s", "2x eager from, s", "Steady from, s"]
-    rows = []
+def table(*records: dict[str, Any]) -> str:
+    header = [
+        "Workload",
+        "Run",
+        "Fit, s",
+        "Eager's, s",
+        "Share",
+        "Longest step, s",
+        "2x eager from, s",
+        "Steady from, s",
+    ]
+    rows = [row for record in records for row in _rows(record)]
+    order = list(WORKLOADS)
+    return markdown([*header, "Last steps, ms"], sorted(rows, key=lambda row: order.index(row[0])), labels=2)
+
+
+def _rows(record: dict[str, Any]) -> Iterator[list[str]]:
+    def fit(run: dict[str, Any]) -> str:
+        return f"{'about ' * (run['steps_run'] < record['steps'])}{run['fit_s']:.1f}" if run.get("fit_s") else ""
+
     for workload, runs in record["workloads"].items():
-        eager_s = runs.get("eager", {}).get("fit_s")
+        eager = runs.get("eager", {})
         for name, run in runs.items():
             if "error" in run:
-                rows.append([workload, name, f"not run: {run['error']}", *[""] * 5])
-                continue
-            fit_s, is_projected = run["fit_s"], run["steps_run"] < record["steps"]
-            fit = f"{'about ' * is_projected}{fit_s:.1f}" if fit_s else ""
-            times = (run[key] for key in ("longest_step_s", "twice_eager_s", "final_tier_s", "step_ms"))
-            share = f"{fit_s / eager_s:.2f}" if fit_s and eager_s else ""
-            rows.append([workload, name, fit, share, *("" if each is None else f"{each:.1f}" for each in times)])
-    return markdown([*header, "Last steps, ms"], rows, labels=2)
+                yield [workload, name, f"not run: {run['error']}", *[""] * 6]
+            elif name != "eager" or len(runs) == 1:
+                times = (run[key] for key in ("longest_step_s", "twice_eager_s", "final_tier_s", "step_ms"))
+                has_share = run["fit_s"] and eager.get("fit_s")
+                share = [fit(eager), f"{run['fit_s'] / eager['fit_s']:.2f}"] if has_share else ["", ""]
+                yield [workload, name, fit(run), *share, *("" if each is None else f"{each:.1f}" for each in times)]
 
 
 def plot(record: dict[str, Any], workloads: Sequence[str], path: Path) -> None:

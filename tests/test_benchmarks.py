@@ -134,11 +134,11 @@ def test_the_manual_shows_the_recorded_figures(names, page):
     assert table(*(Run.load(RESULTS / f"{name}.json") for name in names)) in (ROOT / f"docs/{page}.md").read_text()
 
 
-@pytest.mark.parametrize("name", ["start_up_h200_1", "start_up_h200_2"])
-def test_the_page_on_start_up_shows_the_recorded_fits(name):
+def test_the_page_on_start_up_shows_the_recorded_fits():
     from benchmarks.start_up import table
 
-    assert table(json.loads((RESULTS / f"{name}.json").read_text())) in (ROOT / "docs/start-up.md").read_text()
+    records = [json.loads(path.read_text()) for path in sorted(RESULTS.glob("start_up_*.json"))]
+    assert table(*records) in (ROOT / "docs/start-up.md").read_text()
 
 
 def test_the_nemo_page_shows_both_precisions():
@@ -252,9 +252,8 @@ def test_start_up_finds_the_stall_and_the_first_fast_steps_and_marks_a_projectio
     runs = {"eager": run([2] + [0.1] * 49, None), "fastpath": run([2, 0.3, 4] + [0.025] * 97, 100)}
     record = {"steps": 100, "workloads": {"clip": runs | {"tuned": {"error": "no memory"}}}}
     assert start_up.table(record).splitlines()[2:] == [
-        "| clip | eager | about 12.9 | 1.00 | 2.0 |  |  | 100.0 |",
-        "| clip | fastpath | 9.7 | 0.75 | 4.0 | 6.3 |  | 25.0 |",
-        "| clip | tuned | not run: no memory |  |  |  |  |  |",
+        "| clip | fastpath | 9.7 | about 12.9 | 0.75 | 4.0 | 6.3 |  | 25.0 |",
+        "| clip | tuned | not run: no memory |  |  |  |  |  |  |",
     ]
     assert runs["fastpath"]["curve"].items() >= {"2": 2.3, "3": 6.3}.items()
     unsteady = {"ends": list(range(1, 50)), "fit_s": 50, "final_tier_s": None, "report": {"regions": []}}
