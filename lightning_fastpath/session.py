@@ -1,8 +1,8 @@
 """FastPath for one model and one run, in any training loop."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
@@ -22,9 +22,11 @@ from lightning_fastpath.metrics.timing import StepClock, StepTime
 from lightning_fastpath.optim.fused import FusedOptimizer
 from lightning_fastpath.optim.optimizers import Optimizers
 from lightning_fastpath.report import Report
+from lightning_fastpath.runtime import policy
 from lightning_fastpath.runtime.context import Context, Schedule
 from lightning_fastpath.runtime.engine import Engine
 from lightning_fastpath.runtime.evaluation import Evaluation, can_have_graphs
+from lightning_fastpath.runtime.metric_graphs import MetricGraphs, find_metrics
 from lightning_fastpath.runtime.options import check_model
 from lightning_fastpath.tune import check_files, create_policy
 from lightning_fastpath.tune.ab_test import ABTest, StepFacts
@@ -79,6 +81,7 @@ class Session:
         self._training = Engine(model, options, self._context, loop.entry_points)
         self._model, self._options = model, options
         self._evaluations: dict[Phase, Evaluation] = {}
+        self._metrics: MetricGraphs | None = None
         self._optimizers = Optimizers(False if loop.obstacle else options.optimizer, loop.ranks)
         self._ab_test: ABTest | None = None
         if loop.clock:
@@ -94,6 +97,8 @@ class Session:
         if phase is Phase.TRAIN:
             if self.steps[phase] == 1:
                 self._optimizers.first_step_begins(self._context.device)
+            if self._metrics:
+                return self._step_with(self._metrics)
             return nullcontext() if self._loop.obstacle else self._training.step()
         return self._evaluations[phase].step() if phase in self._evaluations else nullcontext()
 
@@ -135,12 +140,15 @@ class Session:
         """It does nothing unless the clock has ended a step. ``has_updated``: an optimizer has stepped by now."""
         clock, test = self._loop.clock, self._ab_test
         if clock and test and clock.ended_steps > test.steps:
+            was_over = test.is_over
             is_warmed_up = test.is_over or bool(self._loop.obstacle) or (has_updated and self._training.warmed_up)
             is_compiling = is_warmed_up and not test.is_over and bool(self._training.compiles())
             shapes_vary = not test.is_over and self._training.shapes_vary
             work, audits = self._context.one_off_work, self._context.audits.audits
             is_warmed_up = is_warmed_up and (test.has_begun or not self._loop.is_disturbed())
             test.step_ended(StepFacts(work, is_warmed_up, shapes_vary, self._tuning.is_final, audits, is_compiling))
+            if test.is_over and not was_over:
+                self._replay_metrics()
 
     @property
     def warmed_up(self) -> bool:
@@ -166,6 +174,7 @@ class Session:
         loop, test, device = self._loop, self._ab_test, self._context.device
         report = Report.of_nothing(loop.obstacle) if loop.obstacle else self._training.report()
         rewrites, skipped = self._optimizers.report()
+        rewrites = [*rewrites, *(self._metrics.rewrites() if self._metrics else ())]
         report = replace(report, rewrites=(*report.rewrites, *rewrites), skipped=(*report.skipped, *skipped))
         report = replace(report, evaluation=tuple(row for each in self._evaluations.values() for row in each.records()))
         if not (test and loop.clock):
@@ -185,12 +194,26 @@ class Session:
     def close(self) -> None:
         for evaluation in self._evaluations.values():
             evaluation.close()
+        if self._metrics:
+            self._metrics.close()
         self._context.batch = None
         self._context.workers.close()
         self._context.memory.destroy()
         self._context.static_graph.close()
         self._tuning.close()
         self._optimizers.close()
+
+    def _replay_metrics(self) -> None:
+        """After the A/B test, whose eager turns are to be the user's own steps."""
+        device, steps_left = self._context.device, self._loop.steps_left()
+        is_repaid = not self._loop.obstacle and (steps_left is None or steps_left >= policy.METRIC_STEPS)
+        if is_repaid and (metrics := find_metrics(self._model, self._options, device)):
+            self._metrics = MetricGraphs(self._model, metrics, device)
+
+    @contextmanager
+    def _step_with(self, metrics: MetricGraphs) -> Iterator[None]:
+        with metrics.step(), self._training.step():
+            yield
 
     def _step_ms(self) -> float | None:
         return self._ab_test.fastest_step_ms() if self._ab_test else None

@@ -33,6 +33,11 @@ class Schedule:
     say: Callable[[str], None] | None
     warns_of_fallbacks: bool = True
 
+    @classmethod
+    def of_plain_graphs(cls) -> "Schedule":
+        """For graphs of eager's own kernels, whose fallbacks cost nothing against eager."""
+        return cls(True, lambda: None, lambda: None, 1, None, warns_of_fallbacks=False)
+
 
 class Context:
     def __init__(

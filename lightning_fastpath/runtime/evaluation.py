@@ -32,8 +32,7 @@ class Evaluation:
     def __init__(
         self, phase: str, model: nn.Module, options: Options, device: torch.device, static_graph: StaticGraph
     ) -> None:
-        schedule = Schedule(True, lambda: None, lambda: None, 1, None, warns_of_fallbacks=False)
-        self._context = Context(device, TuningPolicy(), schedule, rewrites=())
+        self._context = Context(device, TuningPolicy(), Schedule.of_plain_graphs(), rewrites=())
         self._context.static_graph = static_graph
         rules = options.regions and tuple(replace(rule, options=_plain(rule.options)) for rule in options.regions)
         self._engine = Engine(model, replace(options, defaults=_plain(options.defaults), regions=rules), self._context)
@@ -52,7 +51,7 @@ class Evaluation:
         if self._why_eager:
             return nullcontext()
         self._fast_steps += 1
-        if policy.reviews_evaluation(self._fast_steps):
+        if policy.reviews_plain_graphs(self._fast_steps):
             self._engine.drop(dict(self._without_gain()))
         return self._engine.step()
 

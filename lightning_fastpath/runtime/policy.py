@@ -51,6 +51,10 @@ PASS_BATCHES = 8  # which repay a capture
 STEPS_TO_RECUR = 256  # by then, sizes that come back have their graphs
 CALL_MS = 0.2  # for a region's guards and its dispatch
 
+# Metrics
+METRIC_STEPS = 500  # that are left, which repay a metric's graph
+MAX_METRIC_ELEMENTS = 1 << 20  # of a call's inputs, which its graph copies
+
 # Audits
 EARLY_CALLS = 64  # up to here, a call is audited if its number is a power of two
 EARLY_BLIND_CALLS = 32  # and these all are, if it uses something that no guard can look into
@@ -190,7 +194,7 @@ def evaluation_repays(earlier_batches: int, batches: float) -> bool:
     return batches >= PASS_BATCHES and earlier_batches + batches >= EVALUATION_BATCHES
 
 
-def reviews_evaluation(steps: int) -> bool:
+def reviews_plain_graphs(steps: int) -> bool:
     return steps >= MAX_WARM_UP_STEPS and steps.bit_count() == 1
 
 

@@ -33,6 +33,7 @@ from lightning_fastpath._compat import (
     profiler,
     rnn,
     tensors,
+    torchmetrics,
 )
 from lightning_fastpath.core.observer import ObserverMode
 from lightning_fastpath.core.patching import swapped
@@ -732,3 +733,22 @@ def test_a_selective_checkpoint_is_told_from_a_plain_one(is_selective):
     function = torch.compile(lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x, **options), backend=backend)
     function(torch.ones(2, requires_grad=True))
     assert found == [is_selective]
+
+
+def test_an_additive_metrics_forward_assigns_only_its_states_and_results_and_ignores_its_count():
+    import torchmetrics as library
+
+    plain, ours = (library.Accuracy("multiclass", num_classes=3) for _ in range(2))
+    for _ in range(3):
+        batch = torch.randn(8, 3), torch.randint(3, (8,))
+        ours.compute() if ours.update_called else None
+        with torchmetrics.as_first_call(ours):
+            before, value = dict(vars(ours)), ours(*batch)
+            assigned = {name for name, each in vars(ours).items() if each is not before[name]}
+        assert assigned == {*torchmetrics.state_names(ours), *torchmetrics.RESULTS} and value == plain(*batch)
+    assert ours.update_count == 3 and ours.compute() == plain.compute() and torchmetrics.is_additive(ours)
+
+    averaging, syncing = library.SumMetric(), library.SumMetric(dist_sync_on_step=True)
+    averaging.add_state("mean", torch.zeros(()), "mean")
+    others = averaging, syncing, library.AUROC("binary"), library.MaxMetric(), plain + ours, nn.Identity()
+    assert torchmetrics.is_additive(library.SumMetric()) and not any(map(torchmetrics.is_additive, others))
