@@ -1,6 +1,7 @@
 """The ways to train a workload. Each returns the module to fit and the arguments that it adds to the Trainer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -65,6 +66,24 @@ def expert(workload: Workload) -> Setup:
     return _WholeStepGraph(workload.module, workload.clip), {"benchmark": True, "gradient_clip_val": None}
 
 
+def liger(workload: Workload, compiles: bool = False, **kernels: bool) -> Setup:
+    """``kernels`` are Liger's own switches. Its fused head keeps no logits, so only the layers are left to compile."""
+    try:
+        from liger_kernel import transformers as patches
+    except ImportError as error:
+        raise Unavailable("needs Liger: pip install liger-kernel") from error
+    models = (each for each in workload.module.modules() if type(each).__name__.endswith("ForCausalLM"))
+    model = next((each for each in models if hasattr(type(each), "base_model_prefix")), None)
+    patch = model and getattr(patches, f"apply_liger_kernel_to_{model.config.model_type}", None)
+    if not patch:
+        raise Unavailable("Liger has no kernels for this model")
+    patch(model=model, **kernels)
+    if not compiles:
+        return _with_fused_adamw(workload.module), {}
+    path = next(path for path, each in workload.module.named_modules() if each is model.base_model)
+    return tuned(replace(workload, parts=(Part(path, dynamic=workload.varies),)))
+
+
 PEERS: dict[str, Callable[[Workload], Setup]] = {
     "eager": eager,
     "apex": apex,
@@ -72,6 +91,10 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
     "compile-graphs": compiled_graphs,
     "tuned": tuned,
     "expert": expert,
+    "liger": liger,
+    "liger-logits": partial(liger, cross_entropy=True, fused_linear_cross_entropy=False),
+    "liger-compile": partial(liger, compiles=True),
+    "liger-head-compile": partial(liger, compiles=True, rope=False, rms_norm=False, swiglu=False),
     "fastpath": fastpath,
     "fastpath-two-tiers": partial(fastpath, wait_for_compiler=False),
     "fastpath-no-compiler": partial(fastpath, backend="eager"),

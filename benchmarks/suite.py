@@ -22,7 +22,7 @@ MEMORY_GIB = {
     "lora": 12, "lora-any": 13, "moe": 5, "whisper": 9, "wav2vec2": 12, "detr": 5, "faster-rcnn": 8, "dino": 8,
     "dcgan": 2, "lstm": 2, "gnn": 2, "tft": 2, "tabular": 2, "chemprop": 2, "scvi": 2, "asteroid": 7,
     "tutorial": 2, "bert": 6, "clip": 10, "dit": 9, "qwen": 30, "llama": 40, "convnext": 8, "efficientnet": 6,
-    "vit": 10, "deeplab": 14, "unet3d": 8,
+    "vit": 10, "deeplab": 14, "unet3d": 8, "sd2": 65, "lora-8b": 68,
 }  # fmt: skip
 
 

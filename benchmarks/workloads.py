@@ -10,6 +10,7 @@ from benchmarks.base import Batch, Part, Supervised, Workload
 from benchmarks.everyday import EVERYDAY
 from benchmarks.inputs import classification_loss, labelled_images
 from benchmarks.projects import PROJECTS
+from benchmarks.records import RECORDS
 from benchmarks.standard import STANDARD
 
 
@@ -97,6 +98,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "t5-small": t5_small,
     "tiny": partial(diffusion, "tiny"),
     **STANDARD,
+    **RECORDS,
     **EVERYDAY,
     **PROJECTS,
 }

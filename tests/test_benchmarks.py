@@ -183,23 +183,25 @@ STANDARD = ["tutorial", "bert", "clip", "dit", "qwen", "llama", "convnext", "eff
 
 
 def small_workload(name):
-    from benchmarks import everyday, standard
+    from benchmarks import everyday, records, standard
 
     for library in ("peft", "scipy", "timm", "torch_geometric"):
         pytest.importorskip(library)
     torch.manual_seed(0)
-    return (everyday.EVERYDAY | standard.STANDARD)[name](small=True)
+    return (everyday.EVERYDAY | standard.STANDARD | records.RECORDS)[name](small=True)
 
 
-@pytest.mark.parametrize("name", EVERYDAY + STANDARD)
+@pytest.mark.parametrize("name", [*EVERYDAY, *STANDARD, "sd2", "lora-8b"])
 def test_a_small_workload_trains(name):
     from benchmarks.batches import batches_of
 
     workload = small_workload(name)
     module = workload.module
     assert all(part.modules(module) for part in workload.parts)
-    before = [parameter.detach().clone() for parameter in module.parameters()]
-    trainer = L.Trainer(accelerator="cpu", precision="bf16-mixed", max_epochs=1, limit_train_batches=2, barebones=True)
+    trainer = L.Trainer(
+        accelerator="cpu", precision=workload.precision, max_epochs=1, limit_train_batches=2, barebones=True
+    )
+    before = [parameter.detach().clone() for parameter in trainer.precision_plugin.convert_module(module).parameters()]
     trainer.fit(module, batches_of(workload, torch.device("cpu")))
     assert all(parameter.isfinite().all() for parameter in module.parameters())
     assert not all(map(torch.equal, before, module.parameters()))
@@ -240,6 +242,32 @@ def test_the_tuned_peer_keeps_the_settings_of_two_optimizers(monkeypatch):
     module, _ = peers.tuned(small_workload("dcgan"))
     settings = [(each.defaults["fused"], each.defaults["betas"]) for each in module.configure_optimizers()]
     assert settings == [(True, (0.5, 0.999))] * 2
+
+
+LIGER = """
+import sys, torch
+from benchmarks import peers, workloads
+
+def set_up(peer):
+    torch.manual_seed(0)
+    with torch.device(sys.argv[2]):
+        workload = workloads.WORKLOADS[sys.argv[1]](small=True)
+        module, batch = peers.PEERS[peer](workload)[0], workload.make_batch()
+    return module, module.loss(batch) if sys.argv[2] == "cuda" else torch.zeros(())
+
+peers._compile_parts = lambda workload, **_: print(*(part.path for part in workload.parts))
+(_, expected), (module, found) = set_up("eager"), set_up("liger-compile")
+torch.testing.assert_close(found, expected, rtol=1e-2, atol=0)
+print(sum(each.forward.__module__.startswith("liger") for each in module.modules()))
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_liger_patches_the_model_inside_its_adapters_and_keeps_its_loss(device):
+    """In a process of its own, since Liger patches transformers for good. Its kernels need a GPU."""
+    pytest.importorskip("liger_kernel")
+    printed = subprocess.check_output([sys.executable, "-c", LIGER, "lora-8b", device], cwd=ROOT, text=True)
+    assert printed.split() == ["model.base_model.model.model", "8"]  # the head, five norms and two MLPs
 
 
 def test_start_up_finds_the_stall_and_the_first_fast_steps_and_marks_a_projection(tmp_path):
