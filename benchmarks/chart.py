@@ -1,6 +1,7 @@
-"""Draws the README's chart from the records of `python -m benchmarks`. Each workload comes from one of them."""
+"""The README's chart and tables, from the benchmarks' records. Each workload comes from one of them."""
 
 import argparse
+import json
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,6 +22,20 @@ PEERS = {
     "expert": ("Hand-tuned", "#009e73"),
     "fastpath": ("FastPath", "#d55e00"),
 }
+EVERYDAY = {
+    "lora": "LoRA on Qwen2.5-0.5B",
+    "dino": "DINO",
+    "detr": "DETR",
+    "moe": "Mixtral, small",
+    "lstm": "An LSTM forecaster",
+    "dcgan": "DCGAN",
+    "whisper": "Whisper base",
+    "lora-any": "LoRA, with no length twice",
+    "faster-rcnn": "Faster R-CNN",
+    "gnn": "A graph network",
+    "wav2vec2": "wav2vec 2.0",
+}
+RESULTS = Path(__file__).parent / "results"
 Times = dict[str, dict[str, float]]  # by workload and peer
 
 
@@ -36,6 +51,20 @@ def step_times(paths: Iterable[Path]) -> Times:
 def table(times: Times) -> str:
     rows = ([title, *(f"{times[workload][peer]:.1f}" for peer in PEERS)] for workload, title in WORKLOADS.items())
     return markdown(["Milliseconds a step", *(title for title, _ in PEERS.values())], rows)
+
+
+def everyday_table(results: Path = RESULTS) -> str:
+    times, records = step_times(results.glob("everyday_*.json")), results.glob("start_up_*.json")
+    fits = {name: runs for path in records for name, runs in json.loads(path.read_text())["workloads"].items()}
+
+    def row(name: str) -> list[str]:
+        ours, eager = fits[name]["fastpath"], fits[name]["eager"]
+        speeds = (f"{times[name][peer] / times[name]['fastpath']:.2f}x" for peer in ("eager", "tuned"))
+        whole = f"{ours['fit_s']:.0f} s for {eager['fit_s']:.0f}"
+        return [EVERYDAY[name], *speeds, f"{ours['final_tier_s']:.0f} s", whole]
+
+    header = ["Model", "Against eager", "Against tuned torch.compile", "Steady after", "1,000 steps, for eager's"]
+    return markdown(header, map(row, EVERYDAY))
 
 
 def plot(times: Times, path: Path) -> None:
@@ -63,7 +92,7 @@ def main() -> None:
     if missing := [f"{name} with {peer}" for name in WORKLOADS for peer in PEERS if peer not in times.get(name, ())]:
         parser.error(f"The records have no time for {', '.join(missing)}. Add one that has.")
     plot(times, arguments.output)
-    print(table(times))
+    print(table(times), everyday_table(), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Single-card counterparts of two published records. ``docs/benchmarks.md`` says where they differ."""
+"""Single-card counterparts of two published records. ``docs/benchmarking.md`` says where they differ."""
 
 from collections.abc import Callable
 

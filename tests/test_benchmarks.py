@@ -95,7 +95,8 @@ def test_compare_pairs_two_peers_or_two_runs_by_workload(capsys):
         (f"{name}/eager -> {name}/fastpath", "faster") for name in ("sd", "resnet50", "t5-small")
     ]
     assert titles("h100.json:fastpath", "h200_first.json:fastpath") == [("sd/fastpath", "faster")]
-    assert [name for name, _ in titles("h100.json:sd", "h200_cold.json")] == ["sd/compile", "sd/fastpath"]
+    peers = ("eager", "compile", "compile-graphs", "expert", "fastpath")
+    assert {name for name, _ in titles("h100.json:sd", "h200_first.json")} == {f"sd/{peer}" for peer in peers}
 
 
 @pytest.mark.parametrize(
@@ -118,11 +119,9 @@ H200 = ["h200_first", "h200_second"]
     ("names", "page"),
     [
         (H200, "benchmarks"),
-        *(([name], "benchmarks") for name in ("h200_warm_up", "h200_cold", "h100", "h100_warm_up")),
-        (["everyday_h100_1", "everyday_h100_2", "everyday_h100_3"], "everyday"),
-        (["everyday_h200"], "everyday"),
-        (["projects_h100"], "everyday"),
-        (["projects_h200_1", "projects_h200_2", "projects_h200_3"], "everyday"),
+        (["h100"], "benchmarks"),
+        (["everyday_h100_1", "everyday_h100_2", "everyday_h100_3", "everyday_h200"], "everyday"),
+        (["projects_h100", "projects_h200_1", "projects_h200_2", "projects_h200_3"], "everyday"),
         (["evaluation_h200"], "evaluation"),
         (["tutorial_h200"], "benchmarks"),
         (["vae_encoder"], "thunder"),
@@ -148,18 +147,17 @@ def test_the_nemo_page_shows_both_precisions():
     assert table(*runs) in (ROOT / "docs/nemo.md").read_text()
 
 
-@pytest.mark.parametrize("name", ["overhead", "overhead_gpu"])
-def test_the_manual_shows_the_overhead(name):
+def test_the_manual_shows_the_overhead():
     from benchmarks.overhead import table
 
-    assert table(Run.load(RESULTS / f"{name}.json")) in (ROOT / "docs/tuning.md").read_text()
+    assert table(Run.load(RESULTS / "overhead.json")) in (ROOT / "docs/throughput.md").read_text()
 
 
 def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
     from benchmarks import chart
 
     times = chart.step_times(RESULTS / f"{name}.json" for name in H200)
-    assert chart.table(times) in (ROOT / "README.md").read_text()
+    assert all(table in (ROOT / "README.md").read_text() for table in (chart.table(times), chart.everyday_table()))
     chart.plot(times, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
@@ -167,10 +165,10 @@ def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
 @pytest.mark.parametrize(
     ("name", "page"),
     [
-        ("endurance", "benchmarks"),
+        ("endurance", "same-results"),
         ("group_norm", "group-norm"),
         ("optimizer_step", "optimizer"),
-        ("planning", "benchmarks"),
+        ("planning", "internals/architecture"),
         ("overlap", "many-devices"),
     ],
 )

@@ -23,14 +23,15 @@ from lightning_fastpath.errors import ConfigError
 from lightning_fastpath.runtime.states import EntryState
 from tests.training import QUIET, ROOT, Block, ConvNet, Task, batches, compare
 
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))}
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
 
 
-USERS_EXAMPLES = [page for page in PAGES if blocks(page, "python") and page not in ("architecture", "extending")]
+NO_TRAINERS = ("architecture", "debugging", "extending")
+USERS_EXAMPLES = [page for page in PAGES if blocks(page, "python") and page not in NO_TRAINERS]
 
 
 def defined_by(block):
@@ -67,9 +68,7 @@ def train(trainer):
         assert (region.status == "active" and region.fast_calls) or re.search("search|plan", region.reason), report
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page not in ("architecture", "extending")]
-)
+@pytest.mark.parametrize("page", USERS_EXAMPLES)
 def test_each_trainer_and_plugin_trains(page):
     trainer = partial(L.Trainer, **QUIET, max_epochs=1, devices=1)
     names = {"Trainer": trainer, "FastPath": FastPath, "FastPathStrategy": FastPathStrategy, "model": nn.Linear(2, 2)}
@@ -157,4 +156,4 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
-    assert page == "README" or f"(docs/{page}.md)" in PAGES["README"].read_text()
+    assert page == "README" or f"({PAGES[page].relative_to(ROOT).as_posix()})" in PAGES["README"].read_text()

@@ -1,4 +1,4 @@
-"""The states of a cache entry and of a region. ``docs/architecture.md`` has their diagram."""
+"""The states of a cache entry and of a region. ``docs/internals/architecture.md`` has their diagram."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
