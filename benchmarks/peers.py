@@ -97,6 +97,7 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
     "liger-head-compile": partial(liger, compiles=True, rope=False, rms_norm=False, swiglu=False),
     "fastpath": fastpath,
     "fastpath-two-tiers": partial(fastpath, wait_for_compiler=False),
+    "fastpath-workers": partial(fastpath, wait_for_compiler=False, backend="inductor"),
     "fastpath-no-compiler": partial(fastpath, backend="eager"),
     "fastpath-unlogged": partial(fastpath, throughput=False),
     "fastpath-no-graphs": partial(fastpath, cuda_graphs=False),

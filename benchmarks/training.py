@@ -1,6 +1,8 @@
 """The fit of one peer on one workload, which a worker of the harness calls."""
 
+import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from lightning_fastpath.bench.stopwatch import Stopwatch
 from lightning_fastpath.bench.target import load_function
 
 _STEPS_TO_DYNAMIC_SHAPES = 12  # no more, since the A/B test that follows is close where no graph helps
+_PAUSE_SECONDS = 0.1
 _STEPS_TO_FINAL_TIER = 100_000  # at most
 
 
@@ -46,14 +49,23 @@ def set_up(
     return built, trainer, module, batches
 
 
+def _waits_for_workers(trainer: Any) -> bool:
+    """It pauses, so that its first tier does not keep the device from the peers that compile beside it."""
+    time.sleep(_PAUSE_SECONDS)
+    session = next(each for each in trainer.callbacks if hasattr(each, "warmed_up"))._fit.session
+    return not (session.is_testing or session.warmed_up)
+
+
 def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: str | None) -> None:
     function = load_function(Path(peer_file), peer) if peer_file else PEERS[peer]
     built, trainer, module, batches = set_up(workload, function, folder, stopwatch)
     stopwatch.warm_up_steps = warm_up_steps(built)
     if workload in EVERYDAY | PROJECTS:  # they are split or meet new sizes first, so they compile over many steps
         stopwatch.compiling_steps = stopwatch.warm_up_steps if built.recurs else _STEPS_TO_DYNAMIC_SHAPES
-    if peer == "fastpath-two-tiers":
+    if peer in ("fastpath-two-tiers", "fastpath-workers"):
         stopwatch.spare_steps = _STEPS_TO_FINAL_TIER
+    if peer == "fastpath-workers":
+        stopwatch.is_compiling = partial(_waits_for_workers, trainer)
     if built.varies:
         stopwatch.round_steps = built.batches  # so that each peer's round has the same sizes
     if isinstance(batches, NewBatches):

@@ -18,8 +18,9 @@ from lightning_fastpath.bench.workloads import PER_VARIANT
 from lightning_fastpath.integrations.lightning.progress import Progress
 from lightning_fastpath.runs import Run
 from lightning_fastpath.tune.parts import Parts
+from lightning_fastpath.workers import pool
 from tests.cli.records import run
-from tests.training import ROOT, Task
+from tests.training import ROOT, Task, prepare_target
 
 pytest.importorskip("diffusers")
 
@@ -231,6 +232,26 @@ def test_each_round_has_new_batches_whatever_the_length_of_the_warm_up(monkeypat
 
     first, second = sizes_in_rounds(warm_up_steps=5)
     assert len({*first, *second}) == 6 and sizes_in_rounds(warm_up_steps=18) == [first, second]
+
+
+@pytest.mark.workers
+def test_the_workers_peer_reaches_its_final_tier_beside_the_others(monkeypatch, tmp_path):
+    from benchmarks import training
+    from benchmarks.base import Supervised, Workload
+
+    def exchange(answer):
+        report = stopwatch.plugin_report()
+        blocks.append(report and report["regions"][0]["compiled_blocks"])
+        return next(requests)
+
+    prepare_target("simulated", monkeypatch)
+    monkeypatch.setattr(pool, "capacity", lambda *_: 1)
+    module = Supervised(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), lambda net, x: net(x).sum())
+    monkeypatch.setitem(training.WORKLOADS, "tiny", lambda: Workload(module, (), lambda: torch.randn(2, 4)))
+    blocks, requests, stopwatch = [], iter(["compile", "warm up", "finish"]), Stopwatch(exchange, 2)
+    stopwatch.wait_for_start()
+    training.fit(stopwatch, str(tmp_path), "tiny", "fastpath-workers", None)
+    assert blocks == [None, 1, 1]
 
 
 def test_the_tuned_peer_keeps_the_settings_of_two_optimizers(monkeypatch):
