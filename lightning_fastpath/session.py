@@ -206,8 +206,10 @@ class Session:
     def _replay_metrics(self) -> None:
         """After the A/B test, whose eager turns are to be the user's own steps."""
         device, steps_left = self._context.device, self._loop.steps_left()
-        is_repaid = not self._loop.obstacle and (steps_left is None or steps_left >= policy.METRIC_STEPS)
-        if is_repaid and (metrics := find_metrics(self._model, self._options, device)):
+        if self._loop.obstacle or (steps_left is not None and steps_left < policy.METRIC_STEPS):
+            return
+        found = find_metrics(self._model, self._options, device).items()
+        if metrics := {path: each for path, each in found if not self._training.guards(each)}:
             self._metrics = MetricGraphs(self._model, metrics, device)
 
     @contextmanager

@@ -102,6 +102,11 @@ class Engine:
         """Of each region that runs fast: what it runs as, and how much its calls do."""
         return [reporting.workload(region) for region in self._running if region.is_applied]
 
+    def guards(self, module: nn.Module) -> bool:
+        """Whether a change to that module's attributes may cost some region its cache entry."""
+        entries = (entry for region in self._running for entry in region.cache.entries)
+        return any(entry.spec.analysis.guard.owner_of(vars(module)) is not None for entry in entries)
+
     def switch_off(self, paths: Collection[str]) -> None:
         """Until the next call of this. Eager cannot use the graphs' memory, so they are captured anew."""
         if set(paths) != set(self._off):

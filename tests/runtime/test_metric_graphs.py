@@ -173,6 +173,27 @@ def test_a_metric_beside_the_layers_of_a_region_leaves_it_its_graph(target):
     assert fast.rewrites["metric_graphs"] == 1 and fast.region("forward")["graph_replays"] == 22
 
 
+def test_a_region_whose_guard_covers_the_metric_is_not_prepared_again(target):
+    class Holding(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * len(list(self.children()))
+
+    class Held(Task):
+        def loss(self, x, labels):
+            self.net.metric(logits := self.net(x), labels)
+            return F.cross_entropy(logits, labels)
+
+    def make():
+        (net := Holding(8, 4)).metric = Hits()
+        return Held(net)
+
+    with_metrics, without = (
+        fit(make, FastPath(backend="eager", **options), target, labelled((16,) * 30))
+        for options in ({}, {"regions": ["net"]})
+    )
+    assert with_metrics.region()["graph_replays"] == without.region()["graph_replays"] > 20
+
+
 @pytest.mark.parametrize("options", [{"exclude": ["metric"]}, {"regions": ["net"]}, {"cuda_graphs": False}])
 def test_options_keep_it_in_eager(target, options):
     assert not metrics_replayed(lambda: Scored(Hits()), target, options)
