@@ -10,11 +10,14 @@ import torch
 
 from lightning_fastpath._compat.inductor import cache_folder
 
+_OTHER_SIZES = "autograd_cache_guard_miss"
+
 
 class Miss(NamedTuple):
     key: str | None  # None for a kind of graph that is never cached
     inputs: Sequence[Any]  # fake
     static_inputs: Sequence[int]
+    is_damaged: bool  # the cache has code for these very sizes, and cannot load it
 
 
 class Taken(BaseException):
@@ -24,10 +27,12 @@ class Taken(BaseException):
 @contextmanager
 def offering_misses(take: Callable[[Miss], bool]) -> Iterator[None]:
     """Where Inductor would begin to compile a graph, it raises Taken if ``take`` says so."""
+    from torch._dynamo.utils import counters
     from torch._functorch import aot_autograd
     from torch._functorch._aot_autograd import autograd_cache
 
     key, make_key, begin = None, autograd_cache.autograd_cache_key, aot_autograd.create_aot_state
+    other_sizes = counters["aot_autograd"][_OTHER_SIZES]
 
     def noting_key(*args: Any, **kwargs: Any) -> Any:  # torch forgets it if the entry cannot be loaded
         nonlocal key
@@ -35,7 +40,9 @@ def offering_misses(take: Callable[[Miss], bool]) -> Iterator[None]:
         return key, explanation
 
     def offering(stack: Any, function: Any, inputs: Any, descriptions: Any, config: Any, *more: Any) -> Any:
-        if take(Miss(key, list(inputs), list(config.static_input_indices or ()))):
+        is_filed = key is not None and Path(cache_folder(), "aotautograd", key).exists()
+        is_damaged = is_filed and counters["aot_autograd"][_OTHER_SIZES] == other_sizes
+        if take(Miss(key, list(inputs), list(config.static_input_indices or ()), is_damaged)):
             raise Taken
         aot_autograd.create_aot_state = begin  # the compile may start others of its own
         return begin(stack, function, inputs, descriptions, config, *more)
@@ -45,10 +52,6 @@ def offering_misses(take: Callable[[Miss], bool]) -> Iterator[None]:
         patch.object(aot_autograd, "create_aot_state", offering),
     ):
         yield
-
-
-def is_filed(key: str) -> bool:
-    return Path(cache_folder(), "aotautograd", key).exists()
 
 
 @contextmanager

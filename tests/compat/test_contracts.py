@@ -8,6 +8,7 @@ import pickle
 import sys
 import uuid
 from functools import partial
+from pathlib import Path
 
 import lightning
 import pytest
@@ -682,12 +683,32 @@ def test_a_graph_that_is_not_cached_is_noticed_and_can_be_cached_under_its_key()
         ((miss, graph),) = seen
         assert isinstance(miss, aot_cache.Miss)
         assert miss.key and [each.shape for each in miss.inputs] == [(3, 3)] and miss.static_inputs == []
-        assert not aot_cache.is_filed(miss.key)
+        assert not miss.is_damaged
         with aot_cache.caching_as(miss.key, []) as mode:
             inductor.compile_graph(graph, [mode.from_tensor(torch.ones(3, 3), static_shapes=True)], {})
-        assert aot_cache.is_filed(miss.key) and run().eq(3).all() and len(seen) == 1
+        assert run().eq(3).all() and len(seen) == 1
     with torch.compiler.config.patch(cache_key_tag=str(uuid.uuid4())):  # this one is not taken
         assert run().eq(3).all() and run().eq(3).all() and len(seen) == 2
+
+
+def test_code_for_other_sizes_is_not_taken_for_damage():
+    misses = []
+
+    def backend(graph, inputs):
+        with aot_cache.offering_misses(misses.append):
+            return inductor.compile_graph(graph, inputs, {})
+
+    def run(size):
+        torch._dynamo.reset()
+        torch.compile(lambda x: x[:4].mm(x.T), backend=backend, dynamic=True)(torch.ones(size, 7))
+
+    with torch.compiler.config.patch(cache_key_tag=str(uuid.uuid4())):
+        run(3), run(9)
+        assert [miss.is_damaged for miss in misses] == [False, False] and misses[0].key == misses[1].key
+        for path in Path(inductor.cache_folder(), "aotautograd", misses[0].key).iterdir():
+            os.truncate(path, 100)
+        run(9)
+    assert misses[2].is_damaged
 
 
 def test_a_size_can_be_made_again_from_its_expression():

@@ -239,18 +239,20 @@ def test_a_lost_worker_costs_only_its_compile(target, cold, submitted, monkeypat
     assert fast.region()["graph_replays"] == 12 and "worker process ended" in fast.skipped("the compiler")
 
 
-@pytest.mark.parametrize("waits", [False, True])
-def test_a_damaged_cache_is_rebuilt_by_a_worker(target, cold, submitted, monkeypatch, tmp_path, waits):
+@pytest.mark.parametrize(("waits", "sizes"), [(False, [6] * 14), (True, [6] * 14), (True, range(9, 17))])
+def test_a_damaged_cache_is_rebuilt_by_a_worker(target, cold, submitted, monkeypatch, tmp_path, waits, sizes):
+    data = torch.utils.data.DataLoader([list(torch.rand(2, size, 8)) for size in sizes], batch_size=None)
+
     def run():
         torch._inductor.utils.clear_caches()  # as in a new process
         options = INDUCTOR | {"wait_for_compiler": waits}
-        fast = compare(one_layer, target, options, 2e-4, data=rows(14), callbacks=lambda: [Watch(submitted)])
+        fast = compare(one_layer, target, options, 2e-4, data=data, callbacks=lambda: [Watch(submitted)])
         assert fast.region()["compiled_blocks"] == 1 and not fast.warnings
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(first := tmp_path / "first"))
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     torch._inductor.utils.clear_caches()
-    fit(one_layer, FastPath(wait_for_compiler=True), target, rows(3))
+    fit(one_layer, FastPath(wait_for_compiler=True), target, data)
     # A copy, since this process has the first one's libraries mapped.
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(second := shutil.copytree(first, tmp_path / "second")))
     kernels = [path for path in second.rglob("*") if path.suffix in (".so", ".cubin", ".py")]
