@@ -14,6 +14,7 @@ from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.records import RegionRecord
 from lightning_fastpath.report import Report
+from lightning_fastpath.rewrites.batched_casts import BatchedCasts
 from lightning_fastpath.runtime import policy
 from lightning_fastpath.runtime.context import Context, Schedule
 from lightning_fastpath.runtime.ddp import StaticGraph
@@ -32,7 +33,7 @@ class Evaluation:
     def __init__(
         self, phase: str, model: nn.Module, options: Options, device: torch.device, static_graph: StaticGraph
     ) -> None:
-        self._context = Context(device, TuningPolicy(), Schedule.of_plain_graphs(), rewrites=())
+        self._context = Context(device, TuningPolicy(), Schedule.of_plain_graphs(), rewrites=[BatchedCasts()])
         self._context.static_graph = static_graph
         rules = options.regions and tuple(replace(rule, options=_plain(rule.options)) for rule in options.regions)
         self._engine = Engine(model, replace(options, defaults=_plain(options.defaults), regions=rules), self._context)

@@ -10,6 +10,7 @@ from torchmetrics import MeanMetric
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.cudagraphs import pools
+from lightning_fastpath.kernels.convert import Converter
 from lightning_fastpath.runtime import payback, policy, stopwatch
 from tests import simulated_graphs
 from tests.training import QUIET, ConvNet, Task, batches, compare, fit, prepare_target
@@ -175,3 +176,15 @@ def test_without_graphs_evaluation_is_left_alone():
     task = Evaluated()
     L.Trainer(accelerator="cpu", plugins=[plugin := FastPath()], **QUIET).test(task, batches((4,) * 120))
     assert task.modes == {True} and not plugin.report().evaluation
+
+
+def test_weights_are_cast_together_and_anew_in_each_pass(target, monkeypatch):
+    converted, convert = [], Converter.__call__
+    monkeypatch.setattr(Converter, "__call__", lambda self: converted.append(results := convert(self)) or results)
+    plugin, task = FastPath(), Evaluated()
+    fast, eager = (trainer(target, *plugins, precision="bf16-mixed") for plugins in ([plugin], []))
+    for _ in range(2):
+        found, expected = (each.predict(task, task.val_dataloader()) for each in (fast, eager))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        task.net.head.weight.data.mul_(2)
+    assert rows(plugin) == [("predict", "net", 9)] and max(map(len, converted)) == 8
