@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from lightning_fastpath.partition import blocks
 from lightning_fastpath.rewrites.padded_heads import PaddedHeads, pad_heads
 from lightning_fastpath.rewrites.protocol import Edit
-from tests.training import Target, Task, compare
+from tests.training import Target, Task, batches, compare
 
 COMPILED = {"backend": "aot_eager"}
 
@@ -116,3 +116,27 @@ def test_a_language_models_head_and_loss_are_compiled_around_its_blocks(target, 
     assert sum(code.count("scaled_dot_product_attention(") for code in graphs) == 1
     assert not run.cause("left to eager")
     assert any("is_causal = True" in code for code in graphs)  # in a CUDA graph too, and not a mask written out
+
+
+def segformer():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"depths": [1] * 4, "hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4, "decoder_hidden_size": 8}
+    return transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(hidden_dropout_prob=0.1, **sizes))
+
+
+def raft_encoder():
+    raft = pytest.importorskip("torchvision.models.optical_flow.raft")
+    return raft.FeatureEncoder(layers=(8,) * 5, norm_layer=torch.nn.InstanceNorm2d)
+
+
+@pytest.mark.parametrize(("make", "side", "norms"), [(segformer, 64, None), (raft_encoder, 16, 15)])
+def test_dropout_and_instance_norms_keep_a_net_channels_last(kernel_device, make, side, norms):
+    class Dense(Task):
+        def loss(self, x, y):
+            return self.net(x)[0].square().mean() / 1000
+
+    options = {**COMPILED, "channels_last": True, "group_norm": "triton"}
+    target = Target(kernel_device, graphs=kernel_device == "cuda")
+    fast = compare(lambda: Dense(make().train()), target, options, 1e-3, data=batches([2] * 3, side))
+    fast.assert_fast(target)
+    assert fast.rewrites["channels_last"] and fast.rewrites.get("group_norm") == norms

@@ -16,10 +16,11 @@ from lightning_fastpath._compat import dispatch
 from lightning_fastpath._compat.autograd import in_backward
 from lightning_fastpath._compat.rnn import CUDNN_RNN
 from lightning_fastpath._compat.tensors import is_view, storage_id
-from lightning_fastpath.analysis import host
+from lightning_fastpath.analysis import host, random_maps
 from lightning_fastpath.analysis.constants import Constants
 from lightning_fastpath.analysis.host import HostWork
 from lightning_fastpath.analysis.locations import calling_line
+from lightning_fastpath.analysis.random_maps import RandomMap
 from lightning_fastpath.analysis.work import WorkLog
 from lightning_fastpath.core.observer import ObserverMode, tensors_in
 from lightning_fastpath.core.pytree import is_ordinary
@@ -48,7 +49,7 @@ class OpEffects:
     first_read: str | None = None  # the line of the first read of data
     devices: set[torch.device] = field(default_factory=set)
     draws_random: bool = False
-    draws_random_maps: bool = False  # in the shape of an image, where the layout decides which element gets what
+    random_maps: set[RandomMap] = field(default_factory=set)
     draws_in_attention: bool = False  # where each kernel has masks of its own
     cudnn_attention_calls: int = 0
     slow_attention: bool = False
@@ -88,7 +89,7 @@ class OpEffects:
     def include_other_path(self, other: "OpEffects") -> None:
         """Later calls may take either."""
         self.reads_values |= other.reads_values
-        self.draws_random_maps |= other.draws_random_maps
+        self.random_maps |= other.random_maps
         self.draws_in_attention |= other.draws_in_attention
         self.host.draws_random |= other.host.draws_random
 
@@ -218,11 +219,8 @@ class OpProbe(ObserverMode):
             effects.obstacle = Code.SPARSE_GRADIENTS()
         if torch.Tag.nondeterministic_seeded in op.tags and not _has_no_dropout(op, arguments):
             effects.draws_random = True
-            effects.draws_random_maps |= any(
-                (tensor.dim() >= 4 and tensor.shape[2:].numel() > 1) or _is_flattened_map(tensor)
-                for tensor in inputs[:1]
-                if "attention" not in str(op)
-            )
+            if inputs and "attention" not in str(op):
+                effects.random_maps.update(random_maps.drawn_like(inputs[0]))
             if arguments.get("generator") is not None:
                 effects.obstacle = Code.OWN_GENERATOR()
             effects.draws_in_attention |= "attention" in op.name()
@@ -295,11 +293,6 @@ def _writable(op: Any, is_training: bool) -> list[str]:
 def _multiplications(op: Any, inputs: list[Tensor], output: Tensor) -> int:
     is_convolution = op.overloadpacket in dispatch.CONVOLUTIONS
     return output.numel() * (inputs[1].shape[1:].numel() if is_convolution else inputs[-2].shape[-1])
-
-
-def _is_flattened_map(tensor: Tensor) -> bool:
-    """As ``x.flatten(2).transpose(1, 2)`` gives it to a transformer."""
-    return tensor.dim() == 3 and not tensor.is_contiguous() and tensor.transpose(1, 2).is_contiguous()
 
 
 def _has_no_dropout(op: Any, arguments: dict[str, Any]) -> bool:

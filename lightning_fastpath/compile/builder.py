@@ -10,6 +10,7 @@ import torch
 
 from lightning_fastpath import rewrites
 from lightning_fastpath._compat.tensors import storage_id
+from lightning_fastpath.analysis.random_maps import dropout_orders
 from lightning_fastpath.backends import GraphCompiler, create_compiler
 from lightning_fastpath.compile.blocks import BlockCompiler
 from lightning_fastpath.compile.program import Blocks, Program
@@ -73,11 +74,12 @@ class ProgramBuilder:
             spec.global_state,
             spec.modules,
             [(parameter, len(each)) for parameter, each in uses if set(each) == {autocast} != {None}],
-            analysis.effects.draws_random_maps,
+            bool(analysis.effects.random_maps),
             _has_one_path(spec, config),
             config.cuda_graph,
             planned_attention=analysis.effects.cudnn_attention_calls * spec.dynamic,
             draws_in_attention=analysis.effects.draws_in_attention,
+            dropout_orders=dropout_orders(analysis.effects.random_maps) if _has_one_path(spec, config) else {},
             has_grouped_matmuls=bool(analysis.profile.untraceable),
         )
         edits: dict[str, Edit] = {}

@@ -5,6 +5,7 @@ A weight is laid out anew in the cast that autocast would make anyway.
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import TypeGuard
 
 import torch
@@ -36,14 +37,17 @@ class ChannelsLast(Rewrite):
         if site.options[_OPTION] == "auto":
             if device_type != "cuda":
                 return Declined("it is chosen by itself only on a CUDA device")
-            if site.draws_random_maps:
+            if site.draws_random_maps and not site.dropout_orders:
                 return Declined("dropout or noise on a feature map would fall on other elements than in eager")
             if all(module.weight.dtype == torch.float64 for module in convolutions):
                 return Declined("fp64 convolutions gain nothing from it")
         mixin = _PlainConvolution if kernels.why_unavailable(device_type) else _KernelConvolution
         return Edit(
             counts={self.name: len(convolutions)},
-            mixins=[(module, _TransposedConvolution if module.transposed else mixin) for module in convolutions],
+            mixins=[
+                *((module, _TransposedConvolution if module.transposed else mixin) for module in convolutions),
+                *((module, _dropout_in(order)) for module, order in site.dropout_orders.items()),
+            ],
             layouts={module: _weight_layout(module) for module in convolutions},
         )
 
@@ -67,6 +71,20 @@ def _safe_for_group_norm(output: Tensor) -> Tensor:
     """Torch's CPU GroupNorm crashes in backward on a channels-last input that needs no gradient."""
     is_frozen = output.device.type == "cpu" and torch.is_grad_enabled() and not output.requires_grad
     return output.contiguous() if is_frozen else output
+
+
+@cache
+def _dropout_in(order: tuple[int, ...]) -> type:
+    """Its mask is drawn in memory order, so it is given its input as eager has it."""
+    back = tuple(map(order.index, range(len(order))))
+
+    class Dropout:
+        def forward(self, input: Tensor) -> Tensor:
+            if input.dim() == len(order):
+                input = input.permute(order).contiguous().permute(back)
+            return super().forward(input)  # type: ignore[misc]
+
+    return Dropout
 
 
 class _TransposedConvolution:

@@ -33,6 +33,8 @@ class Site:
     planned_attention: int = 0  # calls of cuDNN's attention, if their sizes vary
     draws_in_attention: bool = False
     has_grouped_matmuls: bool = False  # that loop on the host
+    # If only these modules draw random maps: the order in which eager has the dimensions of each one's input in memory
+    dropout_orders: Mapping[nn.Module, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def ambient(self) -> GlobalState:

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
+from lightning_fastpath.rewrites.channels_last import ChannelsLast
 from tests.training import ConvNet, Target, Task, compare
 
 ON = {"channels_last": True}
@@ -95,14 +98,57 @@ def test_a_trained_group_norm_after_a_frozen_convolution_does_not_crash_the_cpu(
     compare(frozen_stem, options=ON).assert_fast()
 
 
-@pytest.mark.gpu
-def test_auto_keeps_the_layout_where_dropout_would_fall_differently():
-    def dropping():
-        net = ConvNet()
-        net.stem = nn.Sequential(net.stem, nn.Dropout(0.3))
-        return Task(net)
+class Dropping(ConvNet):
+    def __init__(self, drop):
+        super().__init__()
+        self.drop = drop
 
-    target = Target("cuda", graphs=True)
-    fast = compare(dropping, target)
+    def features(self, x):
+        return self.blocks[1](self.dropped(self.blocks[0](self.stem(x))))
+
+    def dropped(self, x):
+        return self.drop(x)
+
+
+class DroppingTokens(Dropping):
+    def dropped(self, x):
+        return self.drop(x.flatten(2).transpose(1, 2)).transpose(1, 2).reshape(x.shape)
+
+
+class DroppingTwice(Dropping):
+    def dropped(self, x):
+        return self.drop(self.drop(x).mT)
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("net", [Dropping, DroppingTokens])
+def test_dropout_on_a_map_keeps_eagers_mask(target, net, backend):
+    fast = compare(lambda: Task(net(nn.Dropout(0.3))), target, {**ON, "backend": backend}, 2e-4)
     fast.assert_fast(target)
-    assert "dropout" in fast.skipped("channels_last")
+    assert fast.rewrites["channels_last"] == 3 and fast.region()["verified"]
+
+
+@pytest.mark.parametrize(
+    ("net", "drop", "is_kept"),
+    [
+        (Dropping, nn.Dropout(0.3), True),
+        (Dropping, nn.Dropout(0.3, inplace=True), False),
+        (DroppingTwice, nn.Dropout(0.3), False),
+        (Dropping, nn.Sequential(nn.Dropout(0.3), Noise()), False),
+    ],
+    ids=["dropout", "in place", "two layouts", "noise too"],
+)
+def test_auto_declines_where_random_numbers_would_fall_differently(target, monkeypatch, net, drop, is_kept):
+    def as_on_a_gpu(rewrite, site):
+        return prepare(rewrite, replace(site, global_state=replace(site.global_state, device_type="cuda")))
+
+    prepare = ChannelsLast.prepare
+    monkeypatch.setattr(ChannelsLast, "prepare", as_on_a_gpu)
+    fast = compare(lambda: Task(net(drop)), target)
+    fast.assert_fast(target)
+    assert ("channels_last" in fast.rewrites) == is_kept != ("dropout or noise" in fast.skipped("channels_last"))

@@ -121,3 +121,19 @@ def test_the_pass_that_compiles_the_kernels_gives_true_values_and_leaves_no_trac
     assert len(pairs) == 2
     for actual, expected in pairs:
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fused"), [({"affine": True}, 2), ({}, 2), ({"affine": True, "track_running_stats": True}, None)]
+)
+def test_an_instance_norm_without_running_statistics_runs_on_the_kernel(kernel_device, settings, fused):
+    class Instanced(Block):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.InstanceNorm2d(8, **settings)
+
+        def forward(self, x):
+            return x + F.leaky_relu(self.norm(self.conv(x)), inplace=True)
+
+    fast = train(Instanced, kernel_device, "aot_eager", tolerance=2e-4)
+    assert fast.rewrites.get("group_norm") == fused and fast.region()["verified"]

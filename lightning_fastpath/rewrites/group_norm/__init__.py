@@ -2,7 +2,8 @@
 
 The pair is found from the data flow: in the graph where a block is compiled, and from what happens to the
 norm's result elsewhere. Autocast would store that result in fp32. It is stored in 16 bits only where every
-reader is a convolution or linear layer that would cast it anyway.
+reader is a convolution or linear layer that would cast it anyway. In compiled code, an InstanceNorm of a
+channels-last map counts as a GroupNorm.
 """
 
 from functools import partial

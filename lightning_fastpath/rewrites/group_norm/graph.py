@@ -29,8 +29,8 @@ def fuse_group_norms(kernel: NormKernel, module: fx.GraphModule) -> Counter[str]
         if norm.target is kernel.op:  # from a norm that has its own activation
             x, groups, weight, bias, eps, silu, _ = norm.args
             chain = [norm]
-        elif norm.target in (F.group_norm, torch.group_norm):
-            x, groups, weight, bias, eps = _norm_arguments(*norm.args, **norm.kwargs)
+        elif arguments := _as_group_norm(norm):
+            x, groups, weight, bias, eps = arguments
             if dtype_of(x) not in kernels.DTYPES or not isinstance(groups, int) or not isinstance(eps, float):
                 continue
             channels = (weight or x).meta["example_value"].shape[0 if weight else 1]
@@ -53,6 +53,29 @@ def fuse_group_norms(kernel: NormKernel, module: fx.GraphModule) -> Counter[str]
 
 def dropout_is_off(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
     return p == 0 or training is False
+
+
+def _as_group_norm(node: Any) -> tuple[Any, ...] | None:
+    if node.target in (F.group_norm, torch.group_norm):
+        return _norm_arguments(*node.args, **node.kwargs)
+    return _instance_norm_arguments(*node.args, **node.kwargs) if node.target is F.instance_norm else None
+
+
+def _instance_norm_arguments(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: Any = True,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> tuple[Any, ...] | None:
+    """With a group for each channel. Torch's own would copy a channels-last map to the other layout."""
+    value = input.meta["example_value"]
+    is_channels_last = value.stride(1) == 1 and not value.is_contiguous()
+    is_plain = running_mean is None and running_var is None and use_input_stats is True
+    return (input, value.shape[1], weight, bias, eps) if is_plain and is_channels_last else None
 
 
 def _norm_arguments(
