@@ -16,6 +16,7 @@ _IN_ORDER = (
     "gated_activation:GatedActivation",
     "sibling_linears:SiblingLinears",
     "padded_heads:PaddedHeads",
+    "bilinear_upsampling:BilinearUpsampling",
     "batched_casts:BatchedCasts",  # last, since the passes before it look for weights as they were traced
 )
 REWRITES: tuple[Callable[[], Rewrite], ...] = tuple(resolve_name(f"{__name__}.{name}") for name in _IN_ORDER)

@@ -1,0 +1,110 @@
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from lightning_fastpath.kernels import upsampling
+from lightning_fastpath.rewrites import bilinear_upsampling
+from lightning_fastpath.rewrites.protocol import Edit
+from lightning_fastpath.workers import pool
+from tests.runtime.test_background import Watch, cold, submitted
+from tests.training import ConvNet, Task, batches, compare, prepare_target
+
+__all__ = ["cold", "submitted"]
+
+
+@pytest.fixture
+def everywhere(monkeypatch):
+    edit = Edit(graph_pass=bilinear_upsampling.upsample_by_matmuls)
+    monkeypatch.setattr(bilinear_upsampling.BilinearUpsampling, "prepare", lambda self, site: edit)
+    monkeypatch.setattr(bilinear_upsampling, "MIN_ELEMENTS", 0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_values_are_torchs_and_gradients_agree_with_fp64(device, seed):
+    choose = random.Random(seed)
+    sides, align_corners = [choose.randint(1, 9) for _ in range(2)], choose.random() < 0.5
+    size, layout = [side + choose.randint(1, 30) for side in sides], choose.choice([torch.channels_last, None])
+    x = torch.randn(2, 3, *sides, device=device).to(memory_format=layout).requires_grad_()
+    found = torch.ops.fastpath.upsample_bilinear(x, size, align_corners, x.dtype)
+    expected, wide = (
+        F.interpolate(each, size, mode="bilinear", align_corners=align_corners) for each in (x, x.double())
+    )
+    assert torch.equal(found, expected) and found.stride() == expected.stride()
+    gradient = torch.randn_like(found)
+    gradients = (torch.autograd.grad(each, x, gradient.to(each.dtype)) for each in (found, wide))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def upsampled(**settings):
+    class Upsampling(ConvNet):
+        def forward(self, x):
+            return self.head(F.interpolate(self.stem(x), **{"mode": "bilinear", **settings}).square().mean((2, 3)))
+
+    return lambda: Task(Upsampling())
+
+
+@pytest.mark.parametrize(
+    ("settings", "applies"),
+    [
+        ({"size": (17, 11)}, True),
+        ({"scale_factor": 2, "align_corners": True}, True),
+        ({"scale_factor": (2.0, 3.0)}, True),
+        ({"scale_factor": 1.7}, False),
+        ({"size": (3, 11)}, False),
+        ({"size": 11, "antialias": True}, False),
+        ({"size": 11, "mode": "bicubic"}, False),
+    ],
+)
+def test_it_applies_only_where_it_computes_the_same(target, everywhere, settings, applies):
+    fast = compare(upsampled(**settings), target, {"backend": "aot_eager"}, 2e-4)
+    fast.assert_fast(target)
+    assert ("bilinear_upsampling" in fast.rewrites) == applies
+
+
+def test_a_wrong_gradient_would_be_refused(everywhere, monkeypatch):
+    weights = upsampling._weights
+    monkeypatch.setattr(upsampling, "_weights", lambda *arguments: weights(*arguments).flip(0))
+    fast = compare(upsampled(size=11), options={"backend": "aot_eager"}, tolerance=2e-4, warns=1)
+    assert "bilinear_upsampling" not in fast.rewrites
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_inductor_compiles_it_in_a_library_s_head(target, everywhere, precision):
+    lraspp = pytest.importorskip("torchvision.models.segmentation.lraspp")
+
+    class Segmenting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.low, self.high, self.head = nn.Conv2d(3, 8, 1), nn.Conv2d(3, 8, 3, 3), lraspp.LRASPPHead(8, 8, 2, 8)
+
+        def forward(self, x):
+            return self.head({"low": self.low(x), "high": self.high(x)}).square().mean((2, 3))
+
+    tolerance = 2e-4 if precision == "32-true" else 5e-2
+    arguments = {"precision": precision, "data": batches((4,) * 4)}
+    fast = compare(lambda: Task(Segmenting()), target, {"backend": "inductor"}, tolerance, **arguments)
+    fast.assert_fast(target)
+    assert fast.rewrites["bilinear_upsampling"] == 1
+
+
+@pytest.mark.workers
+def test_a_worker_compiles_it_without_a_scatter(everywhere, cold, submitted, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(pool, "capacity", lambda *_: 1)
+    target, arguments = prepare_target("simulated", monkeypatch), {"callbacks": lambda: [Watch(submitted, until=0)]}
+
+    def make():
+        return Task(nn.Sequential(nn.Conv2d(3, 2, 1), nn.Upsample(11, mode="bilinear"), nn.MaxPool2d(11), nn.Flatten()))
+
+    fast = compare(make, target, {"backend": "inductor"}, 2e-4, data=batches((4,) * 10), **arguments)
+    assert [each.result() for each in submitted] == [pool.Outcome.CACHED] and fast.rewrites["bilinear_upsampling"]
+    code = "".join(path.read_text() for path in tmp_path.rglob("*.py"))
+    assert "extern_kernels.mm" in code and "index_put" not in code
+
+
+def test_thunder_trains_with_it(everywhere):
+    pytest.importorskip("lightning_fastpath.backends.thunder")
+    compare(upsampled(size=11), options={"backend": "thunder"}, tolerance=2e-4).assert_fast()
