@@ -10,9 +10,12 @@ from lightning_fastpath.core.frames import with_deep_stack
 
 @pytest.mark.skipif(not (3, 11) <= sys.version_info < (3, 14), reason="other releases keep their frames differently")
 def test_calls_at_any_depth_fault_no_pages():
+    def nested(calls):
+        return calls and nested(calls - 1)
+
     def descend(depth):
         for _ in range(200):
-            (lambda: None)()
+            nested(3)  # deeper than one step down, so that some loop has the edge inside it
         return depth and descend(depth - 1)
 
     def page_faults():
