@@ -53,8 +53,8 @@ def table(times: Times) -> str:
     return markdown(["Milliseconds a step", *(title for title, _ in PEERS.values())], rows)
 
 
-def everyday_table(results: Path = RESULTS) -> str:
-    times, records = step_times(results.glob("everyday_*.json")), results.glob("start_up_*.json")
+def everyday_table() -> str:
+    times, records = step_times(RESULTS.glob("everyday_*.json")), RESULTS.glob("start_up_*.json")
     fits = {name: runs for path in records for name, runs in json.loads(path.read_text())["workloads"].items()}
 
     def row(name: str) -> list[str]:

@@ -112,19 +112,10 @@ def condensed(measured: dict[str, Any], steps: int | None, eager_ms: float | Non
 
 
 def table(*records: dict[str, Any]) -> str:
-    header = [
-        "Workload",
-        "Run",
-        "Fit, s",
-        "Eager's, s",
-        "Share",
-        "Longest step, s",
-        "2x eager from, s",
-        "Steady from, s",
-    ]
-    rows = [row for record in records for row in _rows(record)]
-    order = list(WORKLOADS)
-    return markdown([*header, "Last steps, ms"], sorted(rows, key=lambda row: order.index(row[0])), labels=2)
+    fits = ["Fit, s", "Eager's, s", "Share"]
+    times = ["Longest step, s", "2x eager from, s", "Steady from, s", "Last steps, ms"]
+    rows, order = (row for record in records for row in _rows(record)), list(WORKLOADS)
+    return markdown(["Workload", "Run", *fits, *times], sorted(rows, key=lambda row: order.index(row[0])), labels=2)
 
 
 def _rows(record: dict[str, Any]) -> Iterator[list[str]]:

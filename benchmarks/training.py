@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -49,10 +48,10 @@ def set_up(
     return built, trainer, module, batches
 
 
-def _waits_for_workers(trainer: Any) -> bool:
+def _waits_for_workers(plugin: Any) -> bool:
     """It pauses, so that its first tier does not keep the device from the peers that compile beside it."""
     time.sleep(_PAUSE_SECONDS)
-    session = next(each for each in trainer.callbacks if hasattr(each, "warmed_up"))._fit.session
+    session = plugin._fit.session
     return not (session.is_testing or session.warmed_up)
 
 
@@ -65,7 +64,7 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
     if peer in ("fastpath-two-tiers", "fastpath-workers"):
         stopwatch.spare_steps = _STEPS_TO_FINAL_TIER
     if peer == "fastpath-workers":
-        stopwatch.is_compiling = partial(_waits_for_workers, trainer)
+        stopwatch.is_compiling = _waits_for_workers
     if built.varies:
         stopwatch.round_steps = built.batches  # so that each peer's round has the same sizes
     if isinstance(batches, NewBatches):

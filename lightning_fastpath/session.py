@@ -97,7 +97,7 @@ class Session:
         if phase is Phase.TRAIN:
             if self.steps[phase] == 1:
                 self._optimizers.first_step_begins(self._context.device)
-            if self._metrics:
+            if self._metrics and self._metrics.has_regions:
                 return self._step_with(self._metrics)
             return nullcontext() if self._loop.obstacle else self._training.step()
         return self._evaluations[phase].step() if phase in self._evaluations else nullcontext()

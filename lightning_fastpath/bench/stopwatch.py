@@ -36,7 +36,7 @@ class Stopwatch(Callback):
         self.warm_up_steps = 0  # at least so many, and their losses are kept
         self.spare_steps = _MAX_WARM_UP_STEPS  # that the plugin may take beyond those
         self.compiling_steps = _STEPS_BEFORE_AB_TEST  # that the plugin may take beside other processes
-        self.is_compiling: Callable[[], bool] = lambda: False  # in workers. It then takes more such steps
+        self.is_compiling: Callable[[Any], bool] = lambda plugin: False  # in workers, for more such steps
         self.before_round: Callable[[], None] = lambda: None
         self._exchange, self._compiles_first = exchange, False
         self._plugin: Any = None
@@ -105,7 +105,7 @@ class Stopwatch(Callback):
             steps = self.compiling_steps if self._plugin else least
             started = synchronized_time(self._device)
             yield from _skip(steps)
-            while self.is_compiling():
+            while self.is_compiling(self._plugin):
                 yield
                 steps += 1
             seconds = synchronized_time(self._device) - started

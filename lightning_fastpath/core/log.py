@@ -25,7 +25,7 @@ class StateMachine(Generic[State]):
         self.state = state
 
 
-def log_swallowed(what: object, error: BaseException | None) -> None:
+def log_swallowed(what: object, error: BaseException) -> None:
     logger.debug("%s", str(what), exc_info=error)
 
 
@@ -43,9 +43,10 @@ class swallowing:
         return
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if is_swallowed := isinstance(error, self.kinds):
-            log_swallowed(self.what, error)
-        return is_swallowed
+        if not isinstance(error, self.kinds):
+            return False
+        log_swallowed(self.what, error)
+        return True
 
 
 @contextmanager

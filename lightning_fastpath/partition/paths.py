@@ -14,7 +14,7 @@ from lightning_fastpath.errors import ConfigError, nearest
 class Paths:
     def __init__(self, root: nn.Module) -> None:
         self.modules = modules_by_path(root)
-        self._first_path = {id(module): path for path, module in reversed(self.modules.items())}
+        self.first_path = {id(module): path for path, module in reversed(self.modules.items())}
 
     def resolve(self, pattern: str, option: str) -> list[Call]:
         """The outermost modules, or else the methods, that a path or glob names."""
@@ -29,7 +29,7 @@ class Paths:
             )
         paths = {call.path for call in found}
         outermost = (call for call in found if paths.isdisjoint(parents(call.path)))
-        calls = (Call(self._first_path[id(modules[call.module_path])], call.method) for call in outermost)
+        calls = (Call(self.first_path[id(modules[call.module_path])], call.method) for call in outermost)
         return list(dict.fromkeys(calls))
 
     def check(self, options: Options) -> None:

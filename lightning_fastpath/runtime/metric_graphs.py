@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from lightning_fastpath._compat import torchmetrics
 from lightning_fastpath._compat.autograd import in_backward
-from lightning_fastpath._compat.fsdp import modules_by_path
 from lightning_fastpath.backends import NO_COMPILER
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.core.calls import Call
@@ -36,10 +35,10 @@ def find_metrics(model: nn.Module, options: Options, device: torch.device) -> di
     """By their paths. A user who names the regions gets no others."""
     if options.regions is not None or options.defaults.cuda_graphs is False or graphs.why_no_graphs(device.type):
         return {}
-    excluded = {call.module_path for pattern in options.exclude for call in Paths(model).resolve(pattern, "exclude")}
-    first_paths = {id(each): (path, each) for path, each in reversed(modules_by_path(model).items())}
-    found = ((path, each) for path, each in first_paths.values() if torchmetrics.is_additive(each))
-    return {path: each for path, each in found if excluded.isdisjoint((path, *parents(path)))}
+    paths = Paths(model)
+    excluded = {call.module_path for pattern in options.exclude for call in paths.resolve(pattern, "exclude")}
+    found = (path for path in paths.first_path.values() if torchmetrics.is_additive(paths.modules[path]))
+    return {path: paths.modules[path] for path in found if excluded.isdisjoint((path, *parents(path)))}
 
 
 class MetricGraphs:
@@ -54,6 +53,10 @@ class MetricGraphs:
             region = Region(self._context, model, spec, _method(path, metric), None)
             self._interceptors[region] = Interceptor(metric, "forward", partial(self._call, region))
         self._steps, self._thread = 0, threading.get_ident()
+
+    @property
+    def has_regions(self) -> bool:
+        return bool(self._interceptors)
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -78,25 +81,26 @@ class MetricGraphs:
         self._context.memory.destroy()
 
     def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:
-        metric, interceptor = region.method.module, self._interceptors[region]
-        is_nested = torch.compiler.is_compiling() or in_backward() or threading.get_ident() != self._thread
-        if is_nested or not (_are_small(*args, *kwargs.values()) and torchmetrics.is_additive(metric)):
+        metric = region.method.module
+        if not self._takes(region, *args, *kwargs.values()):
             return type(metric).forward(metric, *args, **kwargs)
-        # A value that could be differentiated would hold its graph's memory until the next call.
-        if any(any(each.spec.differentiable_outputs) for each in region.cache.entries) or not region.accepts_call():
-            return type(metric).forward(metric, *args, **kwargs)
-        with swapped([interceptor.lifted()]), torchmetrics.as_first_call(metric):
+        with swapped([self._interceptors[region].lifted()]), torchmetrics.as_first_call(metric):
             return region.call(self._steps, args, kwargs)
+
+    def _takes(self, region: Region, *arguments: object) -> bool:
+        if torch.compiler.is_compiling() or in_backward() or threading.get_ident() != self._thread:
+            return False
+        elements = sum(each.numel() for each in arguments if isinstance(each, Tensor))
+        if elements > policy.MAX_METRIC_ELEMENTS or not torchmetrics.is_additive(region.method.module):
+            return False
+        # A value that could be differentiated would hold its graph's memory until the next call.
+        return not any(any(each.spec.differentiable_outputs) for each in region.cache.entries) and region.accepts_call()
 
 
 def _method(path: str, metric: nn.Module) -> Method:
     is_read = dict.fromkeys(torchmetrics.state_names(metric), True) | dict.fromkeys(torchmetrics.RESULTS, False)
     stores = (Attribute(f"{path}.{name}", flag, (vars(metric), name)) for name, flag in is_read.items())
     return Method(metric, "forward", stores=tuple(stores))
-
-
-def _are_small(*arguments: object) -> bool:
-    return sum(each.numel() for each in arguments if isinstance(each, Tensor)) <= policy.MAX_METRIC_ELEMENTS
 
 
 def _gains(region: Region) -> bool:

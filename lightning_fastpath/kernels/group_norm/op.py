@@ -161,7 +161,7 @@ def forward_pass(
     shift: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With the statistics, for a compiler that has an autograd of its own."""
-    channels, last = x.shape[1], _is_channels_last(x)
+    channels, last = x.shape[1], is_channels_last(x)
     if channels % groups or any(vector is not None and vector.shape != (channels,) for vector in (weight, bias, shift)):
         raise ValueError(f"{groups} groups, the weight and the bias must fit the {channels} channels of the input.")
     y, stats = forward_op(_as_rows(x, last), groups, weight, bias, eps, silu, last, dtype, shift)
@@ -180,13 +180,13 @@ def backward_pass(
     dtype: torch.dtype,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the first four arguments of ``forward_pass``."""
-    last = _is_channels_last(x)
+    last = is_channels_last(x)
     dx, totals = backward_op(_as_rows(dy, last), _as_rows(x, last), weight, bias, stats, silu, last)
     dweight, dbias = (None if each is None else totals[row].to(each.dtype) for row, each in ((1, weight), (0, bias)))
     return _as_map(dx, x, last), None, dweight, dbias
 
 
-def _is_channels_last(x: Tensor) -> bool:
+def is_channels_last(x: Tensor) -> bool:
     return x.stride(1) == 1 and not x.is_contiguous()
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from lightning_fastpath import kernels
 from lightning_fastpath._compat.dispatch import NATIVE_SILUS
+from lightning_fastpath.kernels.group_norm.op import is_channels_last
 from lightning_fastpath.rewrites.group_norm.kernel_choice import NormKernel
 from lightning_fastpath.rewrites.nodes import dtype_of, fuse, only_user
 
@@ -73,9 +74,8 @@ def _instance_norm_arguments(
 ) -> tuple[Any, ...] | None:
     """With a group for each channel. Torch's own would copy a channels-last map to the other layout."""
     value = input.meta["example_value"]
-    is_channels_last = value.stride(1) == 1 and not value.is_contiguous()
     is_plain = running_mean is None and running_var is None and use_input_stats is True
-    return (input, value.shape[1], weight, bias, eps) if is_plain and is_channels_last else None
+    return (input, value.shape[1], weight, bias, eps) if is_plain and is_channels_last(value) else None
 
 
 def _norm_arguments(
