@@ -59,7 +59,7 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
     function = load_function(Path(peer_file), peer) if peer_file else PEERS[peer]
     built, trainer, module, batches = set_up(workload, function, folder, stopwatch)
     stopwatch.warm_up_steps = warm_up_steps(built)
-    if workload in EVERYDAY | PROJECTS:  # they are split or meet new sizes first, so they compile over many steps
+    if built.varies or workload in EVERYDAY | PROJECTS:  # they meet new sizes or are split first, over many steps
         stopwatch.compiling_steps = stopwatch.warm_up_steps if built.recurs else _STEPS_TO_DYNAMIC_SHAPES
     if peer in ("fastpath-two-tiers", "fastpath-workers"):
         stopwatch.spare_steps = _STEPS_TO_FINAL_TIER

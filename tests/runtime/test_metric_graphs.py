@@ -107,7 +107,6 @@ def test_values_states_and_logs_are_eagers(target, make, replayed):
     [
         pytest.param(lambda: Scored(tm.F1Score(**CLASSES, average="macro")), 1, id="bincount"),
         pytest.param(lambda: Scored(tm.Accuracy(**CLASSES, ignore_index=0)), 0, id="a mask"),
-        pytest.param(lambda: Scored(tm.Accuracy(**CLASSES, top_k=2)), 0, id="top-2"),
         pytest.param(lambda: Scored(tm.Accuracy("binary"), binary), 1, id="checks of values"),
         pytest.param(lambda: Scored(tm.ConfusionMatrix(**CLASSES)), 1, id="a matrix"),
         pytest.param(lambda: Scored(tm.MeanMetric(), lambda x, y: (x.detach().mean(),)), 1, id="a check for NaN"),
@@ -115,6 +114,11 @@ def test_values_states_and_logs_are_eagers(target, make, replayed):
 )
 def test_so_are_those_of_metrics_that_read_values(target, make, replayed):
     assert metrics_replayed(make, target, precision="bf16-mixed") == replayed
+
+
+def test_so_are_those_of_top_k_whose_one_hot_reads_the_labels_only_on_a_cpu(target):
+    replayed = metrics_replayed(lambda: Scored(tm.Accuracy(**CLASSES, top_k=2)), target, precision="bf16-mixed")
+    assert replayed == (target.accelerator == "cuda")
 
 
 def test_a_wrong_replay_would_show(target, monkeypatch):
