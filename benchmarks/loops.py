@@ -104,16 +104,19 @@ def hugging_face(steps: Steps, built: Workload, folder: str, is_fast: bool) -> N
     trainer.train()
 
 
-def _evaluate(phase: str, steps: Steps, built: Workload, folder: str, is_fast: bool) -> None:
+def _evaluate(phase: str, steps: Steps, built: Workload, folder: str, is_fast: bool, length: int | None = None) -> None:
+    """Only a pass that is known to be long is compiled."""
+
     class Ends(L.Callback):
         def on_validation_batch_end(self, trainer: Any, module: Any, loss: Tensor, batch: Batch, *_: Any) -> None:
             steps.step_ends(loss, batch)
 
         on_predict_batch_end = on_validation_batch_end
 
-    task, plugins = built.module, [lightning_fastpath.FastPath()] if is_fast else []
+    task, plugins = built.module, [lightning_fastpath.FastPath(wait_for_compiler=True)] if is_fast else []
     type(task).validation_step = type(task).predict_step = lambda self, batch, batch_idx: self.loss(batch)
-    trainer = L.Trainer(devices=1, precision=built.precision, barebones=True, plugins=plugins, callbacks=[Ends()])
+    arguments = {"limit_val_batches": length, "limit_predict_batches": length, "barebones": True}
+    trainer = L.Trainer(devices=1, precision=built.precision, plugins=plugins, callbacks=[Ends()], **arguments)
     steps.start()
     getattr(trainer, phase)(task, steps.batches)
 
@@ -124,6 +127,8 @@ LOOPS = {
     "hugging-face": hugging_face,
     "validate": partial(_evaluate, "validate"),
     "predict": partial(_evaluate, "predict"),
+    "long-validate": partial(_evaluate, "validate", length=_ENDLESS),
+    "long-predict": partial(_evaluate, "predict", length=_ENDLESS),
 }
 
 
@@ -135,7 +140,7 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str) -> None:
     L.seed_everything(0)
     with DEVICE:
         built = WORKLOADS[workload]()
-    stopwatch.warm_up_steps = max(warm_up_steps(built), _EVALUATION_WARM_UP * (loop in ("validate", "predict")))
+    stopwatch.warm_up_steps = max(warm_up_steps(built), _EVALUATION_WARM_UP * loop.endswith(("validate", "predict")))
     stopwatch.round_steps = built.batches if built.varies else stopwatch.round_steps
     with suppress(_Done):
         LOOPS[loop](Steps(stopwatch, batches_of(built, DEVICE)), built, folder, kind == "fastpath")

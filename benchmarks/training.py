@@ -66,7 +66,7 @@ def fit(stopwatch: Stopwatch, folder: str, workload: str, peer: str, peer_file: 
     if peer == "fastpath-workers":
         stopwatch.is_compiling = _waits_for_workers
     if built.varies:
-        stopwatch.round_steps = built.batches  # so that each peer's round has the same sizes
+        stopwatch.round_steps = stopwatch.profiled_steps = built.batches  # so that each has the same sizes
     if isinstance(batches, NewBatches):
         stopwatch.before_round = batches.start_round
     trainer.fit(module, batches)

@@ -100,12 +100,13 @@ def _evaluation_lines(regions: Sequence[RegionRecord]) -> list[str]:
     """One for each phase's fast regions, and one for each reason."""
     alike: dict[tuple[str, str | None], list[RegionRecord]] = {}
     for each in regions:
-        is_fast = each.status == "active" and each.graph_replays
+        is_fast = each.status == "active" and (each.graph_replays or each.compiled_blocks)
         alike.setdefault((each.phase, None if is_fast else f"no graph: {each.reason}"), []).append(each)
     lines = []
     for (phase, why), rows in alike.items():
         replays, calls = sum(row.graph_replays for row in rows), sum(row.fast_calls for row in rows)
-        how = why or f"{replays} of {calls} calls from CUDA graphs"
+        blocks = sum(row.compiled_blocks for row in rows)
+        how = why or f"{replays} of {calls} calls from CUDA graphs{f', compiled blocks: {blocks}' if blocks else ''}"
         lines.append(f"{phase}{_where([row.path for row in rows])}: {how}")
     return lines
 

@@ -25,7 +25,7 @@ from lightning_fastpath.report import Report
 from lightning_fastpath.runtime import policy
 from lightning_fastpath.runtime.context import Context, Schedule
 from lightning_fastpath.runtime.engine import Engine
-from lightning_fastpath.runtime.evaluation import Evaluation, can_have_graphs
+from lightning_fastpath.runtime.evaluation import PlainEvaluation, can_have_graphs
 from lightning_fastpath.runtime.metric_graphs import MetricGraphs, find_metrics
 from lightning_fastpath.runtime.options import check_model
 from lightning_fastpath.tune import check_files, create_policy
@@ -80,7 +80,7 @@ class Session:
         self._context = Context(device, self._tuning, schedule)
         self._training = Engine(model, options, self._context, loop.entry_points)
         self._model, self._options = model, options
-        self._evaluations: dict[Phase, Evaluation] = {}
+        self._evaluations: dict[Phase, PlainEvaluation] = {}
         self._metrics: MetricGraphs | None = None
         self._optimizers = Optimizers(False if loop.obstacle else options.optimizer, loop.ranks)
         self._ab_test: ABTest | None = None
@@ -112,7 +112,7 @@ class Session:
         has_room = context.memory.make_room()
         is_new = phase not in self._evaluations and not self._loop.obstacle
         if is_new and can_have_graphs(self._model, self._options, context.device):
-            self._evaluations[phase] = Evaluation(
+            self._evaluations[phase] = PlainEvaluation(
                 phase.value, self._model, self._options, context.device, context.static_graph
             )
         if phase in self._evaluations:

@@ -322,7 +322,7 @@ def test_start_up_times_each_step_of_a_fit_whose_length_fastpath_knows(monkeypat
     assert known[:2] == [6, 5] and measured["report"]["regions"][0]["fast_calls"]
 
 
-@pytest.mark.parametrize("loop", ["plain", "fabric", "hugging-face", "validate", "predict"])
+@pytest.mark.parametrize("loop", ["plain", "fabric", "hugging-face", "validate", "long-predict"])
 def test_each_other_loop_gives_the_stopwatch_its_rounds(monkeypatch, tmp_path, loop):
     from benchmarks import loops
 
@@ -336,7 +336,7 @@ def test_each_other_loop_gives_the_stopwatch_its_rounds(monkeypatch, tmp_path, l
     stopwatch.spare_steps = 4
     loops.fit(stopwatch, str(tmp_path), "qwen", f"{loop}-fastpath")
     assert stopwatch.is_done and len(answers[0]["losses"]) == 4 and answers[1]["samples"] == 4
-    assert loop in ("validate", "predict") or stopwatch.plugin_report()["regions"][0]["fast_calls"]
+    assert loop in ("validate", "long-predict") or stopwatch.plugin_report()["regions"][0]["fast_calls"]
 
 
 @pytest.mark.ab_test

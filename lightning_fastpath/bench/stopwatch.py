@@ -33,6 +33,7 @@ class Stopwatch(Callback):
     def __init__(self, exchange: Callable[[Answer], str], round_steps: int | None) -> None:
         self.is_done = False
         self.round_steps = round_steps or 0  # 0 is as many as fill a round
+        self.profiled_steps = _PROFILED_STEPS  # at most
         self.warm_up_steps = 0  # at least so many, and their losses are kept
         self.spare_steps = _MAX_WARM_UP_STEPS  # that the plugin may take beyond those
         self.compiling_steps = _STEPS_BEFORE_AB_TEST  # that the plugin may take beside other processes
@@ -168,7 +169,7 @@ class Stopwatch(Callback):
         profiles = []
         # Other programs disturb a CPU's operators, but not a GPU's kernels, whose profiler dislikes being restarted.
         for _ in range(1 if self._device.type == "cuda" else 3):
-            steps = min(self.round_steps, _PROFILED_STEPS)
+            steps = min(self.round_steps, self.profiled_steps)
             synchronized_time(self._device)
             with profile.profiler(self._device) as profiler:
                 yield from _skip(steps)

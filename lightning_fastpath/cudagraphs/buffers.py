@@ -1,11 +1,13 @@
 """The tensors through which values enter and leave a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_fastpath._compat.tensors import non_owning_storage
+
+_FOREACH_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool)
 
 
 def static_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -31,6 +33,15 @@ def _keeps_strides(tensor: Tensor) -> bool:
             return False
         span += stride * (size - 1)
     return 0 < span <= 2 * tensor.numel()
+
+
+def launches_for(tensors: Sequence[Tensor], may_share: Iterable[bool]) -> list[list[int]]:
+    """Their indices, in lists that one launch can copy. For a list of mixed dtypes, torch makes one for each tensor."""
+    launches: dict[object, list[int]] = {}
+    for index, (each, flag) in enumerate(zip(tensors, may_share, strict=True)):
+        shares = flag and each.is_contiguous() and each.dtype in _FOREACH_DTYPES
+        launches.setdefault((each.dtype, each.device) if shares else index, []).append(index)
+    return list(launches.values())
 
 
 def weak_ref_tensor(tensor: Tensor) -> Tensor:

@@ -12,14 +12,17 @@ import torch
 from torch import Tensor
 
 from lightning_fastpath._compat.profiler import named_range
-from lightning_fastpath._compat.tensors import foreach_mul
+from lightning_fastpath._compat.tensors import foreach_copy_, foreach_mul
 from lightning_fastpath.compile.program import Gradients, copy_in_order
 from lightning_fastpath.core.pytree import Structure
+from lightning_fastpath.cudagraphs.buffers import launches_for
 from lightning_fastpath.cudagraphs.gradients import GradientWriter
 from lightning_fastpath.cudagraphs.pools import Pool
 from lightning_fastpath.cudagraphs.steps import Replayable
 from lightning_fastpath.kernels import transpose
 from lightning_fastpath.kernels.convert import Converter
+
+_SMALL = 1 << 16  # elements. The launch of its copy takes longer than the copy
 
 
 @dataclass(frozen=True)
@@ -62,25 +65,38 @@ class CUDAGraphEntry:
 
     def replay(self, tensors: Sequence[Tensor]) -> "ReplayResult":
         with named_range("replay forward"):
-            with torch.no_grad():
-                for static, tensor in zip(self.inputs, tensors, strict=True):
-                    static.copy_(tensor)
+            self._copy_inputs(tensors)
             assert self.forward_graph is not None
             self.forward_graph.replay()
             result = ReplayResult(self, self._copy_outputs())
         self.pool.hold_for(result if self.backward_graphs else None)
         return result
 
+    def _copy_inputs(self, tensors: Sequence[Tensor]) -> None:
+        with torch.no_grad():
+            for indices in self._input_launches:
+                if len(indices) == 1:
+                    self.inputs[indices[0]].copy_(tensors[indices[0]])
+                else:
+                    foreach_copy_([self.inputs[index] for index in indices], [tensors[index] for index in indices])
+
     def _copy_outputs(self) -> list[Tensor]:
-        if self._can_copy_at_once:
-            return list(foreach_mul(self.outputs, True))
-        return list(map(copy_in_order, self.outputs, self.output_orders))
+        copies = list(self.outputs)
+        for indices in self._output_launches:
+            if len(indices) == 1:
+                copies[indices[0]] = copy_in_order(copies[indices[0]], self.output_orders[indices[0]])
+            else:
+                for index, copy in zip(indices, foreach_mul([copies[index] for index in indices], True), strict=True):
+                    copies[index] = copy
+        return copies
 
     @cached_property
-    def _can_copy_at_once(self) -> bool:
-        pairs = zip(self.outputs, self.output_orders, strict=True)
-        are_plain = all(each.is_contiguous() and order == tuple(range(len(order))) for each, order in pairs)
-        return are_plain and len(self.outputs) > 2 and not any(each.is_complex() for each in self.outputs)
+    def _input_launches(self) -> list[list[int]]:
+        return launches_for(self.inputs, (each.numel() <= _SMALL for each in self.inputs))
+
+    @cached_property
+    def _output_launches(self) -> list[list[int]]:
+        return launches_for(self.outputs, (order == tuple(range(len(order))) for order in self.output_orders))
 
     def replay_backward(self, output_gradients: Gradients) -> Iterator[Gradients]:
         if not self.has_run_backward:  # at the capture, the last step's gradients still held eager's segments

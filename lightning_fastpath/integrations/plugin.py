@@ -246,7 +246,8 @@ class FastPath(Callback, internals.PluginStandIn):
             with closing(evaluating):
                 rows = evaluating.records()
             kept = (row for row in self._report.evaluation if row.phase not in {each.phase for each in rows})
-            self._report = replace(self._report, evaluation=(*kept, *rows))
+            is_first = rows and self._report == Report.of_nothing(Code.NO_STEP_IN_PROCESS())
+            self._report = replace(Report() if is_first else self._report, evaluation=(*kept, *rows))
 
 
 register_as_plugin(FastPath)

@@ -26,6 +26,7 @@ from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
 from lightning_fastpath.compile.warm_up import tracing_quietly
+from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.core import earlier_runs
 from lightning_fastpath.core.frames import with_deep_stack
 from lightning_fastpath.core.log import StateMachine, swallowing
@@ -80,15 +81,19 @@ class Ended:
 State = Undecided | Tracing | Compiling | Loading | Ready | Ended
 
 
+def has_workers(options: RegionOptions, device: torch.device, local_ranks: int) -> bool:
+    """On a CPU, they would take the cores that train."""
+    is_for_workers = backend_name(options.backend) == "inductor" and options.verify  # their code is not taken on trust
+    if not is_for_workers or torch.are_deterministic_algorithms_enabled() or graphs.why_no_graphs(device.type):
+        return False
+    return pool.capacity(device, local_ranks) > 0
+
+
 def suits(context: Context, spec: CallSpec) -> bool:
-    """Otherwise the entry waits for its compiler. On a CPU, workers would take the cores that train."""
-    # Another process's code is not taken on trust.
-    is_for_workers = spec.wants_compiler and backend_name(spec.options.backend) == "inductor" and spec.options.verify
-    if context.schedule.waits_for_compiler or not is_for_workers or torch.are_deterministic_algorithms_enabled():
+    """Otherwise the entry waits for its compiler."""
+    if context.schedule.waits_for_compiler or not spec.wants_compiler or spec.method.unsharded:  # FSDP has no graphs
         return False
-    if graphs.why_no_graphs(context.device.type) or spec.method.unsharded:  # FSDP's units get no graphs
-        return False
-    return pool.capacity(context.device, context.schedule.local_ranks) > 0
+    return has_workers(spec.options, context.device, context.schedule.local_ranks)
 
 
 class BackgroundCompile:

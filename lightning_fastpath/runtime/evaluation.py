@@ -1,21 +1,26 @@
-"""Validation, test or prediction from graphs of eager's own kernels, which share no memory with training's."""
+"""Validation, test or prediction from graphs, which share no memory with training's."""
 
-from collections.abc import Iterator
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
 
 from lightning_fastpath._compat.fsdp import is_sharded
-from lightning_fastpath.backends import NO_COMPILER
-from lightning_fastpath.config import Options, RegionOptions
+from lightning_fastpath.backends import NO_COMPILER, backend_name
+from lightning_fastpath.config import Options
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.records import RegionRecord
 from lightning_fastpath.report import Report
 from lightning_fastpath.rewrites.batched_casts import BatchedCasts
-from lightning_fastpath.runtime import policy
+from lightning_fastpath.runtime import background, payback, policy
 from lightning_fastpath.runtime.context import Context, Schedule
 from lightning_fastpath.runtime.ddp import StaticGraph
 from lightning_fastpath.runtime.engine import Engine
@@ -27,16 +32,20 @@ def can_have_graphs(model: nn.Module, options: Options, device: torch.device) ->
     return is_wanted and not (graphs.why_no_graphs(device.type) or is_sharded(model))
 
 
+def may_compile(options: Options, batches: float, device: torch.device, local_ranks: int) -> bool:
+    """For a pass of its own. Unlike training, it waits for the compiler only when it is told to."""
+    if not policy.BATCHES_TO_COMPILE <= batches < math.inf:
+        return False
+    wanting = [each for each in options.region_options if backend_name(each.backend) != NO_COMPILER]
+    have_workers = options.plan is None and all(background.has_workers(each, device, local_ranks) for each in wanting)
+    return bool(wanting) and (options.wait_for_compiler or have_workers)
+
+
 class Evaluation:
     """All passes of one phase. The report has its fallbacks, and no warning: they cost nothing against eager."""
 
-    def __init__(
-        self, phase: str, model: nn.Module, options: Options, device: torch.device, static_graph: StaticGraph
-    ) -> None:
-        self._context = Context(device, TuningPolicy(), Schedule.of_plain_graphs(), rewrites=[BatchedCasts()])
-        self._context.static_graph = static_graph
-        rules = options.regions and tuple(replace(rule, options=_plain(rule.options)) for rule in options.regions)
-        self._engine = Engine(model, replace(options, defaults=_plain(options.defaults), regions=rules), self._context)
+    def __init__(self, phase: str, model: nn.Module, options: Options, context: Context) -> None:
+        self._context, self._engine = context, Engine(model, _with(options, strict=False), context)
         self._phase, self._is_demanded = phase, any(each.cuda_graphs is True for each in options.region_options)
         self._steps = self._fast_steps = 0
         self._why_eager: Reason | None = None
@@ -52,7 +61,7 @@ class Evaluation:
         if self._why_eager:
             return nullcontext()
         self._fast_steps += 1
-        if policy.reviews_plain_graphs(self._fast_steps):
+        if policy.reviews_plain_graphs(self._fast_steps) and not self._engine.compiles():
             self._engine.drop(dict(self._without_gain()))
         return self._engine.step()
 
@@ -69,19 +78,72 @@ class Evaluation:
         return tuple(replace(row, phase=self._phase) for row in rows)
 
     def close(self) -> None:
+        self._context.workers.close()
         self._context.memory.destroy()
 
     def _without_gain(self) -> Iterator[tuple[str, Reason]]:
         """No A/B test is run, so it goes by the calls that were timed when each entry was prepared."""
-        for path, forecasts in self._engine.forecasts().items():
-            eager_ms = sum(each.eager_step_ms for each in forecasts)
-            graph_ms = sum(each.device_step_ms for each in forecasts)
-            if all(each.graph_ms for each in forecasts) and forecasts and not policy.graph_gains(eager_ms, graph_ms):
-                yield path, Code.GRAPH_NO_FASTER(graph_ms, eager_ms)
-        for row in self._engine.report().regions if self._fast_steps >= policy.STEPS_TO_RECUR else ():
-            if not policy.is_mostly_replayed(row.fast_calls, row.graph_replays):
-                yield row.path, Code.SELDOM_REPLAYED()
+        forecasts = self._engine.forecasts()
+        for row in self._engine.report().regions:
+            own = forecasts.get(row.path, [])
+            eager_ms = sum(each.eager_step_ms for each in own)
+            graph_ms = sum(each.device_step_ms for each in own)
+            is_seldom_replayed = not policy.is_mostly_replayed(row.fast_calls, row.graph_replays)
+            if own and all(each.graph_ms for each in own) and not policy.graph_gains(eager_ms, graph_ms):
+                yield row.path, Code.GRAPH_NO_FASTER(graph_ms, eager_ms)
+            elif is_seldom_replayed and self._fast_steps >= policy.STEPS_TO_RECUR:
+                direct_ms = sum((each.direct.total_ms or math.inf) * each.calls_per_step for each in own)
+                if not (row.compiled_blocks and policy.graph_gains(eager_ms, direct_ms)):
+                    yield row.path, Code.SELDOM_REPLAYED()
 
 
-def _plain(options: RegionOptions) -> RegionOptions:
-    return replace(options, backend=NO_COMPILER, backend_options={}, strict=False)
+class PlainEvaluation(Evaluation):
+    """It replays eager's own kernels."""
+
+    def __init__(
+        self, phase: str, model: nn.Module, options: Options, device: torch.device, static_graph: StaticGraph
+    ) -> None:
+        context = Context(device, TuningPolicy(), Schedule.of_plain_graphs(), rewrites=[BatchedCasts()])
+        context.static_graph = static_graph
+        super().__init__(phase, model, _with(options, backend=NO_COMPILER, backend_options={}), context)
+
+
+class LongEvaluation(Evaluation):
+    """One pass with no training beside it. It has training's rewrites, and its second tier if that is repaid."""
+
+    def __init__(
+        self,
+        phase: str,
+        model: nn.Module,
+        options: Options,
+        device: torch.device,
+        local_ranks: int,
+        say: Callable[[str], None],
+    ) -> None:
+        self._batches, self._starts = 0, deque[float](maxlen=payback.WEIGHING_STEPS)
+        waits = options.wait_for_compiler
+        schedule = Schedule(waits, self._steps_left, self._step_ms, local_ranks, say, warns_of_fallbacks=False)
+        super().__init__(phase, model, options, Context(device, TuningPolicy(), schedule))
+
+    def begin(self, batches: float, has_room: bool) -> None:
+        self._batches = int(batches)
+        super().begin(batches, has_room)
+
+    def step(self) -> AbstractContextManager[None]:
+        self._starts.append(time.perf_counter())
+        return super().step()
+
+    def _steps_left(self) -> int:
+        return self._batches - self._steps
+
+    def _step_ms(self) -> float | None:
+        """With the wait for the loader, which no compiler shortens."""
+        return min(((end - start) * 1e3 for start, end in pairwise(self._starts)), default=None)
+
+
+def _with(options: Options, **changes: Any) -> Options:
+    """Changed for every region."""
+    rules = options.regions and tuple(
+        replace(rule, options=replace(rule.options, **changes)) for rule in options.regions
+    )
+    return replace(options, defaults=replace(options.defaults, **changes), regions=rules)

@@ -47,6 +47,7 @@ MAX_COMPILE_ROUNDS = 4  # by workers, for one entry
 
 # Evaluation
 EVALUATION_BATCHES = 100  # in all, which repay the verification
+BATCHES_TO_COMPILE = 2000  # in a pass of its own. Fewer keep eager's bits
 PASS_BATCHES = 8  # which repay a capture
 STEPS_TO_RECUR = 256  # by then, sizes that come back have their graphs
 CALL_MS = 0.2  # for a region's guards and its dispatch

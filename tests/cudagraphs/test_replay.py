@@ -66,6 +66,22 @@ def test_a_region_can_be_fed_its_own_output(target):
     )
 
 
+def test_inputs_and_outputs_of_mixed_kinds_keep_their_places_when_copied_together(target):
+    class Many(nn.Linear):
+        def forward(self, x, *others):
+            return super().forward(x), *(each + each for each in reversed(others))
+
+    class Mixed(Task):
+        def loss(self, x, y):
+            x = x.flatten(1)
+            others = [x[:, :1].expand(-1, 3), (9 * x).long(), x.T, x > 0, -x, y.double(), (9 * y).long(), y > 0]
+            output, *doubled = self.net(x, *others)
+            torch.testing.assert_close(doubled[::-1], [each + each for each in others], rtol=0, atol=0)
+            return output.square().mean()
+
+    compare(lambda: Mixed(Many(108, 2)), target, {"backend": "eager"}).assert_fast(target)
+
+
 KEEPING = {
     "itself": lambda tensor: tensor,
     "a view": lambda tensor: tensor[0],

@@ -1,6 +1,8 @@
 """Validation, test and prediction from graphs."""
 
 import math
+from concurrent.futures import wait
+from uuid import uuid4
 
 import lightning as L
 import pytest
@@ -10,8 +12,10 @@ from torchmetrics import MeanMetric
 
 from lightning_fastpath import FastPath
 from lightning_fastpath.cudagraphs import pools
+from lightning_fastpath.integrations.lightning import evaluation
 from lightning_fastpath.kernels.convert import Converter
 from lightning_fastpath.runtime import payback, policy, stopwatch
+from lightning_fastpath.workers import pool
 from tests import simulated_graphs
 from tests.training import QUIET, ConvNet, Task, batches, compare, fit, prepare_target
 
@@ -100,6 +104,7 @@ def test_each_phase_gives_eagers_bits_with_no_fit_before(target, phase, precisio
     torch.testing.assert_close(run(plugin := FastPath()), run(), rtol=0, atol=0)
     (row,) = plugin.report().evaluation
     assert (row.phase, row.graph_replays, row.verified) == (phase, 9, True)
+    assert str(plugin.report()) == f"FastPath\n  {phase} in net: 9 of 9 calls from CUDA graphs"
 
 
 def test_a_test_after_a_fit_adds_to_its_report(target):
@@ -188,3 +193,76 @@ def test_weights_are_cast_together_and_anew_in_each_pass(target, monkeypatch):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
         task.net.head.weight.data.mul_(2)
     assert rows(plugin) == [("predict", "net", 9)] and max(map(len, converted)) == 8
+
+
+@pytest.fixture
+def long(monkeypatch):
+    monkeypatch.setattr(policy, "BATCHES_TO_COMPILE", 20)
+
+
+def frozen():
+    torch.manual_seed(0)
+    return Evaluated().requires_grad_(False)
+
+
+def predictions(target, data, *plugins, **arguments):
+    return trainer(target, *plugins, precision="bf16-mixed", **arguments).predict(frozen(), data)
+
+
+def test_a_long_pass_is_compiled_and_a_short_one_keeps_eagers_bits(target, long):
+    plugin = FastPath(wait_for_compiler=True)
+    for count, blocks, tolerance in [(20, 2, 2e-2), (19, 0, 0)]:
+        data = batches((4,) * count)
+        found, expected = predictions(target, data, plugin), predictions(target, data)
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+        (row,) = plugin.report().evaluation
+        assert (row.compiled_blocks, row.graph_replays, row.verified) == (blocks, count - 2, True)
+        assert ("from CUDA graphs, compiled blocks: 2" in str(plugin.report())) == bool(blocks)
+
+
+@pytest.mark.workers
+@pytest.mark.parametrize(("cost", "blocks"), [(-1e3, 2), (1e3, 0)])
+def test_workers_compile_for_a_long_pass_that_repays_it(target, long, monkeypatch, cost, blocks):
+    class Waits(L.Callback):
+        def on_predict_batch_end(self, *_):
+            wait(jobs)
+
+    jobs, submit, data = [], pool.Workers.submit, batches((4,) * 24)
+    monkeypatch.setattr(pool.Workers, "submit", lambda *args: jobs.append(submit(*args)) or jobs[-1])
+    monkeypatch.setattr(pool, "capacity", lambda *_: 1)
+    monkeypatch.setattr(payback, "COMPILERS_START_SECONDS", cost)
+    monkeypatch.setattr(payback.Payback, "why_not_prepare", lambda *_: None)
+    times = iter([0.5, 1.0])  # the second tier's, and the first's
+    monkeypatch.setattr(stopwatch, "prepared_ms", lambda *_: next(times))
+    with torch.compiler.config.patch(cache_key_tag=str(uuid4())):
+        found = predictions(target, data, plugin := FastPath(), callbacks=[Waits()])
+    torch.testing.assert_close(found, predictions(target, data), rtol=2e-2, atol=2e-2)
+    (row,) = plugin.report().evaluation
+    assert (bool(jobs), row.compiled_blocks, row.graph_replays) == (blocks > 0, blocks, 22)
+
+
+@pytest.mark.parametrize(
+    ("options", "workers", "length"),
+    [({}, 0, 20), ({"backend": "eager", "wait_for_compiler": True}, 1, 20), ({"verify": False}, 1, 20), ({}, 1, None)],
+)
+def test_no_pass_waits_for_a_compiler_unasked_or_guesses_its_length(
+    target, long, monkeypatch, options, workers, length
+):
+    monkeypatch.setattr(pool, "capacity", lambda *_: workers)
+    monkeypatch.setattr(evaluation, "LongEvaluation", None)
+    data = batches((4,) * 20)
+    found = predictions(target, data if length else iter(list(data)), plugin := FastPath(**options))
+    torch.testing.assert_close(found, predictions(target, data), rtol=0, atol=0)
+    assert rows(plugin) == [("predict", "net", 18)]
+
+
+@pytest.mark.parametrize(("direct_ms", "is_kept"), [(0.7, True), (0.9, False)])
+def test_compiled_code_for_sizes_that_never_recur_has_to_be_faster(target, long, monkeypatch, direct_ms, is_kept):
+    monkeypatch.setattr(policy, "CALL_MS", 0.2)
+    monkeypatch.setattr(policy, "STEPS_TO_RECUR", 16)
+    monkeypatch.setattr(stopwatch, "eager_call", lambda *_: payback.CallTime(1, 1))
+    monkeypatch.setattr(stopwatch, "tier_times", lambda *_: (payback.CallTime(direct_ms, direct_ms), 0.1))
+    plugin = FastPath(backend="aot_eager", wait_for_compiler=True)
+    found, expected = (predictions(target, batches(range(2, 24)), *plugins) for plugins in ([plugin], []))
+    torch.testing.assert_close(found, expected, rtol=2e-2, atol=2e-2)
+    assert [row.status == "active" for row in plugin.report().evaluation] == [is_kept]
