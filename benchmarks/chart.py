@@ -1,11 +1,13 @@
-"""The README's chart and tables, from the benchmarks' records. Each workload comes from one of them."""
+"""The manual's charts and the README's tables, from the benchmarks' records. Each workload comes from one of them."""
 
 import argparse
 import json
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+from benchmarks import start_up
 from benchmarks.common import markdown
 from lightning_fastpath.bench.workloads import split_name
 from lightning_fastpath.runs import Run
@@ -53,9 +55,15 @@ def table(times: Times) -> str:
     return markdown(["Milliseconds a step", *(title for title, _ in PEERS.values())], rows)
 
 
+def whole_fits() -> dict[str, Any]:
+    """One record, with the last runs of each workload that were timed with eager."""
+    records = [json.loads(path.read_text()) for path in sorted(RESULTS.glob("start_up_*.json"))]
+    workloads = {name: runs for each in records for name, runs in each["workloads"].items() if "eager" in runs}
+    return {**records[-1], "workloads": workloads}
+
+
 def everyday_table() -> str:
-    times, records = step_times(RESULTS.glob("everyday_*.json")), RESULTS.glob("start_up_*.json")
-    fits = {name: runs for path in records for name, runs in json.loads(path.read_text())["workloads"].items()}
+    times, fits = step_times(RESULTS.glob("everyday_*.json")), whole_fits()["workloads"]
 
     def row(name: str) -> list[str]:
         ours, eager = fits[name]["fastpath"], fits[name]["eager"]
@@ -92,6 +100,8 @@ def main() -> None:
     if missing := [f"{name} with {peer}" for name in WORKLOADS for peer in PEERS if peer not in times.get(name, ())]:
         parser.error(f"The records have no time for {', '.join(missing)}. Add one that has.")
     plot(times, arguments.output)
+    start_up.plot(whole_fits(), ["dit", "sd"], arguments.output.with_name("start-up.png"))
+    print(start_up.final_tiers(Run.load(RESULTS / "final_tiers_h200.json")), end="\n\n")
     print(table(times), everyday_table(), sep="\n\n")
 
 

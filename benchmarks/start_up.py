@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import islice, pairwise, starmap
 from multiprocessing import Manager, get_context
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from benchmarks.training import set_up
 from benchmarks.workloads import WORKLOADS
 from lightning_fastpath.cli.arguments import at_least
 from lightning_fastpath.errors import summarize
+from lightning_fastpath.runs import Run
 
 RUNS = {  # each with its peer, its title and its colour
     "eager": ("eager", "Eager", "#bbbbbb"),
@@ -134,10 +136,24 @@ def _rows(record: dict[str, Any]) -> Iterator[list[str]]:
                 yield [workload, name, fit(run), *share, *("" if each is None else f"{each:.1f}" for each in times)]
 
 
+def final_tiers(run: Run) -> str:
+    """The steps with code from workers, against those after waiting for the compiler."""
+    rounds = {each.name: each.step_ms for each in run.variants}
+
+    def row(workload: str) -> list[str]:
+        waiting, workers = rounds[f"{workload}/fastpath"], rounds[f"{workload}/fastpath-workers"]
+        medians, ratios = list(map(statistics.median, (waiting, workers))), list(map(truediv, workers, waiting))
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        return [workload, *(f"{each:.1f}" for each in medians), f"{medians[1] / medians[0]:.3f}", spread]
+
+    measured = (name for name in WORKLOADS if f"{name}/fastpath-workers" in rounds)
+    return markdown(["Workload", "Waiting, ms", "Workers, ms", "Ratio", "In single rounds"], map(row, measured))
+
+
 def plot(record: dict[str, Any], workloads: Sequence[str], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure, steps = Figure(figsize=(3 * len(workloads), 3.1), layout="constrained"), record["steps"]
+    figure, steps = Figure(figsize=(2 + 2.5 * len(workloads), 3.1), layout="constrained"), record["steps"]
     lines, panels = {}, figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
     for axes, workload in zip(panels, workloads, strict=True):
         for name, run in record["workloads"][workload].items():

@@ -2,6 +2,7 @@ import importlib
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 from dataclasses import replace
@@ -124,6 +125,7 @@ H200 = ["h200_first", "h200_second"]
         (["everyday_h100_1", "everyday_h100_2", "everyday_h100_3", "everyday_h200"], "everyday"),
         (["projects_h100", "projects_h200_1", "projects_h200_2", "projects_h200_3"], "everyday"),
         (["evaluation_h200"], "evaluation"),
+        (["loops_h200"], "other-loops"),
         (["tutorial_h200"], "benchmarks"),
         (["vae_encoder"], "thunder"),
     ],
@@ -135,10 +137,18 @@ def test_the_manual_shows_the_recorded_figures(names, page):
 
 
 def test_the_page_on_start_up_shows_the_recorded_fits():
-    from benchmarks.start_up import table
+    from benchmarks.start_up import final_tiers, table
 
     records = [json.loads(path.read_text()) for path in sorted(RESULTS.glob("start_up_*.json"))]
-    assert table(*records) in (ROOT / "docs/start-up.md").read_text()
+    tables = table(*records), final_tiers(Run.load(RESULTS / "final_tiers_h200.json"))
+    assert all(each in (ROOT / "docs/start-up.md").read_text() for each in tables)
+
+
+def test_the_manual_shows_each_step_beside_its_kernels():
+    for each in Run.load(RESULTS / "kernels_h200.json").variants:
+        step_ms, kernel_ms = statistics.median(each.step_ms), sum(kernel.ms for kernel in each.kernels)
+        row = f"| {each.name.partition('/')[0]} | {step_ms:.1f} | {kernel_ms:.1f} |"
+        assert row in (ROOT / "docs/benchmarks.md").read_text()
 
 
 def test_the_nemo_page_shows_both_precisions():

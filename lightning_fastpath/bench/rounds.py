@@ -71,8 +71,9 @@ def measure_groups(groups: Iterable[Sequence[Job]], schedule: Schedule) -> Itera
             turns = _Turns(list(zip(workers, group, strict=True)), failures)
             turns.wait_until_built(is_first=not index)
             turns.run(schedule)
-        complete = [each for each in notes.values() if not each.has_failed]
-        yield Results(tuple(map(_measurement, complete)), tuple(each.warm_ups[0] for each in complete), tuple(failures))
+            complete = [each for each in notes.values() if not each.has_failed]
+            warm_ups = tuple(each.warm_ups[0] for each in complete)
+            yield Results(tuple(map(_measurement, complete)), warm_ups, tuple(failures))  # processes are slow to end
 
 
 class _Turns:
