@@ -13,8 +13,8 @@ from torchmetrics import Accuracy
 from lightning_fastpath import FastPath
 from lightning_fastpath.cli import main
 from lightning_fastpath.core.advice import KINDS
+from lightning_fastpath.metrics.timing import CallTime
 from lightning_fastpath.runtime import payback, stopwatch
-from lightning_fastpath.runtime.payback import CallTime
 from tests.training import ROOT, Block, ConvNet, Task, assert_same_weights, batches, fit, prepare_target
 from tests.tune.test_ab_test import costs
 

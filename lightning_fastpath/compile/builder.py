@@ -99,7 +99,8 @@ class ProgramBuilder:
         self, spec: CallSpec, config: CompileConfig, edits: Mapping[str, Edit], compiler: BlockCompiler | None
     ) -> Program:
         parameters = spec.analysis.parameters if _has_one_path(spec, config) else spec.parameters
-        return Program(spec, self.device, parameters, edits, _blocks(spec, compiler) if compiler else None)
+        blocks = _blocks(spec, compiler, config.shell) if compiler else None
+        return Program(spec, self.device, parameters, edits, blocks)
 
     def _compiler(self, spec: CallSpec, edits: Mapping[str, Edit], fullgraph: bool) -> BlockCompiler | None:
         backend, options = spec.options.backend, spec.options.backend_options
@@ -148,11 +149,11 @@ def _has_one_path(spec: CallSpec, config: CompileConfig) -> bool:
     return config.cuda_graph or not spec.may_branch
 
 
-def _blocks(spec: CallSpec, compiler: BlockCompiler) -> Blocks:
+def _blocks(spec: CallSpec, compiler: BlockCompiler, with_shell: bool) -> Blocks:
     method, called = spec.method, spec.analysis.called
     repeated = [] if compiler.fullgraph else find_blocks(method.module, called)
     blocks = [Method(block, "forward") for block in repeated if id(block) in called]
-    holders = [Method(each, "forward") for each in find_shell(method.module, repeated, called)]
+    holders = [Method(each, "forward") for each in find_shell(method.module, repeated, called) if with_shell]
     traced = [*blocks, method] if holders or not blocks else blocks
     stepped_over = spec.untraceable
     traced = [each for each in traced if each.module not in stepped_over]

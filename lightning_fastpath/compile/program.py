@@ -325,6 +325,13 @@ class DirectResult:
             for node in autograd_nodes(self.outputs, ())
         )
 
+    def dry_backward(self, used_outputs: Sequence[bool]) -> None:
+        """For what it issues and loads. It runs on this thread, as a capture's does."""
+        if any(used_outputs):
+            pairs = zip(self.outputs, used_outputs, strict=True)
+            with torch.autograd.set_multithreading_enabled(False):
+                self.raw_backward([torch.zeros_like(output) if is_used else None for output, is_used in pairs])
+
     def raw_backward(self, output_gradients: Gradients, retain: bool = False) -> list[Tensor | None]:
         """Gradients in the dtype and layout of whatever stood in for each parameter.
 

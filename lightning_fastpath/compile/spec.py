@@ -18,7 +18,7 @@ from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.pytree import is_ordinary, plain_buffers
-from lightning_fastpath.partition.blocks import find_blocks, is_best_fullgraph
+from lightning_fastpath.partition.blocks import find_blocks, find_shell, is_best_fullgraph
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,11 @@ class CallSpec:
         return not find_blocks(self.method.module, called) or is_best_fullgraph(self.modules, called)
 
     @property
+    def has_shell(self) -> bool:
+        module, called = self.method.module, self.analysis.called
+        return bool(find_shell(module, find_blocks(module, called), called))
+
+    @property
     def overwritten_buffers(self) -> list[tuple[dict[str, Any], str]]:
         """Where they are. Compiled code may keep one for its backward pass, although eager's keeps a copy."""
         effects = self.analysis.effects
@@ -120,6 +125,7 @@ class CompileConfig:
     cuda_graph: bool = False  # it will be captured
     without: frozenset[str] = frozenset()  # rewrites
     fullgraph: bool = False  # compiled as one graph, even if it has blocks
+    shell: bool = True  # the code around its blocks is compiled too, where that is worth it
 
 
 FULLGRAPH = CompileConfig(compiler=True, fullgraph=True)

@@ -1,10 +1,12 @@
-"""Tracing and compiling, each by a pass over the sample that leaves no trace in the model or the random state."""
+"""Tracing, compiling and timing, each by a pass over the sample that changes neither the model nor the random state."""
 
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_fastpath._compat import dynamo
 from lightning_fastpath.compile.builder import ProgramBuilder
@@ -13,6 +15,7 @@ from lightning_fastpath.compile.spec import CallSpec, CompileConfig, Sample
 from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph
 from lightning_fastpath.core.pytree import Structure
 from lightning_fastpath.core.snapshot import Snapshot
+from lightning_fastpath.metrics.timing import CallTime, synchronized_time
 
 Forward = Callable[[list[torch.Tensor], Structure], ForwardResult]
 
@@ -25,6 +28,11 @@ def tracing_quietly() -> Iterator[None]:
     with warnings.catch_warnings(), dynamo.without_timing_guards():
         warnings.filterwarnings("ignore", _COMPILERS_WARNINGS)
         yield
+
+
+def saving_nothing() -> AbstractContextManager[None]:
+    """For a forward pass that is never differentiated. It then needs little memory beside the graphs' pools."""
+    return saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
 
 
 def trace(builder: ProgramBuilder, spec: CallSpec, config: CompileConfig, sample: Sample) -> list[Subgraph]:
@@ -66,3 +74,16 @@ def run_sample(program: Program, forward: Forward, sample: Sample) -> None:
         # On this thread, as in a capture: cuDNN keeps its choice of algorithms for each thread.
         with torch.autograd.set_multithreading_enabled(False):
             result.backward(gradients)
+
+
+def timed_calls(program: Program, forward: Forward, spec: CallSpec, sample: Sample) -> Iterator[CallTime]:
+    """Without end, and each from the same state."""
+    before = Snapshot(spec.state, program.device)
+    while True:
+        try:
+            began = synchronized_time(program.device)
+            run_sample(program, forward, sample)
+            launched, ended = time.perf_counter(), synchronized_time(program.device)
+        finally:
+            before.restore()
+        yield CallTime((launched - began) * 1e3, (ended - began) * 1e3)

@@ -16,7 +16,17 @@ import torch
 from lightning_fastpath.metrics.batches import Load
 
 Mark = Any  # a CUDA event, or seconds on the host
+HOST_LIMITS = 0.85  # the host's share of an eager call, from which the device is taken to wait for it
 SECONDS_BETWEEN_READINGS = 0.1  # reading many steps at once is cheaper, but a long burst of logging idles the device
+
+
+class CallTime(NamedTuple):
+    host_ms: float  # until all was launched
+    total_ms: float
+
+    @property
+    def waits_for_host(self) -> bool:
+        return self.host_ms >= HOST_LIMITS * self.total_ms
 
 
 class StepTime(NamedTuple):

@@ -9,6 +9,7 @@ from lightning_fastpath._compat.modules import parameter_table
 from lightning_fastpath.core.members import has_forward
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _LARGE_MAP = 1 << 20
 _SMALL_STACK = 64  # layers with weights
 LARGE_HEAD = 1 << 22
@@ -60,10 +61,11 @@ def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.M
 def find_shell(module: nn.Module, blocks: Sequence[nn.Module], output_sizes: Mapping[int, int]) -> list[nn.Module]:
     """The children that hold the blocks, if the module's own code around them is worth compiling. Otherwise empty.
 
-    It is where it calls a layer with a large output, as a language model's head is, with the loss after it.
+    It is where it calls a layer with a large output: a language model's head before the loss, or a stem's norm.
     """
     compiled, children = set(blocks), {child for child in module.children() if id(child) in output_sizes}
-    if not any(type(child) is nn.Linear and output_sizes[id(child)] >= LARGE_HEAD for child in children):
+    large = (child for child in children if output_sizes[id(child)] >= LARGE_HEAD)
+    if not any(type(child) is nn.Linear or isinstance(child, nn.BatchNorm2d | nn.BatchNorm3d) for child in large):
         return []
     holders = [
         child for child in module.children() if child not in compiled and not compiled.isdisjoint(child.modules())
@@ -79,5 +81,5 @@ def _joins_its_layers(module: nn.Module) -> bool:
 
 def _is_large_convolution(module: nn.Module, output_sizes: Mapping[int, int]) -> bool:
     """Worth compiling alone: eager pads its input and adds its bias at a fraction of the memory's speed."""
-    convolves = any(isinstance(member, nn.Conv2d | nn.Conv3d) for member in module.modules())
+    convolves = any(isinstance(member, _CONVOLUTIONS) for member in module.modules())
     return convolves and output_sizes.get(id(module), 0) >= _LARGE_MAP

@@ -9,6 +9,7 @@ from lightning_fastpath.rewrites.protocol import Rewrite
 _IN_ORDER = (
     "channels_last:ChannelsLast",
     "group_norm:FusedGroupNorm",
+    "max_pooling:MaxPooling",
     "frozen_weights:FrozenWeights",
     "attention:AttentionShapes",
     "attention_planning:UnplannedAttention",

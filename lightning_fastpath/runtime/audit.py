@@ -4,7 +4,6 @@ import time
 from contextlib import nullcontext, suppress
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_fastpath._compat.profiler import named_range
 from lightning_fastpath.analysis import host
@@ -12,6 +11,7 @@ from lightning_fastpath.analysis.call import CallInputs
 from lightning_fastpath.analysis.trace import Diverged, Trace
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.spec import CallSpec
+from lightning_fastpath.compile.warm_up import saving_nothing
 from lightning_fastpath.core.frames import with_deep_stack
 from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.pytree import flatten
@@ -110,22 +110,20 @@ def _trace(spec: CallSpec, inputs: CallInputs, graphs: CUDAGraphs, captured: Tra
     )
     # Autograd's own backward pass follows from the forward's operators. One that the user wrote does not.
     with_backward = analysis.backward.guard is not None and any(graphs.used_outputs)
-    keeping = nullcontext() if with_backward else saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
     try:
         with (
             suppress(Diverged),
             graphs.constants.on_capturing(),
             graphs.constants.on_values(),
-            keeping,
+            nullcontext() if with_backward else saving_nothing(),
             host.hearing_exports(trace.note_export),
         ):
             if with_backward:
                 program = eager_program(spec, device)
-                with trace, torch.autograd.set_multithreading_enabled(False):
+                with trace:
                     result = program.forward(tensors, inputs.structure)
                     trace.note_result(result.outputs, result.structure)
-                    used = zip(result.outputs, graphs.used_outputs, strict=True)
-                    result.raw_backward([torch.zeros_like(output) if flag else None for output, flag in used])
+                    result.dry_backward(graphs.used_outputs)
             else:
                 with spec.global_state.restored(), trace:
                     trace.note_result(*flatten(spec.method(tensors, inputs.structure)))

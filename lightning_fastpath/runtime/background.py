@@ -25,7 +25,7 @@ from lightning_fastpath.compile.blocks import TracingBudget
 from lightning_fastpath.compile.builder import ProgramBuilder
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
-from lightning_fastpath.compile.warm_up import tracing_quietly
+from lightning_fastpath.compile.warm_up import saving_nothing, tracing_quietly
 from lightning_fastpath.config import RegionOptions
 from lightning_fastpath.core import earlier_runs
 from lightning_fastpath.core.frames import with_deep_stack
@@ -208,6 +208,7 @@ class BackgroundCompile:
             if first_tier.graphs:
                 stack.enter_context(first_tier.graphs.constants.on_capturing())
             stack.enter_context(tracing_quietly())
+            stack.enter_context(saving_nothing())
             program.before_call()
             program.forward(static_copies(tensors) if has_graphs else tensors, sample.inputs.structure)
 

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from lightning_fastpath.core.reasons import Code, Reason
+from lightning_fastpath.metrics.timing import CallTime
 from lightning_fastpath.runtime import policy
 from lightning_fastpath.runtime.policy import Stats
 
 # A first tier's cost, in eager calls. Most of it is the host's work
 PREPARATION_ON_HOST, PREPARATION_ON_DEVICE = 50, 10
-HOST_LIMITS = 0.85  # the host's share of an eager call, from which the device is taken to wait for it
 # Shares of a call's time that are saved
 GRAPHS_GAIN, REWRITES_GAIN, COMPILERS_GAIN = 0.6, 0.1, 0.25
 COMPILERS_START_SECONDS = 8.0
@@ -19,17 +18,6 @@ LIKELY_LOSS = 0.1  # of a step, that the A/B test could find
 WEIGHING_STEPS = 4  # of the first tier, whose times show how busy the device is
 STEPS_TO_GRAPHS = 40  # in which sizes that come back mostly get their first graph
 CLEAR_GAIN = 4  # times a compile's cost
-
-
-class CallTime(NamedTuple):
-    host_ms: float  # until all was launched
-    total_ms: float
-
-    @property
-    def waits_for_host(self) -> bool:
-        return self.host_ms >= HOST_LIMITS * self.total_ms
-
-
 UNKNOWN = CallTime(0.0, 0.0)
 
 

@@ -19,7 +19,7 @@ from lightning_fastpath.compile.blocks import TracingBudget
 from lightning_fastpath.compile.builder import ProgramBuilder, eager_program
 from lightning_fastpath.compile.program import DirectResult, Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
-from lightning_fastpath.compile.warm_up import Forward, compile_program, run_sample
+from lightning_fastpath.compile.warm_up import Forward, compile_program, timed_calls
 from lightning_fastpath.core.log import log_swallowed, swallowing
 from lightning_fastpath.core.pytree import Structure
 from lightning_fastpath.core.reasons import Code, Reason
@@ -29,7 +29,6 @@ from lightning_fastpath.cudagraphs.breaks import OtherValues
 from lightning_fastpath.cudagraphs.buffers import static_copies
 from lightning_fastpath.cudagraphs.constants import CaptureConstants, ReadProbe
 from lightning_fastpath.cudagraphs.graphs import CUDAGraphs, capture_program
-from lightning_fastpath.metrics.timing import synchronized_time
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.states import Disabled, Failures
 from lightning_fastpath.verify.verifier import Mismatch, Verdict, Verifier
@@ -119,7 +118,7 @@ class _Preparation:
         build = self._build(best)
         rewrites, layout, demanded = build.rewrites, build.layout_rewrites, build.demanded
         del build  # its copies of the weights must not outlive its attempt
-        for config in _fallback_order(best, rewrites, layout):
+        for config in _fallback_order(best, rewrites, layout, spec):
             if config in self._failed:
                 continue
             try:
@@ -235,14 +234,10 @@ class _Preparation:
         )
 
     def _time(self, program: Program, forward: Forward) -> float:
-        """In milliseconds, for the report alone."""
-        before, began = Snapshot(self._spec.state, program.device), synchronized_time(program.device)
-        try:
-            with swallowing(OtherValues, "a call that is timed has read other values"):
-                run_sample(program, forward, self._sample)
-            return (synchronized_time(program.device) - began) * 1e3
-        finally:
-            before.restore()
+        """In milliseconds, or 0."""
+        with swallowing(OtherValues, "a call that is timed has read other values"):
+            return next(timed_calls(program, forward, self._spec, self._sample)).total_ms
+        return 0.0
 
     def _may_capture(self, obstacle: Reason | None) -> bool:
         spec = self._spec
@@ -271,6 +266,8 @@ class _Preparation:
             self._faults.append(Code.WITHOUT_BACKEND(backend, Code.NOTHING_TRACED()))
         elif best.fullgraph and not config.fullgraph:
             self._declined["compiling it whole"] = self._failed[best]
+        if not config.shell:
+            self._declined["compiling the code around its blocks"] = self._failed[CompileConfig(compiler=True)]
         if config.without:
             cause = self._last_failure(config.compiler)
             if config.without <= optional:
@@ -292,10 +289,15 @@ class _Preparation:
         return replace(error.reason, error=error if keep else None)
 
 
-def _fallback_order(best: CompileConfig, rewrites: frozenset[str], layout: frozenset[str]) -> Iterator[CompileConfig]:
+def _fallback_order(
+    best: CompileConfig, rewrites: frozenset[str], layout: frozenset[str], spec: CallSpec
+) -> Iterator[CompileConfig]:
     """From the best to the plainest. The layout goes first, because a ``view`` in the model can forbid it."""
     if best.fullgraph:
         yield best
-    for compiler in dict.fromkeys([best.compiler, False]):
-        for without in dict.fromkeys([frozenset(), layout, rewrites]):
-            yield CompileConfig(compiler, without=without)
+    withouts = dict.fromkeys([frozenset[str](), layout, rewrites])
+    if best.compiler:
+        yield from (CompileConfig(compiler=True, without=each) for each in withouts)
+        if spec.has_shell:
+            yield from (CompileConfig(compiler=True, without=each, shell=False) for each in withouts)
+    yield from (CompileConfig(without=each) for each in withouts)

@@ -161,11 +161,7 @@ class ShapeGraphRunner:
         before = Snapshot(spec.state, program.device)
         try:
             program.before_call()
-            result = program.forward(static_copies(inputs.tensors), inputs.structure)
-            if any(used):
-                with torch.autograd.set_multithreading_enabled(False):
-                    pairs = zip(result.outputs, used, strict=True)
-                    result.raw_backward([torch.zeros_like(output) if flag else None for output, flag in pairs])
+            program.forward(static_copies(inputs.tensors), inputs.structure).dry_backward(used)
             return Code.CHANGES_STATE(changed) if (changed := guard.changed()) else None
         except Exception as error:
             return Code.SHAPE_WARM_UP_FAILED.caught(error)

@@ -1,19 +1,16 @@
 """Times a region's forward and backward pass on the user's batch, and leaves no trace of it."""
 
 import statistics
-import time
-from collections.abc import Iterator
 from itertools import islice
 
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import CallSpec, CompileConfig, Sample
-from lightning_fastpath.compile.warm_up import Forward, run_sample
+from lightning_fastpath.compile.warm_up import Forward, timed_calls
 from lightning_fastpath.core.log import swallowing
-from lightning_fastpath.core.snapshot import Snapshot
-from lightning_fastpath.metrics.timing import synchronized_time
+from lightning_fastpath.metrics.timing import CallTime
 from lightning_fastpath.runtime.context import Context
-from lightning_fastpath.runtime.payback import UNKNOWN, CallTime
+from lightning_fastpath.runtime.payback import UNKNOWN
 from lightning_fastpath.runtime.prepare import Prepared
 
 _MIN_CALLS, _MAX_CALLS = 3, 25
@@ -47,7 +44,7 @@ def eager_ms(context: Context, spec: CallSpec, sample: Sample) -> float:
 
 def prepared_ms(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:
     program = prepared.program
-    calls = _calls(spec, sample, program, prepared.graphs.replay if prepared.graphs else program.forward)
+    calls = timed_calls(program, prepared.graphs.replay if prepared.graphs else program.forward, spec, sample)
     next(calls)
     times = [call.total_ms for call in islice(calls, _MIN_CALLS)]
     while len(times) < _MAX_CALLS and sum(times) < _MILLISECONDS:
@@ -57,16 +54,4 @@ def prepared_ms(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:
 
 def _quicker_of_two(spec: CallSpec, sample: Sample, program: Program, forward: Forward) -> CallTime:
     """The first may find the allocator's cache empty."""
-    return min(islice(_calls(spec, sample, program, forward), 2), key=lambda call: call.total_ms)
-
-
-def _calls(spec: CallSpec, sample: Sample, program: Program, forward: Forward) -> Iterator[CallTime]:
-    before = Snapshot(spec.state, program.device)
-    while True:
-        try:
-            began = synchronized_time(program.device)
-            run_sample(program, forward, sample)
-            launched, ended = time.perf_counter(), synchronized_time(program.device)
-        finally:
-            before.restore()
-        yield CallTime((launched - began) * 1e3, (ended - began) * 1e3)
+    return min(islice(timed_calls(program, forward, spec, sample), 2), key=lambda call: call.total_ms)

@@ -100,6 +100,22 @@ def test_graphs_train_while_workers_compile_and_the_next_run_needs_none(target, 
     assert len(submitted) == 3 and not any(again.blocks[:3]) and again.blocks[-1] == 4  # too short to load it at once
 
 
+def test_a_pass_that_traces_keeps_no_activation(target, cold, submitted, monkeypatch):
+    class Noting(torch.autograd.graph.saved_tensors_hooks):
+        def __init__(self):
+            super().__init__(lambda tensor: saved.append(tensor.shape) or tensor.detach(), lambda tensor: tensor)
+
+    def noting(*arguments):
+        with Noting():
+            passes.append(forward(*arguments))
+
+    saved, passes, forward = [], [], background.BackgroundCompile._forward
+    monkeypatch.setattr(background.BackgroundCompile, "_forward", noting)
+    watch = Watch(submitted, until=0)
+    compare(one_layer, target, INDUCTOR, 2e-4, data=rows(10), callbacks=lambda: [watch])
+    assert len(passes) == 2 and watch.blocks[-1] == 1 and not saved
+
+
 @pytest.mark.parametrize("change", [None, "sizes", "code", "damaged finding"])
 def test_a_second_run_starts_compiled_unless_the_cache_is_stale(target, cold, submitted, monkeypatch, change):
     def blocks_by_step(make, data):

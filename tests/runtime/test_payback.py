@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from lightning_fastpath import FastPath
 from lightning_fastpath.integrations.lightning.progress import Progress
 from lightning_fastpath.metrics import timing
+from lightning_fastpath.metrics.timing import CallTime
 from lightning_fastpath.runtime import background, payback, policy, prepare, stopwatch
-from lightning_fastpath.runtime.payback import CallTime
 from lightning_fastpath.workers import pool
 from tests.cudagraphs.test_breaks import rows
 from tests.runtime.test_background import cold, one_layer, target, two_kinds
