@@ -33,6 +33,7 @@ from lightning_fastpath._compat import (
     optim,
     profiler,
     rnn,
+    tensorboard,
     tensors,
     torchmetrics,
 )
@@ -733,6 +734,15 @@ def test_fabrics_wrapper_and_its_hook_are_recognised():
     assert fabric.unwrapped(wrapper) is net is fabric.unwrapped(net)
     (hook,) = wrapper(torch.ones(2))._backward_hooks.values()
     assert fabric.is_fabric_hook(hook) and hook(torch.ones(2)) is None and not fabric.is_fabric_hook(partial(print))
+
+
+def test_bytes_are_appended_to_tensorboards_file_behind_what_was_queued(tmp_path):
+    board = pytest.importorskip("torch.utils.tensorboard").SummaryWriter(str(tmp_path))
+    board.add_scalar("queued", 1.0)
+    tensorboard.append_records(board.file_writer, b"the end")
+    board.close()
+    (file,) = tmp_path.glob("events.*")
+    assert b"queued" in file.read_bytes() and file.read_bytes().endswith(b"the end")
 
 
 def test_operators_are_found_by_their_names():

@@ -1,6 +1,7 @@
 """The clock is replaced by one that the model and the loader advance, so no test depends on real time."""
 
 import types
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 from lightning_fastpath import FastPath, ThroughputLogger
+from lightning_fastpath.integrations.lightning import loggers
 from lightning_fastpath.metrics.batches import load_of
 from lightning_fastpath.metrics.flops import peak_tflops
 from tests.training import Scalars, Target, Task, batches, fit
@@ -81,6 +83,23 @@ def test_every_step_reaches_tensorboard_and_a_second_logger(device):
     (file,) = Path(board.log_dir).glob("events.*")
     tags = [[value.tag for value in event.summary.value] for event in EventFileLoader(str(file)).Load()]
     assert sum("fastpath/step_time_ms" in each and "fastpath/data_wait_ms" in each for each in tags) == 8  # one a step
+
+
+@pytest.mark.parametrize(("steps", "queued"), [(10, 10), (11, 0)])
+def test_a_burst_of_steps_goes_past_tensorboards_queue_and_between_the_users_events(monkeypatch, steps, queued):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board = TensorBoardLogger("logs", default_hp_metric=False)
+    writer, added = board.experiment.file_writer, []
+    monkeypatch.setattr(writer, "add_event", partial(lambda add, *args: added.append(add(*args)), writer.add_event))
+    board.experiment.add_text("before", "x" * 100_000, 0)
+    loggers.log_scalars(board, [(step, {"a": step / 2, "b": 3}) for step in range(steps)])
+    board.log_metrics({"after": 1.0}, 7)
+    board.finalize("success")
+    events = EventAccumulator(board.log_dir).Reload()
+    assert [(each.step, each.value) for each in events.Scalars("a")] == [(step, step / 2) for step in range(steps)]
+    assert len(events.Scalars("b")) == steps and events.Scalars("after") and events.Tensors("before/text_summary")
+    assert len(added) == queued + 2
 
 
 def test_a_second_fit_reaches_the_tensorboard_logger_that_the_first_has_closed():

@@ -1,14 +1,18 @@
 """Writing to the Trainer's loggers."""
 
+import io
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from lightning_fastpath._compat import tensorboard
 from lightning_fastpath.integrations.lightning.internals import prefixed
 from lightning_fastpath.integrations.lightning.namespaces import NAMESPACES
 
 Rows = Sequence[tuple[int, dict[str, float]]]  # steps with their scalars
+_QUEUED_EVENTS = 10  # that TensorBoard's writer takes without a wait
 
 
 def folder_of(trainer: Any) -> Path | None:
@@ -34,14 +38,32 @@ def log_text(logger: Any, tag: str, text: str, step: int) -> None:
 
 def log_scalars(logger: Any, rows: Rows) -> None:
     if writer := _open_event_writer(logger):
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
-        for step, scalars in rows:  # one event for each step. `log_metrics` writes one for each scalar, at 4x the cost
-            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in prefixed(logger, scalars).items()]
-            writer.add_summary(Summary(value=values), step)
+        _write_events(writer, [(step, prefixed(logger, scalars)) for step, scalars in rows])
     else:
         for step, scalars in rows:
             logger.log_metrics(scalars, step=step)
+
+
+def _write_events(writer: Any, rows: Rows) -> None:
+    """One for each step. ``log_metrics`` writes one for each scalar, at four times the cost."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    events, now = [], time.time()
+    for step, scalars in rows:
+        events.append(event := Event(wall_time=now, step=step))
+        add = event.summary.value.add
+        for tag, value in scalars.items():
+            add(tag=tag, simple_value=value)
+    # With more, this thread and the writer's would hand each other the GIL several times for each event.
+    if len(events) > _QUEUED_EVENTS and _is_local(writer.get_logdir()):
+        encoder = RecordWriter(records := io.BytesIO())
+        for event in events:
+            encoder.write(event.SerializeToString())
+        tensorboard.append_records(writer, records.getvalue())
+    else:
+        for event in events:
+            writer.add_event(event)
 
 
 def _open_event_writer(logger: Any) -> Any:
