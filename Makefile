@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-nemo nemo-environments lint benchmark
+.PHONY: demo test test-nemo nemo-environments environments lint benchmark
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/stable_diffusion.py $(ARGS)
@@ -11,6 +11,8 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 nemo-environments: $(VENV)/.dev $(VENV)/nemo2/.installed $(VENV)/nemo3/.installed
+
+environments: nemo-environments $(VENV)/forecasting/.installed
 
 test-nemo: nemo-environments
 	NEMO_ENVIRONMENTS=$(abspath $(VENV)) $(BIN)/python -m pytest -n 2 tests/integrations/test_nemo.py $(ARGS)
@@ -27,16 +29,17 @@ benchmark: $(VENV)/.benchmarks
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# NeMo needs Lightning 2.4, so each release gets an environment of its own, laid over the main one to share torch.
+# NeMo and neuralforecast pin Lightning, so each gets an environment of its own, laid over the main one to share torch.
 SITE := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
-NEMO2 := --no-deps --requirement examples/nemo/requirements-2.txt
-NEMO3 := "nemo_toolkit[asr]==3.0.0"
+IN_nemo2 := --no-deps --requirement examples/nemo/requirements-2.txt
+IN_nemo3 := "nemo_toolkit[asr]==3.0.0"
+IN_forecasting := neuralforecast
 $(VENV)/nemo2/.installed: examples/nemo/requirements-2.txt
-$(VENV)/nemo3/.installed: $(VENV)/.dev  # so that pip finds torch there
-$(VENV)/nemo%/.installed: | $(BIN)/python
+$(VENV)/nemo3/.installed $(VENV)/forecasting/.installed: $(VENV)/.dev  # so that pip finds torch there
+$(VENV)/%/.installed: | $(BIN)/python
 	$(BIN)/python -m venv $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/main.pth"
-	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) $(NEMO$*)
+	$(@D)/bin/python -m pip install --quiet $(PIP_FLAGS) $(IN_$*)
 	touch $@
 
 # A stamp for each extra that is installed.

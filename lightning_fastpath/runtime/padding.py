@@ -8,6 +8,7 @@ from lightning_fastpath.core.reasons import Code, Reason
 Shapes = Sequence[Sequence[int]]  # of one call's inputs
 
 _FEW_SIZES = 32
+_MOST_GROWTH = 3  # of the inputs. No graph would make up for more
 _MULTIPLES = [1 << exponent for exponent in range(3, 24)]
 
 
@@ -28,6 +29,8 @@ def advice(seen: Collection[Shapes], direct_ms: float, graph_ms: float) -> Reaso
     few = min(_FEW_SIZES, max(len(seen) // 4, 1))  # many more sizes are still to come
     multiple = next((m for m in _MULTIPLES if len({padded(each, m) for each in seen}) <= few), _MULTIPLES[-1])
     growth = _elements([padded(each, multiple) for each in seen]) / max(_elements(seen), 1) - 1
+    if growth > _MOST_GROWTH:
+        return Code.SHAPES_SELDOM_RECUR()
     names = ", ".join(f"dimension {dim} of input {index}" for index, dim in varying)
     return Code.PADDING_WOULD_GAIN(names, multiple, growth, graph_ms, direct_ms)
 

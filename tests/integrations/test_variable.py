@@ -1,5 +1,8 @@
 """The environment variable FASTPATH, and ``enabled``."""
 
+import os
+import re
+import subprocess
 from pathlib import Path
 
 import lightning as L
@@ -10,7 +13,7 @@ from lightning_fastpath import FastPath, FastPathStrategy, accelerate
 from lightning_fastpath.api import report
 from lightning_fastpath.errors import ConfigError
 from tests.integrations.test_override import Configured, fastpaths
-from tests.training import QUIET, ConvNet, Scalars, Task, assert_same_weights, fit
+from tests.training import QUIET, ROOT, ConvNet, Scalars, Task, assert_same_weights, fit
 
 
 def backends(run):
@@ -92,3 +95,16 @@ def test_it_is_switched_off_everywhere(monkeypatch, value, options):
     assert "forward" not in vars(net)
     accelerate(net, precision="bf16-mixed", **options)
     assert net(torch.ones(1, 3, 6, 6)).dtype == torch.bfloat16 and "switched off" in str(report(net))
+
+
+def test_neuralforecast_forecasts_the_same_with_it(tmp_path):
+    if not (python := ROOT / ".venv/forecasting/bin/python").exists():
+        pytest.skip("needs `make environments`")
+    command = [python, ROOT / "examples/forecasting.py", "LSTM", "6"]
+    eager, fast = (
+        subprocess.check_output(command, cwd=tmp_path, env={**os.environ, "FASTPATH": value}, text=True)
+        for value in ("0", "backend=aot_eager")
+    )
+    assert "FastPath" not in eager and re.search(r"mlp_decoder +active +aot_eager", fast) and "fused_optimizer" in fast
+    found, expected = ([float(each) for each in text.partition("Forecast:")[2].split()] for text in (fast, eager))
+    assert len(found) == 12 and found == pytest.approx(expected, rel=1e-4)
