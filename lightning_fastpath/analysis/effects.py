@@ -1,8 +1,7 @@
 """What a call does on the level of tensor operations."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -22,6 +21,7 @@ from lightning_fastpath.analysis.host import HostWork
 from lightning_fastpath.analysis.locations import calling_line
 from lightning_fastpath.analysis.random_maps import RandomMap
 from lightning_fastpath.analysis.work import WorkLog
+from lightning_fastpath.core.log import handling
 from lightning_fastpath.core.observer import ObserverMode, tensors_in
 from lightning_fastpath.core.pytree import is_ordinary
 from lightning_fastpath.core.reasons import Code, Reason
@@ -65,13 +65,12 @@ class OpEffects:
     obstacle: Reason | None = None  # why the call cannot be repeated or replaced
     graph_obstacle: Reason | None = None
 
-    @contextmanager
-    def inspecting(self) -> Iterator[None]:
+    def inspecting(self) -> handling:
         """Probes run inside the user's call, so a probe's own failure must not be raised there."""
-        try:
-            yield
-        except Exception as error:
-            self.obstacle = Code.ANALYSIS_FAILED.caught(error, self.keeps_errors)
+        return handling(Exception, self._note_failure)
+
+    def _note_failure(self, error: Exception) -> None:
+        self.obstacle = Code.ANALYSIS_FAILED.caught(error, self.keeps_errors)
 
     def catch_up(self) -> None:
         work, self.unnoted = self.unnoted, None

@@ -2,12 +2,14 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 State = TypeVar("State")
+Kinds = type[Exception] | tuple[type[Exception], ...]
 
 logger = logging.getLogger("lightning_fastpath")
 
@@ -30,14 +32,14 @@ def log_swallowed(what: object, error: BaseException) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class swallowing:
-    """``contextlib.suppress`` that logs.
+class handling:
+    """An exception of these kinds goes to ``handle``, and no further.
 
     Not a generator, which on Python 3.12 would keep the exception, and the tensors in its frames, until a collection.
     """
 
-    kinds: type[Exception] | tuple[type[Exception], ...]
-    what: str
+    kinds: Kinds
+    handle: Callable[[Exception], None]
 
     def __enter__(self) -> None:
         return
@@ -45,8 +47,13 @@ class swallowing:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, self.kinds):
             return False
-        log_swallowed(self.what, error)
+        self.handle(error)
         return True
+
+
+def swallowing(kinds: Kinds, what: str) -> handling:
+    """``contextlib.suppress`` that logs."""
+    return handling(kinds, partial(log_swallowed, what))
 
 
 @contextmanager

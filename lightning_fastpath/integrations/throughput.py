@@ -1,11 +1,12 @@
 """Logs the time of every optimizer step."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from lightning_fastpath import loading
+from lightning_fastpath.core.log import handling
 from lightning_fastpath.core.reasons import Code
 from lightning_fastpath.errors import ConfigError, FastPathWarning
 from lightning_fastpath.integrations.lightning import internals, loggers
@@ -99,14 +100,13 @@ class ThroughputLogger(StepMeter):
             with self._refusing(logger):
                 loggers.log_scalars(logger, rows)
 
-    @contextmanager
-    def _refusing(self, logger: Any) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._loggers = [each for each in self._loggers if each is not logger]
-            message = f"A logger refused the throughput, and gets no more of it ({Code.ERROR.caught(error)})"
-            warnings.warn(message, FastPathWarning, stacklevel=1)
+    def _refusing(self, logger: Any) -> handling:
+        return handling(Exception, partial(self._drop, logger))
+
+    def _drop(self, logger: Any, error: Exception) -> None:
+        self._loggers = [each for each in self._loggers if each is not logger]
+        message = f"A logger refused the throughput, and gets no more of it ({Code.ERROR.caught(error)})"
+        warnings.warn(message, FastPathWarning, stacklevel=1)
 
     def _scalars_now(self, time: StepTime) -> dict[str, float]:
         return scalars_of(time, self._replicas, peak_memory_gib(self._device), self._peak)

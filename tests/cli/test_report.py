@@ -47,6 +47,13 @@ def test_a_fit_shows_its_times_summary_causes_and_decisions(capsys):
     assert Path("pages/run.html").stat().st_size < 20_000
 
 
+def test_a_fallback_reads_from_top_to_bottom_and_ends_with_its_fix(capsys):
+    row = {"paths": ["a", "b"], "code": "value-read", "reason": "it reads", "line": None, "fix": "Use where"}
+    text, page = shown(capsys, record(measurement(1, report={"fallbacks": [row]})))
+    assert "fallback  [value-read] in a, b\n  why       it reads\n  fix       Use where" in text
+    assert "[value-read] in a, bwhyit readsfixUse where" in page.text
+
+
 @pytest.mark.parametrize("swept", [None, "threads"])
 def test_a_users_text_stays_text_and_the_page_loads_nothing(capsys, swept):
     name = '"></title><script src=x></script>\x1b[2J\ud800'

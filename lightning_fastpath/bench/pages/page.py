@@ -13,6 +13,7 @@ h1 { font-size: 1.5rem; margin-bottom: 0 } h2 { font-size: 1.1rem; margin: 2rem 
 h1, h2, p, figcaption { overflow-wrap: anywhere }
 .table { overflow-x: auto; margin: .75rem 0 } table { border-collapse: collapse }
 th, td { padding: .25rem 1.1rem .25rem 0; border-bottom: 1px solid var(--rule); text-align: left; vertical-align: top }
+td:last-child { overflow-wrap: anywhere } td:first-child:nth-last-child(2) { white-space: nowrap }
 .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
 figure { margin: 1rem 0 } figcaption span { margin-right: 1.2rem }
 figcaption i { display: inline-block; width: .75em; height: .75em; margin-right: .35em }

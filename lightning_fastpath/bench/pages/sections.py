@@ -16,7 +16,14 @@ _MAX_POINTS = 400
 _MAX_ROWS = 40
 _KERNELS_SHOWN = 8
 _REGION_COLUMNS = ("path", "status", "backend", "dtype", "compiled_blocks", "cuda_graph", "verified", "reason")
-_FALLBACK_COLUMNS = ("paths", "code", "reason", "line", "cost", "operators", "step_ms", "fix")
+_FALLBACK_FIELDS = {
+    "reason": "why",
+    "line": "at",
+    "cost": "cost",
+    "operators": "operators",
+    "step_ms": "ms a step",
+    "fix": "fix",
+}
 _SUMMARY_LABELS = {
     "step_ms": "step, ms",
     "eager_step_ms": "eager step, ms",
@@ -185,13 +192,7 @@ def _summary_table(summaries: dict[str, Any]) -> Table | None:
 
 
 def _report_parts(report: dict[str, Any]) -> Iterator[Part]:
-    rows = [
-        {**row, "paths": ", ".join(map(str, row["paths"]))}
-        for row in _rows(report, "fallbacks")
-        if isinstance(row.get("paths"), list | tuple)
-    ]
-    titles = ("where", "fallback", "why", "at", "cost", "operators", "ms a step", "fix")
-    yield from _listing({"rows": rows}, "rows", _FALLBACK_COLUMNS, titles)
+    yield from map(_fallback, _rows(report, "fallbacks"))
     yield from _listing(report, "causes", ("path", "what", "reason"), ("where", "cause of slowness", "why"))
     regions = [
         {**row, "verified": "inconclusive"} if not row.get("verified") and row.get("difference") is not None else row
@@ -207,6 +208,14 @@ def _report_parts(report: dict[str, Any]) -> Iterator[Part]:
         ("phase", "region", "graph_replays", "reason"),
     )
     yield from _listing(report, "skipped", ("path", "what", "reason"), ("where", "skipped", "why"))
+
+
+def _fallback(row: dict[str, Any]) -> Table:
+    """One table for each, since its sentences do not fit side by side."""
+    paths = row.get("paths")
+    where = ", ".join(map(str, paths)) if isinstance(paths, list | tuple) else ""
+    lines = [(title, figures.plain(row[key])) for key, title in _FALLBACK_FIELDS.items() if row.get(key)]
+    return Table(("fallback", f"[{row.get('code')}] in {where}"), lines)
 
 
 def _listing(report: dict[str, Any], key: str, columns: tuple[str, ...], header: tuple[str, ...]) -> Iterator[Part]:
