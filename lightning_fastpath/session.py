@@ -199,6 +199,7 @@ class Session:
         self._context.batch = None
         self._context.workers.close()
         self._context.memory.destroy()
+        self._training.close()
         self._context.static_graph.close()
         self._tuning.close()
         self._optimizers.close()

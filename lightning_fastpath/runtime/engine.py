@@ -29,6 +29,7 @@ from lightning_fastpath.records import Decision, RewriteRecord
 from lightning_fastpath.report import Report
 from lightning_fastpath.runtime import policy, reporting
 from lightning_fastpath.runtime.background import BackgroundCompile
+from lightning_fastpath.runtime.cache import EntryCache
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.fallbacks import fallbacks_of
 from lightning_fastpath.runtime.payback import Forecast
@@ -118,6 +119,11 @@ class Engine:
         self._drop(reasons)
         if reasons and not any(region.is_applied or region.spec.options.is_named for region in self._running):
             self._running = {}  # nothing has gained, so what is not yet called is not worth waiting for
+
+    def close(self) -> None:
+        """Its programs hold copies of weights, which would otherwise wait for a collection. It has no report then."""
+        for region in self._regions.values():
+            region.cache = EntryCache()
 
     @property
     def warmed_up(self) -> bool:

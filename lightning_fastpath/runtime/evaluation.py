@@ -80,6 +80,7 @@ class Evaluation:
     def close(self) -> None:
         self._context.workers.close()
         self._context.memory.destroy()
+        self._engine.close()
 
     def _without_gain(self) -> Iterator[tuple[str, Reason]]:
         """No A/B test is run, so it goes by the calls that were timed when each entry was prepared."""

@@ -1,6 +1,7 @@
 """Validation, test and prediction from graphs."""
 
 import math
+import weakref
 from concurrent.futures import wait
 from uuid import uuid4
 
@@ -14,6 +15,7 @@ from lightning_fastpath import FastPath
 from lightning_fastpath.cudagraphs import pools
 from lightning_fastpath.integrations.lightning import evaluation
 from lightning_fastpath.kernels.convert import Converter
+from lightning_fastpath.kernels.recast import Mirror
 from lightning_fastpath.runtime import payback, policy, stopwatch
 from lightning_fastpath.workers import pool
 from tests import simulated_graphs
@@ -266,3 +268,45 @@ def test_compiled_code_for_sizes_that_never_recur_has_to_be_faster(target, long,
     found, expected = (predictions(target, batches(range(2, 24)), *plugins) for plugins in ([plugin], []))
     torch.testing.assert_close(found, expected, rtol=2e-2, atol=2e-2)
     assert [row.status == "active" for row in plugin.report().evaluation] == [is_kept]
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_long_pass_follows_writes_to_weights_and_draws_eagers_masks(target, long, is_frozen):
+    class Adapting(Evaluated):
+        def predict_step(self, batch, batch_idx, dataloader_idx):
+            self.net.drop.train()
+            if batch_idx % 4 == 3:
+                self.net.head.weight.data.mul_(-1.5)
+            return self.net(batch[0])
+
+    def run(*plugins):
+        torch.manual_seed(0)
+        task, loaders = Adapting().requires_grad_(not is_frozen), [batches((4,) * 12), batches((3,) * 12)]
+        return trainer(target, *plugins, precision="bf16-mixed").predict(task, loaders)
+
+    plugin = FastPath(backend="aot_eager", wait_for_compiler=True)
+    torch.testing.assert_close(run(plugin), run(), rtol=2e-2, atol=2e-2)
+    (row,) = plugin.report().evaluation
+    assert row.compiled_blocks and row.graph_replays >= 16
+
+
+@pytest.mark.workers
+def test_a_long_pass_that_raises_ends_its_workers_and_keeps_no_copy_of_a_weight(target, long, monkeypatch):
+    class Fails(L.Callback):
+        def on_predict_batch_end(self, *_):
+            if processes:
+                raise KeyError("the user's own")
+
+    def start(workers):
+        original(workers)
+        processes.extend(workers._processes)
+
+    processes, original, mirrors, mirror = [], pool.Workers._start, [], Mirror.of
+    monkeypatch.setattr(pool.Workers, "_start", start)
+    monkeypatch.setattr(pool, "capacity", lambda *_: 1)
+    monkeypatch.setattr(Mirror, "of", lambda weight, cast: mirrors.append(weakref.ref(cast)) or mirror(weight, cast))
+    plugin = FastPath(backend="inductor")
+    with torch.compiler.config.patch(cache_key_tag=str(uuid4())), pytest.raises(KeyError, match="own"):
+        predictions(target, batches((4,) * 20), plugin, callbacks=[Fails()])
+    assert all(each.wait(5) is not None for each in processes) and plugin.report().evaluation[0].graph_replays
+    assert mirrors and not any(each() is not None for each in mirrors)

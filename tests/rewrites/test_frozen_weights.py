@@ -1,11 +1,15 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.training import ConvNet, Task, compare
+from lightning_fastpath import FastPath
+from lightning_fastpath.kernels.recast import Mirror
+from tests.training import ConvNet, Task, compare, fit
 
 BF16 = {"precision": "bf16-mixed", "tolerance": 2e-2}
 
@@ -77,3 +81,19 @@ def test_a_weight_whose_dtype_the_model_reads_is_not_replaced(target):
     fast = compare(lambda: Distilling(Reading), target, **BF16)
     fast.assert_fast(target, "teacher")
     assert fast.rewrites["frozen_weights"] == 1
+
+
+def test_the_casts_are_freed_when_the_fit_ends_and_not_at_a_later_collection(target, monkeypatch):
+    def partly_frozen():
+        task = Task()
+        task.net.stem.requires_grad_(False)
+        return task
+
+    casts, mirror = [], Mirror.of
+    monkeypatch.setattr(Mirror, "of", lambda weight, cast: casts.append(weakref.ref(cast)) or mirror(weight, cast))
+    gc.disable()
+    try:
+        fast = fit(partly_frozen, FastPath(backend="eager"), target, precision="bf16-mixed")
+        assert fast.rewrites["frozen_weights"] == len(casts) and not any(each() is not None for each in casts)
+    finally:
+        gc.enable()

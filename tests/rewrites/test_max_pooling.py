@@ -102,7 +102,6 @@ def test_a_wrong_place_would_be_refused(everywhere, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["inductor", "thunder"])
 def test_each_compiler_trains_with_it(everywhere, backend):
-    pytest.importorskip(f"lightning_fastpath.backends.{backend}")
     fast = compare(lambda: pooled(3, 2), options={"backend": backend, **LAID_OUT}, tolerance=2e-4)
     fast.assert_fast()
     assert fast.rewrites["max_pooling"] == 1
