@@ -3,10 +3,12 @@
 Inputs are copied in, and outputs and gradients are copied out, so nothing that the user holds is ever overwritten.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,20 +67,17 @@ class CUDAGraphEntry:
 
     def replay(self, tensors: Sequence[Tensor]) -> "ReplayResult":
         with named_range("replay forward"):
-            self._copy_inputs(tensors)
+            with torch.no_grad():
+                for buffers, pick in self._input_launches:
+                    if len(buffers) == 1:
+                        buffers[0].copy_(pick(tensors))
+                    else:
+                        foreach_copy_(buffers, pick(tensors))
             assert self.forward_graph is not None
             self.forward_graph.replay()
             result = ReplayResult(self, self._copy_outputs())
         self.pool.hold_for(result if self.backward_graphs else None)
         return result
-
-    def _copy_inputs(self, tensors: Sequence[Tensor]) -> None:
-        with torch.no_grad():
-            for indices in self._input_launches:
-                if len(indices) == 1:
-                    self.inputs[indices[0]].copy_(tensors[indices[0]])
-                else:
-                    foreach_copy_([self.inputs[index] for index in indices], [tensors[index] for index in indices])
 
     def _copy_outputs(self) -> list[Tensor]:
         copies = list(self.outputs)
@@ -91,8 +90,9 @@ class CUDAGraphEntry:
         return copies
 
     @cached_property
-    def _input_launches(self) -> list[list[int]]:
-        return launches_for(self.inputs, (each.numel() <= _SMALL for each in self.inputs))
+    def _input_launches(self) -> list[tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]]:
+        launches = launches_for(self.inputs, (each.numel() <= _SMALL for each in self.inputs))
+        return [([self.inputs[index] for index in indices], itemgetter(*indices)) for indices in launches]
 
     @cached_property
     def _output_launches(self) -> list[list[int]]:
@@ -116,7 +116,7 @@ class CUDAGraphEntry:
 
     def destroy(self) -> None:
         self.forward_graph, self.backward_graphs, self.allocations = None, [], []
-        self.inputs, self.outputs, self.output_gradients = [], [], []
+        self.inputs, self.outputs, self.output_gradients, self._input_launches = [], [], [], []
 
 
 class ReplayResult:
