@@ -19,7 +19,7 @@ from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph, com
 from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.reasons import Code, Reason
-from lightning_fastpath.partition.blocks import find_blocks, find_shell
+from lightning_fastpath.partition.blocks import find_blocks
 from lightning_fastpath.rewrites.protocol import Declined, Edit, GraphPass, Rewrite, Site
 
 
@@ -153,7 +153,7 @@ def _blocks(spec: CallSpec, compiler: BlockCompiler, with_shell: bool) -> Blocks
     method, called = spec.method, spec.analysis.called
     repeated = [] if compiler.fullgraph else find_blocks(method.module, called)
     blocks = [Method(block, "forward") for block in repeated if id(block) in called]
-    holders = [Method(each, "forward") for each in find_shell(method.module, repeated, called) if with_shell]
+    holders = [Method(each, "forward") for each in spec.shell] if with_shell and repeated else []
     traced = [*blocks, method] if holders or not blocks else blocks
     stepped_over = spec.untraceable
     traced = [each for each in traced if each.module not in stepped_over]

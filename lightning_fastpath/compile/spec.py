@@ -87,9 +87,11 @@ class CallSpec:
         return not find_blocks(self.method.module, called) or is_best_fullgraph(self.modules, called)
 
     @property
-    def has_shell(self) -> bool:
+    def shell(self) -> list[nn.Module]:
+        """The children that hold its blocks, if the code around them is worth compiling."""
         module, called = self.method.module, self.analysis.called
-        return bool(find_shell(module, find_blocks(module, called), called))
+        blocks = find_blocks(module, called)
+        return find_shell(module, blocks, called, self.analysis.profile)
 
     @property
     def overwritten_buffers(self) -> list[tuple[dict[str, Any], str]]:

@@ -33,6 +33,11 @@ class Work(NamedTuple):
     copies: float = 0.0  # in launches: what a graph would spend on its inputs and outputs
     calls: int = 1
 
+    @property
+    def writes(self) -> float:
+        """The part of the cost that grows with the sizes."""
+        return self.cost - self.operators
+
     def followed_by(self, other: "Work") -> "Work":
         sizes, values = hash((self.sizes, other.sizes)), hash((self.values, other.values))
         operators, copies = self.operators + other.operators, self.copies + other.copies

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import nn
 
 from lightning_fastpath._compat.modules import parameter_table
+from lightning_fastpath.core.calls import Profile, Work
 from lightning_fastpath.core.members import has_forward
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -13,6 +14,7 @@ _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _LARGE_MAP = 1 << 20
 _SMALL_STACK = 64  # layers with weights
 LARGE_HEAD = 1 << 22
+LARGE_SHELL = 16.0  # launches, in whose time a GPU could write its maps
 MAX_FULLGRAPH_LAYERS = 300
 _SMALL_OUTPUT = 1 << 23  # a GPU computes so many elements in about the time of a launch
 
@@ -58,19 +60,21 @@ def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.M
     return list(dict.fromkeys(collect(module))) if repeats[id(module)] else []
 
 
-def find_shell(module: nn.Module, blocks: Sequence[nn.Module], output_sizes: Mapping[int, int]) -> list[nn.Module]:
+def find_shell(
+    module: nn.Module, blocks: Sequence[nn.Module], output_sizes: Mapping[int, int], profile: Profile
+) -> list[nn.Module]:
     """The children that hold the blocks, if the module's own code around them is worth compiling. Otherwise empty.
 
-    It is where it calls a layer with a large output: a language model's head before the loss, or a stem's norm.
+    It is where it writes large maps, as a stem or a last upsampling does, or calls a language model's head.
     """
     compiled, children = set(blocks), {child for child in module.children() if id(child) in output_sizes}
-    large = (child for child in children if output_sizes[id(child)] >= LARGE_HEAD)
-    if not any(type(child) is nn.Linear or isinstance(child, nn.BatchNorm2d | nn.BatchNorm3d) for child in large):
-        return []
     holders = [
         child for child in module.children() if child not in compiled and not compiled.isdisjoint(child.modules())
     ]
-    return holders if children.issuperset(holders) else []
+    inside = (profile.by_module.get(id(each), Work()) for each in (*holders, *(children & compiled)))
+    writes = profile.whole.writes - sum(each.writes for each in inside)
+    has_head = any(type(child) is nn.Linear and output_sizes[id(child)] >= LARGE_HEAD for child in children)
+    return holders if children.issuperset(holders) and (has_head or writes >= LARGE_SHELL) else []
 
 
 def _joins_its_layers(module: nn.Module) -> bool:

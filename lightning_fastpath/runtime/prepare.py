@@ -298,6 +298,6 @@ def _fallback_order(
     withouts = dict.fromkeys([frozenset[str](), layout, rewrites])
     if best.compiler:
         yield from (CompileConfig(compiler=True, without=each) for each in withouts)
-        if spec.has_shell:
+        if spec.shell:
             yield from (CompileConfig(compiler=True, without=each, shell=False) for each in withouts)
     yield from (CompileConfig(without=each) for each in withouts)

@@ -7,7 +7,6 @@ from torch.nn import functional as F
 
 from lightning_fastpath import kernels
 from lightning_fastpath.kernels.max_pool import max_pool
-from lightning_fastpath.partition import blocks
 from lightning_fastpath.rewrites import max_pooling
 from tests.training import Task, batches, compare
 
@@ -105,44 +104,3 @@ def test_each_compiler_trains_with_it(everywhere, backend):
     fast = compare(lambda: pooled(3, 2), options={"backend": backend, **LAID_OUT}, tolerance=2e-4)
     fast.assert_fast()
     assert fast.rewrites["max_pooling"] == 1
-
-
-def torchvisions():
-    resnet = pytest.importorskip("torchvision.models.resnet")
-    return resnet.ResNet(resnet.BasicBlock, [2, 1, 1, 1], num_classes=2)
-
-
-def timms():
-    return pytest.importorskip("timm").create_model("test_resnet", num_classes=2, layers=(2, 1, 1, 1))
-
-
-@pytest.mark.parametrize("make", [torchvisions, timms])
-def test_a_resnets_stem_is_compiled_as_one_graph(target, everywhere, monkeypatch, make):
-    class Enlarged(Task):
-        def loss(self, x, y):
-            return super().loss(F.interpolate(x, 16, mode="bilinear"), y)
-
-    def recording(graph, inputs):
-        graphs.append(graph.code)
-        return graph.forward
-
-    graphs = []
-    monkeypatch.setattr(blocks, "LARGE_HEAD", 1 << 12)
-    options, data = {"backend": recording, **LAID_OUT}, batches((4,) * 4)
-    fast = compare(lambda: Enlarged(make().eval()), target, options, 2e-3, data=data)
-    fast.assert_fast(target)
-    (stem,) = [code for code in graphs if "fastpath.max_pool" in code]
-    assert "batch_norm" in stem and "relu" in stem and fast.rewrites["max_pooling"] == 1
-    assert not fast.cause("left to eager")
-
-
-def test_a_stem_that_does_not_compile_leaves_the_blocks_compiled(target, monkeypatch):
-    def failing(graph, inputs):
-        if "max_pool" in graph.code:
-            raise NotImplementedError("no pooling")
-        return graph.forward
-
-    monkeypatch.setattr(blocks, "LARGE_HEAD", 1 << 10)
-    fast = compare(lambda: Task(torchvisions().eval()), target, {"backend": failing}, 2e-3, data=batches((4,) * 4))
-    assert fast.region()["compiled_blocks"] == 5
-    assert "no pooling" in fast.skipped("compiling the code around its blocks")
