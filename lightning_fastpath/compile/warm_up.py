@@ -76,14 +76,14 @@ def run_sample(program: Program, forward: Forward, sample: Sample) -> None:
             result.backward(gradients)
 
 
-def timed_calls(program: Program, forward: Forward, spec: CallSpec, sample: Sample) -> Iterator[CallTime]:
+def timed_calls(call: Callable[[], None], spec: CallSpec, device: torch.device) -> Iterator[CallTime]:
     """Without end, and each from the same state."""
-    before = Snapshot(spec.state, program.device)
+    before = Snapshot(spec.state, device)
     while True:
         try:
-            began = synchronized_time(program.device)
-            run_sample(program, forward, sample)
-            launched, ended = time.perf_counter(), synchronized_time(program.device)
+            began = synchronized_time(device)
+            call()
+            launched, ended = time.perf_counter(), synchronized_time(device)
         finally:
             before.restore()
         yield CallTime((launched - began) * 1e3, (ended - began) * 1e3)

@@ -19,7 +19,7 @@ from lightning_fastpath.compile.blocks import TracingBudget
 from lightning_fastpath.compile.builder import ProgramBuilder, eager_program
 from lightning_fastpath.compile.program import DirectResult, Program
 from lightning_fastpath.compile.spec import FULLGRAPH, CallSpec, CompileConfig, Sample
-from lightning_fastpath.compile.warm_up import Forward, compile_program, timed_calls
+from lightning_fastpath.compile.warm_up import Forward, compile_program, run_sample, timed_calls
 from lightning_fastpath.core.log import log_swallowed, swallowing
 from lightning_fastpath.core.pytree import Structure
 from lightning_fastpath.core.reasons import Code, Reason
@@ -234,10 +234,13 @@ class _Preparation:
         )
 
     def _time(self, program: Program, forward: Forward) -> float:
-        """In milliseconds, or 0."""
-        with swallowing(OtherValues, "a call that is timed has read other values"):
-            return next(timed_calls(program, forward, self._spec, self._sample)).total_ms
-        return 0.0
+        """In milliseconds. Never 0, which would say that there is no graph."""
+
+        def call() -> None:
+            with swallowing(OtherValues, "a call that is timed has read other values"):
+                run_sample(program, forward, self._sample)
+
+        return next(timed_calls(call, self._spec, program.device)).total_ms
 
     def _may_capture(self, obstacle: Reason | None) -> bool:
         spec = self._spec

@@ -1,12 +1,13 @@
 """Times a region's forward and backward pass on the user's batch, and leaves no trace of it."""
 
 import statistics
+from functools import partial
 from itertools import islice
 
 from lightning_fastpath.compile.builder import eager_program
 from lightning_fastpath.compile.program import Program
 from lightning_fastpath.compile.spec import CallSpec, CompileConfig, Sample
-from lightning_fastpath.compile.warm_up import Forward, timed_calls
+from lightning_fastpath.compile.warm_up import Forward, run_sample, timed_calls
 from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.metrics.timing import CallTime
 from lightning_fastpath.runtime.context import Context
@@ -44,7 +45,8 @@ def eager_ms(context: Context, spec: CallSpec, sample: Sample) -> float:
 
 def prepared_ms(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:
     program = prepared.program
-    calls = timed_calls(program, prepared.graphs.replay if prepared.graphs else program.forward, spec, sample)
+    forward = prepared.graphs.replay if prepared.graphs else program.forward
+    calls = timed_calls(partial(run_sample, program, forward, sample), spec, program.device)
     next(calls)
     times = [call.total_ms for call in islice(calls, _MIN_CALLS)]
     while len(times) < _MAX_CALLS and sum(times) < _MILLISECONDS:
@@ -54,4 +56,5 @@ def prepared_ms(spec: CallSpec, sample: Sample, prepared: Prepared) -> float:
 
 def _quicker_of_two(spec: CallSpec, sample: Sample, program: Program, forward: Forward) -> CallTime:
     """The first may find the allocator's cache empty."""
-    return min(islice(timed_calls(program, forward, spec, sample), 2), key=lambda call: call.total_ms)
+    calls = timed_calls(partial(run_sample, program, forward, sample), spec, program.device)
+    return min(islice(calls, 2), key=lambda call: call.total_ms)

@@ -54,6 +54,12 @@ def test_a_fallback_reads_from_top_to_bottom_and_ends_with_its_fix(capsys):
     assert "[value-read] in a, bwhyit readsfixUse where" in page.text
 
 
+def test_a_long_list_of_fallbacks_is_cut(capsys):
+    rows = [{"paths": [f"part{index}"], "code": "value-read"} for index in range(43)]
+    text, _ = shown(capsys, record(measurement(1, report={"fallbacks": rows})))
+    assert text.count("[value-read]") == 40 and "... and 3 more in the record." in text
+
+
 @pytest.mark.parametrize("swept", [None, "threads"])
 def test_a_users_text_stays_text_and_the_page_loads_nothing(capsys, swept):
     name = '"></title><script src=x></script>\x1b[2J\ud800'

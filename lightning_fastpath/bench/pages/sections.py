@@ -1,6 +1,6 @@
 """What there is to say about one run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -192,7 +192,9 @@ def _summary_table(summaries: dict[str, Any]) -> Table | None:
 
 
 def _report_parts(report: dict[str, Any]) -> Iterator[Part]:
-    yield from map(_fallback, _rows(report, "fallbacks"))
+    fallbacks = _rows(report, "fallbacks")
+    yield from map(_fallback, fallbacks[:_MAX_ROWS])
+    yield from _left_out(fallbacks)
     yield from _listing(report, "causes", ("path", "what", "reason"), ("where", "cause of slowness", "why"))
     regions = [
         {**row, "verified": "inconclusive"} if not row.get("verified") and row.get("difference") is not None else row
@@ -222,6 +224,10 @@ def _listing(report: dict[str, Any], key: str, columns: tuple[str, ...], header:
     rows = [[figures.plain(row.get(column)) or "-" for column in columns] for row in _rows(report, key)]
     if rows:
         yield Table([name.replace("_", " ") for name in header], rows[:_MAX_ROWS])
+    yield from _left_out(rows)
+
+
+def _left_out(rows: Sized) -> Iterator[str]:
     if len(rows) > _MAX_ROWS:
         yield f"... and {len(rows) - _MAX_ROWS} more in the record."
 
