@@ -197,8 +197,6 @@ class Session:
         if self._metrics:
             self._metrics.close()
         self._context.batch = None
-        self._context.workers.close()
-        self._context.memory.destroy()
         self._training.close()
         self._context.static_graph.close()
         self._tuning.close()

@@ -19,7 +19,6 @@ from lightning_fastpath.compile.subgraphs import CompiledSubgraph, Subgraph, com
 from lightning_fastpath.core.log import log_swallowed
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.reasons import Code, Reason
-from lightning_fastpath.partition.blocks import find_blocks
 from lightning_fastpath.rewrites.protocol import Declined, Edit, GraphPass, Rewrite, Site
 
 
@@ -151,7 +150,7 @@ def _has_one_path(spec: CallSpec, config: CompileConfig) -> bool:
 
 def _blocks(spec: CallSpec, compiler: BlockCompiler, with_shell: bool) -> Blocks:
     method, called = spec.method, spec.analysis.called
-    repeated = [] if compiler.fullgraph else find_blocks(method.module, called)
+    repeated = [] if compiler.fullgraph else spec.blocks
     blocks = [Method(block, "forward") for block in repeated if id(block) in called]
     holders = [Method(each, "forward") for each in spec.shell] if with_shell and repeated else []
     traced = [*blocks, method] if holders or not blocks else blocks

@@ -83,15 +83,17 @@ class CallSpec:
             return False
         if self.untraceable or self.analysis.effects.host.draws_random:  # as layer drop does
             return False
-        called = self.analysis.called
-        return not find_blocks(self.method.module, called) or is_best_fullgraph(self.modules, called)
+        return not self.blocks or is_best_fullgraph(self.modules, self.analysis.called)
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        """The modules to compile one by one."""
+        return find_blocks(self.method.module, self.analysis.called)
 
     @property
     def shell(self) -> list[nn.Module]:
         """The children that hold its blocks, if the code around them is worth compiling."""
-        module, called = self.method.module, self.analysis.called
-        blocks = find_blocks(module, called)
-        return find_shell(module, blocks, called, self.analysis.profile)
+        return find_shell(self.method.module, self.blocks, self.analysis.called, self.analysis.profile)
 
     @property
     def overwritten_buffers(self) -> list[tuple[dict[str, Any], str]]:

@@ -35,7 +35,6 @@ from lightning_fastpath.core.snapshot import Snapshot
 from lightning_fastpath.cudagraphs import capture, graphs
 from lightning_fastpath.cudagraphs.buffers import static_copies
 from lightning_fastpath.metrics.environment import environment
-from lightning_fastpath.partition.blocks import find_blocks
 from lightning_fastpath.runtime import policy, stopwatch
 from lightning_fastpath.runtime.context import Context
 from lightning_fastpath.runtime.payback import CachedTier, Forecast
@@ -108,7 +107,7 @@ class BackgroundCompile:
         self.builder = self._new_builder()
         self.failed: dict[CompileConfig, Reason] = {}  # what a preparation need not try
         operators = spec.analysis.profile.whole.operators
-        if operators > policy.MAX_TRACED_OPERATORS and find_blocks(spec.method.module, spec.analysis.called):
+        if operators > policy.MAX_TRACED_OPERATORS and spec.blocks:
             self.failed[FULLGRAPH] = Code.LONG_TRACE(operators)
 
     @property

@@ -121,8 +121,10 @@ class Engine:
             self._running = {}  # nothing has gained, so what is not yet called is not worth waiting for
 
     def close(self) -> None:
-        """Its programs hold copies of weights, which would otherwise wait for a collection. It has no report then."""
-        for region in self._regions.values():
+        """Ends its workers and frees its memory. It has no report then."""
+        self._context.workers.close()
+        self._context.memory.destroy()
+        for region in self._regions.values():  # their programs' copies of weights would wait for a collection
             region.cache = EntryCache()
 
     @property

@@ -78,8 +78,6 @@ class Evaluation:
         return tuple(replace(row, phase=self._phase) for row in rows)
 
     def close(self) -> None:
-        self._context.workers.close()
-        self._context.memory.destroy()
         self._engine.close()
 
     def _without_gain(self) -> Iterator[tuple[str, Reason]]:

@@ -12,7 +12,6 @@ from lightning_fastpath.compile.spec import CallSpec, Sample
 from lightning_fastpath.compile.warm_up import Forward
 from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.core.reasons import Code, Reason
-from lightning_fastpath.partition.blocks import find_blocks
 from lightning_fastpath.verify import rounding
 from lightning_fastpath.verify.boundaries import Forcing, Recording, Watching
 from lightning_fastpath.verify.numerics import Findings, Noise, relative_difference
@@ -85,7 +84,7 @@ class Verifier:
         dtypes = {*spec.analysis.effects.matmul_work, *(weight.dtype for weight in self._runs.weights)}
         self._step = rounding.rounding_step(dtypes, device.type == "cuda" and any(spec.global_state.tf32))
         self._floor = rounding.underflow(dtypes)
-        blocks = set(find_blocks(spec.method.module, spec.analysis.called) if spec.options.verify else ())
+        blocks = set(spec.blocks if spec.options.verify else ())
         self._blocks = {each: path for path, each in spec.method.module.named_modules() if path and each in blocks}
         run = partial(self._runs.eager, watch=partial(Watching, self._blocks))
         self._reference = run(Nudge())

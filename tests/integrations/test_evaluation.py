@@ -3,7 +3,6 @@
 import math
 import weakref
 from concurrent.futures import wait
-from uuid import uuid4
 
 import lightning as L
 import pytest
@@ -19,7 +18,10 @@ from lightning_fastpath.kernels.recast import Mirror
 from lightning_fastpath.runtime import payback, policy, stopwatch
 from lightning_fastpath.workers import pool
 from tests import simulated_graphs
+from tests.runtime.test_background import cold, submitted
 from tests.training import QUIET, ConvNet, Task, batches, compare, fit, prepare_target
+
+__all__ = ["cold", "submitted"]
 
 
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -224,23 +226,21 @@ def test_a_long_pass_is_compiled_and_a_short_one_keeps_eagers_bits(target, long)
 
 @pytest.mark.workers
 @pytest.mark.parametrize(("cost", "blocks"), [(-1e3, 2), (1e3, 0)])
-def test_workers_compile_for_a_long_pass_that_repays_it(target, long, monkeypatch, cost, blocks):
+def test_workers_compile_for_a_long_pass_that_repays_it(target, long, cold, submitted, monkeypatch, cost, blocks):
     class Waits(L.Callback):
         def on_predict_batch_end(self, *_):
-            wait(jobs)
+            wait(submitted)
 
-    jobs, submit, data = [], pool.Workers.submit, batches((4,) * 24)
-    monkeypatch.setattr(pool.Workers, "submit", lambda *args: jobs.append(submit(*args)) or jobs[-1])
+    data = batches((4,) * 24)
     monkeypatch.setattr(pool, "capacity", lambda *_: 1)
     monkeypatch.setattr(payback, "COMPILERS_START_SECONDS", cost)
     monkeypatch.setattr(payback.Payback, "why_not_prepare", lambda *_: None)
     times = iter([0.5, 1.0])  # the second tier's, and the first's
     monkeypatch.setattr(stopwatch, "prepared_ms", lambda *_: next(times))
-    with torch.compiler.config.patch(cache_key_tag=str(uuid4())):
-        found = predictions(target, data, plugin := FastPath(), callbacks=[Waits()])
+    found = predictions(target, data, plugin := FastPath(), callbacks=[Waits()])
     torch.testing.assert_close(found, predictions(target, data), rtol=2e-2, atol=2e-2)
     (row,) = plugin.report().evaluation
-    assert (bool(jobs), row.compiled_blocks, row.graph_replays) == (blocks > 0, blocks, 22)
+    assert (bool(submitted), row.compiled_blocks, row.graph_replays) == (blocks > 0, blocks, 22)
 
 
 @pytest.mark.parametrize(
@@ -291,7 +291,7 @@ def test_a_long_pass_follows_writes_to_weights_and_draws_eagers_masks(target, lo
 
 
 @pytest.mark.workers
-def test_a_long_pass_that_raises_ends_its_workers_and_keeps_no_copy_of_a_weight(target, long, monkeypatch):
+def test_a_long_pass_that_raises_ends_its_workers_and_keeps_no_copy_of_a_weight(target, long, cold, monkeypatch):
     class Fails(L.Callback):
         def on_predict_batch_end(self, *_):
             if processes:
@@ -306,7 +306,7 @@ def test_a_long_pass_that_raises_ends_its_workers_and_keeps_no_copy_of_a_weight(
     monkeypatch.setattr(pool, "capacity", lambda *_: 1)
     monkeypatch.setattr(Mirror, "of", lambda weight, cast: mirrors.append(weakref.ref(cast)) or mirror(weight, cast))
     plugin = FastPath(backend="inductor")
-    with torch.compiler.config.patch(cache_key_tag=str(uuid4())), pytest.raises(KeyError, match="own"):
+    with pytest.raises(KeyError, match="own"):
         predictions(target, batches((4,) * 20), plugin, callbacks=[Fails()])
     assert all(each.wait(5) is not None for each in processes) and plugin.report().evaluation[0].graph_replays
     assert mirrors and not any(each() is not None for each in mirrors)

@@ -18,8 +18,15 @@ from lightning_fastpath.backends.thunder.executor import KERNELS
 from lightning_fastpath.core.observer import tensors_in
 
 # Thunder would round attention's scores to 16 bits, and a batch norm updates its statistics without saying so.
-_TORCH_ONLY = (F.scaled_dot_product_attention, F.batch_norm, torch.batch_norm, F.instance_norm, torch.instance_norm)
-_WITHOUT_GRADIENT = (F.adaptive_avg_pool2d,)  # although it is said to be supported
+# It has no backward pass for adaptive pooling, which it claims to support.
+_TORCH_ONLY = (
+    F.scaled_dot_product_attention,
+    F.batch_norm,
+    torch.batch_norm,
+    F.instance_norm,
+    torch.instance_norm,
+    F.adaptive_avg_pool2d,
+)
 
 
 def in_pieces(module: fx.GraphModule, jit: Callable[[Any], Callable[..., Any]]) -> Compiled:
@@ -46,8 +53,6 @@ def _suits_thunder(node: fx.Node, written: set[int]) -> bool:
     if is_random or node.meta[WRITES] or written & _storages(node.meta.get(VALUE)):
         return False
     if node.target in _TORCH_ONLY or isinstance(node.target, UnderAutocast) or not tensors_in(node.meta.get(VALUE)):
-        return False
-    if node.target in _WITHOUT_GRADIENT:
         return False
     if node.target in KERNELS or (node.target is operator.getitem and not node.meta[OPERATORS]):
         return True

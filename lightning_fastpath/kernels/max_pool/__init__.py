@@ -9,14 +9,14 @@ from torch import Tensor
 MAX_WINDOW = 25  # elements. Its loop is unrolled
 
 
+def _empty_map(like: Tensor, size: Sequence[int]) -> Tensor:
+    shape = (*like.shape[:2], *size)
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
 def _outputs(x: Tensor, size: Sequence[int], window: Sequence[int]) -> tuple[Tensor, Tensor]:
-    shape = (*x.shape[:2], *size)
-    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    y = _empty_map(x, size)
     return y, torch.empty_like(y, dtype=torch.int8)
-
-
-def _input_gradient(dy: Tensor, places: Tensor, size: Sequence[int], window: Sequence[int]) -> Tensor:
-    return torch.empty((*dy.shape[:2], *size), dtype=dy.dtype, device=dy.device, memory_format=torch.channels_last)
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def max_pool(x: Tensor, size: Sequence[int], window: Sequence[int]) -> tuple[Ten
 def max_pool_backward(dy: Tensor, places: Tensor, size: Sequence[int], window: Sequence[int]) -> Tensor:
     from lightning_fastpath.kernels.max_pool import kernel
 
-    dx = _input_gradient(dy, places, size, window)
+    dx = _empty_map(dy, size)
     kernel.run(kernel.max_pool_backward, dx, dx, _channels_last(dy), _channels_last(places), window)
     return dx
 
@@ -53,5 +53,5 @@ def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None,
 
 
 max_pool.register_fake(_outputs)
-max_pool_backward.register_fake(_input_gradient)
+max_pool_backward.register_fake(lambda dy, places, size, window: _empty_map(dy, size))
 max_pool.register_autograd(_differentiate, setup_context=_save)
