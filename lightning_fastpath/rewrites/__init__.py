@@ -15,6 +15,7 @@ _IN_ORDER = (
     "attention_planning:UnplannedAttention",
     "grouped_matmul:GroupedMatmul",
     "gated_activation:GatedActivation",
+    "side_stream:SideStream",  # it counts the layers as they were traced
     "sibling_linears:SiblingLinears",
     "padded_heads:PaddedHeads",
     "bilinear_upsampling:BilinearUpsampling",
