@@ -44,7 +44,7 @@ class Phase(Enum):
 class Loop:
     """What the loop that drives a session is like."""
 
-    clock: StepClock | None = None  # which the loop marks. Without one there is no A/B test and no summary
+    clock: StepClock  # which the loop marks
     ranks: int = 1
     local_ranks: int = 1
     entry_points: Sequence[str] = ()  # methods of the model that are regions in themselves
@@ -64,7 +64,7 @@ def check(model: nn.Module, options: Options, device: torch.device) -> None:
 
 
 class Session:
-    """Wrap each step in ``step``, and hand over each optimizer. With a clock, call ``step_ended`` after its mark."""
+    """Wrap each step in ``step``, and hand over each optimizer. Call ``step_ended`` after the clock's mark."""
 
     def __init__(self, model: nn.Module, options: Options, device: torch.device, loop: Loop) -> None:
         if loop.obstacle:
@@ -83,11 +83,9 @@ class Session:
         self._evaluations: dict[Phase, PlainEvaluation] = {}
         self._metrics: MetricGraphs | None = None
         self._optimizers = Optimizers(False if loop.obstacle else options.optimizer, loop.ranks)
-        self._ab_test: ABTest | None = None
-        if loop.clock:
-            parts = Parts(self._training, self._optimizers, self._context, loop.why_untimed)
-            self._ab_test = ABTest(parts, 1 if loop.why_untimed else loop.ranks, partial(loop.clock.collect, wait=True))
-            loop.clock.subscribe(self._ab_test.on_times)
+        parts = Parts(self._training, self._optimizers, self._context, loop.why_untimed)
+        self._ab_test = ABTest(parts, 1 if loop.why_untimed else loop.ranks, partial(loop.clock.collect, wait=True))
+        loop.clock.subscribe(self._ab_test.on_times)
 
     def step(self, phase: Phase = Phase.TRAIN) -> AbstractContextManager[None]:
         """Around the forward passes of one batch. The model is the user's own outside it."""
@@ -138,8 +136,8 @@ class Session:
 
     def step_ended(self, has_updated: bool = True) -> None:
         """It does nothing unless the clock has ended a step. ``has_updated``: an optimizer has stepped by now."""
-        clock, test = self._loop.clock, self._ab_test
-        if clock and test and clock.ended_steps > test.steps:
+        test = self._ab_test
+        if self._loop.clock.ended_steps > test.steps:
             was_over = test.is_over
             is_warmed_up = test.is_over or bool(self._loop.obstacle) or (has_updated and self._training.warmed_up)
             is_compiling = is_warmed_up and not test.is_over and bool(self._training.compiles())
@@ -153,11 +151,11 @@ class Session:
     @property
     def warmed_up(self) -> bool:
         """Whether it has compiled, has been timed against eager, and runs its steady steps."""
-        return self._ab_test.is_over if self._ab_test else self._training.warmed_up and not self._training.compiles()
+        return self._ab_test.is_over
 
     @property
     def is_testing(self) -> bool:
-        return self._ab_test is not None and self._ab_test.has_begun and not self._ab_test.is_over
+        return self._ab_test.has_begun and not self._ab_test.is_over
 
     @property
     def progress(self) -> str | None:
@@ -168,7 +166,7 @@ class Session:
         return f"tier 1, {done}/{jobs} blocks compiled" if jobs else "tier 1"
 
     def steady_steps(self) -> Sequence[StepTime]:
-        return self._ab_test.timings().steps if self._ab_test else ()
+        return self._ab_test.timings().steps
 
     def report(self) -> Report:
         loop, test, device = self._loop, self._ab_test, self._context.device
@@ -177,8 +175,6 @@ class Session:
         rewrites = [*rewrites, *(self._metrics.rewrites() if self._metrics else ())]
         report = replace(report, rewrites=(*report.rewrites, *rewrites), skipped=(*report.skipped, *skipped))
         report = replace(report, evaluation=tuple(row for each in self._evaluations.values() for row in each.records()))
-        if not (test and loop.clock):
-            return report
         forecasts = list(chain(*self._training.forecasts().values()))
         parts = RegionTimes(sum(f.eager_step_ms for f in forecasts), sum(f.device_step_ms for f in forecasts))
         summary = summarize_run(test.timings(), report.regions, parts, device, loop.clock.paused_seconds)
@@ -217,4 +213,4 @@ class Session:
             yield
 
     def _step_ms(self) -> float | None:
-        return self._ab_test.fastest_step_ms() if self._ab_test else None
+        return self._ab_test.fastest_step_ms()

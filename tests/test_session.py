@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from lightning_fastpath import ThroughputLogger
 from lightning_fastpath.metrics.batches import load_of
 from lightning_fastpath.metrics.timing import StepClock
 from lightning_fastpath.runtime.entry import CacheEntry
 from lightning_fastpath.runtime.options import parse_options
 from lightning_fastpath.session import Loop, Phase, Session
-from tests.training import ROOT, ConvNet, assert_same_weights, batches
+from tests.training import ROOT, ConvNet, Task, assert_same_weights, batches, compare
 
 
 def test_it_gives_any_loop_regions_the_fused_optimizer_the_ab_test_and_a_summary(target, clock, monkeypatch):
@@ -59,3 +60,11 @@ def test_it_gives_any_loop_regions_the_fused_optimizer_the_ab_test_and_a_summary
 def test_it_needs_no_lightning():
     script = "import sys; sys.modules.update(lightning=None, pytorch_lightning=None); import lightning_fastpath.session"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_a_throughput_logger_that_times_nothing_does_not_stop_the_run():
+    class Silent(ThroughputLogger):
+        def on_train_start(self, trainer, pl_module):
+            pass
+
+    compare(Task, options={"throughput": Silent()}).assert_fast()

@@ -1,12 +1,16 @@
 """Temporary changes to a model, and the stand-in that takes a method's place."""
 
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from operator import getitem
 from typing import Any
 
+import torch
 from torch import nn
+
+from lightning_fastpath._compat.autograd import in_backward
 
 ABSENT: Any = object()
 Swap = tuple[MutableMapping[str, Any], str, Any]  # holder, key and value, or ABSENT to remove the key
@@ -82,6 +86,11 @@ class Interceptor:
     def retire(self) -> None:
         """Whoever has kept it, as a wrapper keeps the method that it wraps, now calls that method."""
         self._handler = self.__wrapped__
+
+
+def is_direct_call(thread: int) -> bool:
+    """Whether the step on that thread makes this call itself, and no compiler, checkpoint or other thread."""
+    return not (torch.compiler.is_compiling() or in_backward()) and threading.get_ident() == thread
 
 
 def inside(context: Callable[[], AbstractContextManager[None]], owner: Any, name: str) -> Interceptor:

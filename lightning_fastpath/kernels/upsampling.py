@@ -1,6 +1,8 @@
-"""Bilinear upsampling whose backward pass is two matmuls. Torch's adds each gradient to four places, with atomics."""
+"""Upsampling whose backward pass is two matmuls, or a sum of slices. Inductor's scatters the gradient with atomics."""
 
 from collections.abc import Sequence
+from functools import reduce
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ def _weights(inputs: int, outputs: int, align_corners: bool, device: torch.devic
     return F.interpolate(identity[None], outputs, mode="linear", align_corners=align_corners)[0]
 
 
-class _Upsampling(torch.autograd.Function):
+class _Bilinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
         ctx.sides, ctx.align_corners = x.shape[2:], align_corners
@@ -29,12 +31,33 @@ class _Upsampling(torch.autograd.Function):
             return F.linear(narrow.mT.contiguous(), rows).mT.to(gradient.dtype), None, None
 
 
+class _Nearest(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factors: Sequence[int]) -> Tensor:
+        ctx.factors = factors
+        return F.interpolate(x, scale_factor=[float(each) for each in factors])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        """Unlike a reduction, the sum keeps the gradient's layout."""
+        wide = gradient.float()
+        places = product(*([slice(first, None, step) for first in range(step)] for step in (1, 1, *ctx.factors)))
+        return reduce(torch.add, (wide[place] for place in places)).to(gradient.dtype), None
+
+
+def upsample_nearest(x: Tensor, factors: Sequence[int], dtype: torch.dtype) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        return _Nearest.apply(x.to(dtype), factors)
+
+
 def upsample_bilinear(x: Tensor, size: Sequence[int], align_corners: bool, dtype: torch.dtype) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
-        return _Upsampling.apply(x.to(dtype), size, align_corners)
+        return _Bilinear.apply(x.to(dtype), size, align_corners)
 
 
 torch.library.define(
     "fastpath::upsample_bilinear", "(Tensor x, int[] size, bool align_corners, ScalarType dtype) -> Tensor"
 )
 torch.library.impl("fastpath::upsample_bilinear", "CompositeImplicitAutograd", upsample_bilinear)
+torch.library.define("fastpath::upsample_nearest", "(Tensor x, int[] factors, ScalarType dtype) -> Tensor")
+torch.library.impl("fastpath::upsample_nearest", "CompositeImplicitAutograd", upsample_nearest)

@@ -7,15 +7,13 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from lightning_fastpath._compat.autograd import in_backward
 from lightning_fastpath._compat.fsdp import named_children
 from lightning_fastpath._compat.modules import is_precompiled
 from lightning_fastpath.core import members
 from lightning_fastpath.core.calls import Call, join_path
-from lightning_fastpath.core.patching import Interceptor, intercepting
+from lightning_fastpath.core.patching import Interceptor, intercepting, is_direct_call
 
 
 def methods_of(module: nn.Module) -> tuple[str, ...]:
@@ -62,7 +60,7 @@ class CallObserver:
             yield
 
     def _record(self, call: Call, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or in_backward() or threading.get_ident() != self._thread:
+        if not is_direct_call(self._thread):
             return method(*args, **kwargs)
         siblings = self._stack[-1]
         self._stack.append(siblings.get(call, {}))

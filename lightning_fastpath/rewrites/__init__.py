@@ -18,7 +18,7 @@ _IN_ORDER = (
     "side_stream:SideStream",  # it counts the layers as they were traced
     "sibling_linears:SiblingLinears",
     "padded_heads:PaddedHeads",
-    "bilinear_upsampling:BilinearUpsampling",
+    "upsampling:Upsampling",
     "batched_casts:BatchedCasts",  # last, since the passes before it look for weights as they were traced
 )
 REWRITES: tuple[Callable[[], Rewrite], ...] = tuple(resolve_name(f"{__name__}.{name}") for name in _IN_ORDER)

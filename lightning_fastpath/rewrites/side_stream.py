@@ -13,7 +13,7 @@ from lightning_fastpath.rewrites.protocol import Edit, Option, Rewrite, Site
 _OPTION = Option("side_stream", (True, False))
 _DEVICES = ("cuda",)
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-_PLACE_OF_WEIGHT = {F.linear: 1, torch.addmm: 2, **dict.fromkeys(_CONVOLUTIONS, 1)}
+_PLACE_OF_WEIGHT: dict[object, int] = {F.linear: 1, torch.addmm: 2, **dict.fromkeys(_CONVOLUTIONS, 1)}
 
 
 class SideStream(Rewrite):
@@ -34,7 +34,8 @@ def _mark(module: fx.GraphModule) -> Counter[str]:
 
 
 def _trains_a_weight(node: fx.Node) -> bool:
-    place = _PLACE_OF_WEIGHT.get(node.target, len(node.args)) if node.op == "call_function" else len(node.args)
+    place = _PLACE_OF_WEIGHT.get(node.target, len(node.args))
     weight, output = example(node.args[place]) if place < len(node.args) else None, example(node)
-    is_trained = weight is not None and weight.requires_grad and output is not None and output.requires_grad
-    return is_trained and has_static_shape(output)
+    if weight is None or output is None:
+        return False
+    return weight.requires_grad and output.requires_grad and has_static_shape(output)

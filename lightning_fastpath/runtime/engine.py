@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_fastpath._compat.autograd import in_backward
 from lightning_fastpath._compat.fsdp import find_submodule, modules_by_path, submodule
 from lightning_fastpath._compat.modules import is_precompiled
 from lightning_fastpath._compat.profiler import named_range
@@ -20,7 +19,7 @@ from lightning_fastpath.config import Options
 from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.log import logger
 from lightning_fastpath.core.method import Method
-from lightning_fastpath.core.patching import Interceptor, intercepting, swapped
+from lightning_fastpath.core.patching import Interceptor, intercepting, is_direct_call, swapped
 from lightning_fastpath.core.reasons import Code, Reason
 from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.partition.calls import CallObserver
@@ -170,8 +169,7 @@ class Engine:
             self._partition(observer.calls)
 
     def _call(self, region: Region, /, *args: Any, **kwargs: Any) -> Any:
-        is_nested = torch.compiler.is_compiling() or self._in_region or in_backward()
-        if is_nested or threading.get_ident() != self._thread or region.path in self._off or not region.accepts_call():
+        if not is_direct_call(self._thread) or self._in_region or region.path in self._off or not region.accepts_call():
             return self._interceptors[region].__wrapped__(*args, **kwargs)
         self._in_region = True
         try:

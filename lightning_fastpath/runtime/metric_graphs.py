@@ -13,13 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fastpath._compat import torchmetrics
-from lightning_fastpath._compat.autograd import in_backward
 from lightning_fastpath.backends import NO_COMPILER
 from lightning_fastpath.config import Options, RegionOptions
 from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.log import logger
 from lightning_fastpath.core.method import Method
-from lightning_fastpath.core.patching import Interceptor, swapped
+from lightning_fastpath.core.patching import Interceptor, is_direct_call, swapped
 from lightning_fastpath.core.stores import Attribute
 from lightning_fastpath.cudagraphs import graphs
 from lightning_fastpath.partition.paths import Paths, parents
@@ -88,7 +87,7 @@ class MetricGraphs:
             return region.call(self._steps, args, kwargs)
 
     def _takes(self, region: Region, *arguments: object) -> bool:
-        if torch.compiler.is_compiling() or in_backward() or threading.get_ident() != self._thread:
+        if not is_direct_call(self._thread):
             return False
         elements = sum(each.numel() for each in arguments if isinstance(each, Tensor))
         if elements > policy.MAX_METRIC_ELEMENTS or not torchmetrics.is_additive(region.method.module):

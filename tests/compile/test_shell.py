@@ -4,7 +4,7 @@ import pytest
 from torch.nn import functional as F
 
 from lightning_fastpath.partition import blocks
-from lightning_fastpath.rewrites import bilinear_upsampling
+from lightning_fastpath.rewrites import upsampling
 from lightning_fastpath.rewrites.protocol import Edit
 from tests.rewrites.test_max_pooling import LAID_OUT, everywhere
 from tests.training import Task, batches, compare
@@ -65,10 +65,10 @@ def test_a_segmentation_models_own_upsampling_is_compiled_where_it_is_large(targ
         def loss(self, x, y):
             return sum(each.square().mean() for each in self.net(F.interpolate(x, side, mode="bilinear")).values())
 
-    edit = Edit(graph_pass=bilinear_upsampling.upsample_by_matmuls)
-    monkeypatch.setattr(bilinear_upsampling.BilinearUpsampling, "prepare", lambda self, site: edit)
-    monkeypatch.setattr(bilinear_upsampling, "MIN_ELEMENTS", 0)
+    edit = Edit(graph_pass=upsampling.replace_upsampling)
+    monkeypatch.setattr(upsampling.Upsampling, "prepare", lambda self, site: edit)
+    monkeypatch.setattr(upsampling, "MIN_ELEMENTS", 0)
     monkeypatch.setattr(blocks, "LARGE_SHELL", 0.04)
     fast = compare(Segmenting, target, {"backend": "aot_eager"}, 2e-3, data=batches((4,) * 5))
     assert fast.region()["graph_replays"] >= 2 * target.graphs and fast.region()["compiled_blocks"]
-    assert fast.rewrites.get("bilinear_upsampling", 0) == upsamplings and not fast.cause("left to eager")
+    assert fast.rewrites.get("upsampling", 0) == upsamplings and not fast.cause("left to eager")

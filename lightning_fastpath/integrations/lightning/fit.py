@@ -36,6 +36,8 @@ def attach(trainer: Any, options: Options, meter: StepMeter) -> Fit:
     with ExitStack() as cleanup:
         meter.on_train_start(trainer, module)
         cleanup.callback(meter.teardown, trainer, module, "fit")
+        if meter.clock is None:  # a subclass has left the timing out
+            return attach(trainer, options, StepMeter())
         loop = Loop(
             clock=meter.clock,
             ranks=trainer.world_size,

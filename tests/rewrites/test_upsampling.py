@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_fastpath.kernels import upsampling
-from lightning_fastpath.rewrites import bilinear_upsampling
+from lightning_fastpath.kernels import upsampling as ops
+from lightning_fastpath.rewrites import upsampling
 from lightning_fastpath.rewrites.protocol import Edit
 from lightning_fastpath.workers import pool
 from tests.runtime.test_background import Watch, cold, submitted
@@ -17,9 +17,9 @@ __all__ = ["cold", "submitted"]
 
 @pytest.fixture
 def everywhere(monkeypatch):
-    edit = Edit(graph_pass=bilinear_upsampling.upsample_by_matmuls)
-    monkeypatch.setattr(bilinear_upsampling.BilinearUpsampling, "prepare", lambda self, site: edit)
-    monkeypatch.setattr(bilinear_upsampling, "MIN_ELEMENTS", 0)
+    edit = Edit(graph_pass=upsampling.replace_upsampling)
+    monkeypatch.setattr(upsampling.Upsampling, "prepare", lambda self, site: edit)
+    monkeypatch.setattr(upsampling, "MIN_ELEMENTS", 0)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -36,6 +36,20 @@ def test_values_are_torchs_and_gradients_agree_with_fp64(device, seed):
     gradient = torch.randn_like(found)
     gradients = (torch.autograd.grad(each, x, gradient.to(each.dtype)) for each in (found, wide))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_nearest_has_torchs_values_layout_and_gradients(device, seed):
+    choose = random.Random(seed)
+    axes = choose.randint(1, 3)
+    sides, factors = ([choose.randint(2, most) for _ in range(axes)] for most in (40 // axes, 8 // axes))
+    x = torch.randn(2, *sides, 3, device=device).movedim(-1, 1)
+    x = (x.contiguous() if choose.random() < 0.5 else x).requires_grad_()
+    found = torch.ops.fastpath.upsample_nearest(x, factors, x.dtype)
+    expected = F.interpolate(x, found.shape[2:], mode=choose.choice(["nearest", "nearest-exact"]))
+    assert torch.equal(found, expected) and found.stride() == expected.stride()
+    gradient = torch.randint_like(found, -8, 8)
+    assert torch.equal(*(torch.autograd.grad(each, x, gradient)[0] for each in (found, expected)))
 
 
 def upsampled(**settings):
@@ -56,19 +70,24 @@ def upsampled(**settings):
         ({"size": (3, 11)}, False),
         ({"size": 11, "antialias": True}, False),
         ({"size": 11, "mode": "bicubic"}, False),
+        ({"scale_factor": 2.0, "mode": "nearest"}, True),
+        ({"size": (12, 18), "mode": "nearest-exact"}, True),
+        ({"size": (12, 17), "mode": "nearest"}, False),
+        ({"scale_factor": 3.1, "mode": "nearest"}, False),
+        ({"scale_factor": 5, "mode": "nearest"}, False),
     ],
 )
 def test_it_applies_only_where_it_computes_the_same(target, everywhere, settings, applies):
     fast = compare(upsampled(**settings), target, {"backend": "aot_eager"}, 2e-4)
     fast.assert_fast(target)
-    assert ("bilinear_upsampling" in fast.rewrites) == applies
+    assert ("upsampling" in fast.rewrites) == applies
 
 
 def test_a_wrong_gradient_would_be_refused(everywhere, monkeypatch):
-    weights = upsampling._weights
-    monkeypatch.setattr(upsampling, "_weights", lambda *arguments: weights(*arguments).flip(0))
+    weights = ops._weights
+    monkeypatch.setattr(ops, "_weights", lambda *arguments: weights(*arguments).flip(0))
     fast = compare(upsampled(size=11), options={"backend": "aot_eager"}, tolerance=2e-4, warns=1)
-    assert "bilinear_upsampling" not in fast.rewrites
+    assert "upsampling" not in fast.rewrites
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -87,22 +106,23 @@ def test_inductor_compiles_it_in_a_library_s_head(target, everywhere, precision)
     arguments = {"precision": precision, "data": batches((4,) * 4)}
     fast = compare(lambda: Task(Segmenting()), target, {"backend": "inductor"}, tolerance, **arguments)
     fast.assert_fast(target)
-    assert fast.rewrites["bilinear_upsampling"] == 1
+    assert fast.rewrites["upsampling"] == 1
 
 
 @pytest.mark.workers
-def test_a_worker_compiles_it_without_a_scatter(everywhere, cold, submitted, monkeypatch, tmp_path):
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_a_worker_compiles_it_without_a_scatter(mode, everywhere, cold, submitted, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(pool, "capacity", lambda *_: 1)
     target, arguments = prepare_target("simulated", monkeypatch), {"callbacks": lambda: [Watch(submitted, until=0)]}
 
     def make():
-        return Task(nn.Sequential(nn.Conv2d(3, 2, 1), nn.Upsample(11, mode="bilinear"), nn.MaxPool2d(11), nn.Flatten()))
+        return Task(nn.Sequential(nn.Conv2d(3, 2, 1), nn.Upsample(12, mode=mode), nn.AvgPool2d(12), nn.Flatten()))
 
     fast = compare(make, target, {"backend": "inductor"}, 2e-4, data=batches((4,) * 10), **arguments)
-    assert [each.result() for each in submitted] == [pool.Outcome.CACHED] and fast.rewrites["bilinear_upsampling"]
+    assert [each.result() for each in submitted] == [pool.Outcome.CACHED] and fast.rewrites["upsampling"]
     code = "".join(path.read_text() for path in tmp_path.rglob("*.py"))
-    assert "extern_kernels.mm" in code and "index_put" not in code
+    assert ("extern_kernels.mm" in code) == (mode == "bilinear") and "index_put" not in code
 
 
 def test_thunder_trains_with_it(everywhere):
