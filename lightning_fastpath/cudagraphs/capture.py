@@ -32,6 +32,7 @@ class Recording:
         self._open = True
         # thread_local: the data loader's pinning thread and NCCL's watchdog keep calling CUDA meanwhile.
         self.graphs[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        side_stream.capture_begins()
 
     def finish(self) -> None:
         if self._open:
@@ -156,7 +157,7 @@ def _workspace_pool(device: torch.device) -> Any:
 
 def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
     with swallowing(RuntimeError, "the capture was invalid already"):
-        side_stream.join()
+        side_stream.capture_ends()
     try:
         graph.capture_end()
     except RuntimeError:

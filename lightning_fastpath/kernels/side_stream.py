@@ -4,6 +4,7 @@ A `start` declares that its token aliases its operands. So compiled code leaves 
 lives. Outside a capture the work is done at `finish`, which lets verification notice if that ever fails to hold.
 """
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,14 +14,16 @@ from torch import Tensor
 
 MARK = "fastpath_side_stream"  # in a traced graph's `meta`, if its backward pass is to use these ops
 STREAMS: dict[torch.device, torch.cuda.Stream] = {}  # of the devices on which these ops have run
-_unjoined: set[torch.cuda.Event] = set()  # of the capture that is open
+_unjoined: dict[int, set[torch.cuda.Event]] = {}  # of each capture that is open, by its thread
 
 
-def join() -> None:
-    """Before a capture ends. It may be cut between a `start` and its `finish`."""
-    events = list(_unjoined)
-    _unjoined.clear()
-    for event in events:
+def capture_begins() -> None:
+    _unjoined[threading.get_ident()] = set()
+
+
+def capture_ends() -> None:
+    """Just before. A capture may be cut between a `start` and its `finish`."""
+    for event in _unjoined.pop(threading.get_ident(), ()):
         event.wait()
 
 
@@ -32,7 +35,7 @@ def _start(work: Callable[[], Tensor], like: Tensor) -> Tensor:
     token, device = _token(like), like.device
     if like.is_cuda and device not in STREAMS:
         STREAMS[device] = torch.cuda.Stream(device)
-    is_captured = like.is_cuda and torch.cuda.is_current_stream_capturing()
+    is_captured = like.is_cuda and threading.get_ident() in _unjoined
     vars(token).update(work=work, finish=_forked(work, device) if is_captured else work)  # `work` holds the operands
     return token
 
@@ -44,11 +47,11 @@ def _forked(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
         try:
             result = work()
         finally:
-            _unjoined.add(done := side.record_event())
+            _unjoined[threading.get_ident()].add(done := side.record_event())
 
     def wait() -> Tensor:
-        if done in _unjoined:
-            _unjoined.remove(done)
+        if done in (events := _unjoined.get(threading.get_ident(), set())):
+            events.remove(done)
             done.wait(torch.cuda.current_stream(device))
         return result
 
