@@ -1,7 +1,8 @@
 """Hands the parameters' gradients from a graph's buffers to the user."""
 
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from itertools import repeat
 from operator import attrgetter, is_
 from typing import Any
@@ -42,20 +43,51 @@ class _Accumulators:
         return any(self._tables)
 
 
+class _Gradients:
+    """The tensors that were last put in ``.grad``."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
+        self._tensors: list[Tensor] = []
+        self._idle: list[Any] = []  # their holders when only we held them
+
+    def filled_by(self, convert: Converter) -> list[Tensor]:
+        """The same ones, if nobody else still holds them."""
+        if not self._tensors or self._holders() != self._idle:
+            self.release()
+            self._buffers = convert.allocate()
+            self._tensors = convert.results(self._buffers)
+            self._idle = self._holders()
+        convert.refill(self._buffers)
+        return self._tensors
+
+    def release(self) -> None:
+        self._buffers, self._tensors, self._idle = [], [], []
+
+    def _holders(self) -> list[Any]:
+        """Who refers to them from Python, from C++ and through views, and where their memory is."""
+        return [
+            *map(sys.getrefcount, self._tensors),
+            *map(use_count, self._tensors),
+            *map(Tensor.data_ptr, self._tensors),
+            *map(storage_use_count, self._buffers),
+        ]
+
+
+# By the parameters and their layout, so that the graphs of all sizes keep one set between them.
+_shared: weakref.WeakValueDictionary[Hashable, _Gradients] = weakref.WeakValueDictionary()
+
+
 class GradientWriter:
     """In the usual case it sets ``.grad`` itself, to the same tensors as last time if nobody still holds them.
 
     For a small model, making hundreds of tensors and passing each through autograd is a quarter of the host's work.
     """
 
-    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]], reuses: bool) -> None:
-        """Without ``reuses``, it keeps no tensor for the next step."""
-        self._reuses = reuses
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         self._parameters, self._convert = [parameter for _, parameter in pairs], converter(pairs)
         self._accumulators = None if is_distributed() else _Accumulators(self._parameters)
-        self._buffers: list[Tensor] = []
-        self._copies: list[Tensor] = []
-        self._idle: list[Any] = []  # their holders when only we held them
+        self._gradients = _shared.setdefault((*map(id, self._parameters), self._convert.layout), _Gradients())
 
     def deliver(self) -> Sequence[Tensor | None]:
         """What autograd still has to be given for each parameter."""
@@ -64,22 +96,12 @@ class GradientWriter:
         present = list(map(_gradient, self._parameters))
         if not all(map(is_, present, repeat(None))):
             return self._add_to(present)
-        if self._copies and self._holders() == self._idle:
-            self._convert.refill(self._buffers)
-        else:
-            self.release()
-            self._buffers = self._convert.allocate()
-            self._convert.refill(self._buffers)
-            self._copies = self._convert.results(self._buffers)
-            self._idle = self._holders()
-        for parameter, gradient in zip(self._parameters, self._copies, strict=True):
+        for parameter, gradient in zip(self._parameters, self._gradients.filled_by(self._convert), strict=True):
             parameter.grad = gradient
-        if not self._reuses:
-            self.release()
         return [None] * len(self._parameters)
 
     def release(self) -> None:
-        self._buffers, self._copies, self._idle = [], [], []
+        self._gradients.release()
 
     def _add_to(self, present: list[Any]) -> Sequence[Tensor | None]:
         """After another call's backward pass, or an earlier batch's. Autograd would launch one kernel for each."""
@@ -101,12 +123,3 @@ class GradientWriter:
             and all(map(_needs_gradient, self._parameters))  # one may have been frozen since the forward pass
             and not any(any(map(hooks, self._parameters)) for hooks in _hooks)
         )
-
-    def _holders(self) -> list[Any]:
-        """Who refers to the copies from Python, from C++ and through views, and where their memory is."""
-        return [
-            *map(sys.getrefcount, self._copies),
-            *map(use_count, self._copies),
-            *map(Tensor.data_ptr, self._copies),
-            *map(storage_use_count, self._buffers),
-        ]

@@ -168,10 +168,8 @@ class CUDAGraphs:
             pairs = [(index, gradient) for index in indices if (gradient := gradients[index]) is not None]
             of_inputs = [(gradient, owners[index]) for index, gradient in pairs if index < len(inputs)]
             of_parameters = [(gradient, owners[index]) for index, gradient in pairs if index >= len(inputs)]
-            # A dynamic program has graphs for many shapes, and each would keep its own set of gradients.
-            writer = GradientWriter(of_parameters, reuses=not self.program.is_dynamic)
             present = [gradients[index] is not None for index in indices]
-            return BackwardGraph(graph, indices, present, converter(of_inputs), writer)
+            return BackwardGraph(graph, indices, present, converter(of_inputs), GradientWriter(of_parameters))
 
         return [stage(*pair) for pair in zip(graphs, stages, strict=True)]
 

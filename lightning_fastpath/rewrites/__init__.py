@@ -16,6 +16,8 @@ _IN_ORDER = (
     "grouped_matmul:GroupedMatmul",
     "gated_activation:GatedActivation",
     "side_stream:SideStream",  # it counts the layers as they were traced
+    "bias_gelu:BiasGelu",
+    "depthwise:Depthwise",
     "sibling_linears:SiblingLinears",
     "padded_heads:PaddedHeads",
     "upsampling:Upsampling",

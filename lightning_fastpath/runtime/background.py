@@ -145,7 +145,9 @@ class BackgroundCompile:
         """Whether the second tier takes the first one's place. Only graphs are timed closely enough to tell a loss."""
         reason = second.faults[-1] if isinstance(second, Disabled) else None
         if isinstance(second, Prepared) and first.graphs and second.graphs and spec.options.backend == "auto":
-            compiled, plain = (_milliseconds(spec, sample, each) for each in (second, first))
+            compiled, plain = _milliseconds(spec, sample, second), self._forecast.graph_ms
+            if not 0 < compiled < plain:  # only then is it worth the memory to capture the first tier again
+                plain = _milliseconds(spec, sample, first)
             reason = Code.COMPILED_NO_FASTER(compiled, plain) if second.is_compiled and 0 < plain < compiled else None
         self._machine.move(Ended(reason), reason or "it is prepared")
         if reason is None and isinstance(second, Prepared) and second.is_compiled:

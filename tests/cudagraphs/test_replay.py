@@ -132,6 +132,17 @@ def test_gradients_that_nobody_keeps_are_reused_unless_their_memory_was_replaced
     assert fast.model.reused == [False] * 3 + [target.graphs] * 3 + [False, target.graphs]
 
 
+def test_the_graphs_of_all_sizes_keep_one_set_of_gradients(target):
+    class Marking(Task):
+        def on_after_backward(self):
+            gradient = self.net.head.weight.grad
+            self.first_steps = [*getattr(self, "first_steps", []), vars(gradient).setdefault("step", self.global_step)]
+
+    fast = compare(Marking, target, data=batches((2, 3, 4, 5, 6, 7) * 10))
+    fast.assert_fast(target)
+    assert len(set(fast.model.first_steps[-12:])) == (1 if target.graphs else 12)
+
+
 def test_a_weight_that_the_loss_also_reads_gets_both_gradients(target):
     class Decaying(Task):
         def loss(self, x, y):

@@ -307,6 +307,14 @@ def test_compiled_code_has_to_be_faster(target, submitted, monkeypatch, is_faste
     assert ("with compiled code" in fast.skipped("the compiler")) != is_faster
 
 
+def test_the_first_tier_is_not_captured_again_beside_a_second_that_is_clearly_faster(target, submitted, monkeypatch):
+    timed = []
+    monkeypatch.setattr(background, "_milliseconds", lambda *args: timed.append(args[-1].is_compiled) or 1e-6)
+    monkeypatch.setattr(Progress, "batches_left", lambda self: None)
+    fast = fit(one_layer, FastPath(), target, rows(18), callbacks=lambda: [Watch(submitted)])
+    assert timed == [True] and fast.region()["compiled_blocks"] == 1
+
+
 def test_a_long_pause_is_announced_and_a_short_one_is_not(target, monkeypatch, capsys):
     fit(one_layer, FastPath(backend="eager"), target, rows(4))
     assert "FastPath: verifying" not in capsys.readouterr().out

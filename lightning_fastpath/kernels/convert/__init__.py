@@ -1,7 +1,7 @@
 """Copies many tensors at fixed addresses into new ones, of another dtype or layout, in a few launches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -73,6 +73,12 @@ class Converter:
         buffers = self.allocate()
         self.refill(buffers)
         return self.results(buffers)
+
+    @property
+    def layout(self) -> Hashable:
+        """Converters with the same one can fill each other's buffers."""
+        forms = tuple((each.shape, each.stride(), each.dtype) for each in self._targets)
+        return forms, tuple(tuple(batch.places) for batch, _, _ in self._launches), tuple(self._one_by_one)
 
     def allocate(self) -> list[Tensor]:
         """One buffer for each launch, then one for each tensor that is copied alone."""

@@ -3,6 +3,8 @@ import torch
 import triton
 import triton.language as tl
 
+from lightning_fastpath.kernels.gelu.kernel import normal_share
+
 _BLOCK_ROWS, _BLOCK_COLUMNS = 8, 256
 
 
@@ -19,12 +21,15 @@ def gate_tiles(
     at_value = r * 2 * C + c + (C if GATE_FIRST else 0)
     gate, value = tl.load(x + at_gate, mask=mask).to(tl.float32), tl.load(x + at_value, mask=mask).to(tl.float32)
     # Both activations are gate * share(gate).
-    share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476) if GELU else tl.sigmoid(gate)
+    if GELU:
+        share, slope = normal_share(gate)
+    else:
+        share = tl.sigmoid(gate)
+        slope = share * (1.0 - share)
     if dx is None:
         tl.store(y + r * C + c, (value * gate * share).to(y.dtype.element_ty), mask=mask)
     else:
         dy = tl.load(y + r * C + c, mask=mask).to(tl.float32)
-        slope = 0.3989422804014327 * tl.exp(-0.5 * gate * gate) if GELU else share * (1.0 - share)
         tl.store(dx + at_value, (dy * gate * share).to(dx.dtype.element_ty), mask=mask)
         tl.store(dx + at_gate, (dy * value * (share + gate * slope)).to(dx.dtype.element_ty), mask=mask)
 
