@@ -13,11 +13,9 @@ import torch
 from lightning_fastpath._compat import aot_cache, inductor
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.backends.traced import runnable
-from lightning_fastpath.backends.weight_gradients import fork_weight_gradients
 from lightning_fastpath.core.observer import ObserverMode
 from lightning_fastpath.core.shapes import example, has_static_shape
 from lightning_fastpath.errors import ConfigError, nearest
-from lightning_fastpath.kernels import side_stream
 
 _LIBRARY = re.compile(r"attention|convolution|mm\b|empty|zero|clone|copy")  # and what its autotuner calls
 _BATCHED_MATMULS = (torch.bmm, torch.baddbmm, torch.matmul, torch.einsum, operator.matmul, "bmm", "matmul")
@@ -66,7 +64,7 @@ def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inpu
     if not example_inputs and not graph.graph.output_node().all_input_nodes:  # as before an early graph break
         return graph.forward
     padding = {"force_shape_pad": True} if has_unaligned_batched_matmuls(graph, "cuda") else {}
-    options, take = {**padding, **_forking(graph), **settings}, _taker.get()
+    options, take = {**padding, **settings}, _taker.get()
     try:
         with aot_cache.offering_misses(partial(take, graph, options)) if take else nullcontext():
             compiled = inductor.compile_graph(graph, example_inputs, options)
@@ -83,15 +81,6 @@ def _compile(settings: dict[str, Any], graph: torch.fx.GraphModule, example_inpu
             return compiled(*args)
 
     return Compiled(run, probes[0].names)
-
-
-def _forking(graph: torch.fx.GraphModule) -> dict[str, Any]:
-    if not graph.meta.get(side_stream.MARK):
-        return {}
-    from lightning_fastpath._compat.graph_pass import OPTION, LatePass
-
-    # To save memory, Inductor would move each start next to its finish.
-    return {OPTION: LatePass(fork_weight_gradients), "reorder_for_peak_memory": False}
 
 
 def has_unaligned_batched_matmuls(module: torch.fx.GraphModule, device_type: str) -> bool:

@@ -16,7 +16,6 @@ from lightning_fastpath.core.allocation import allocated_bytes, make_workspaces
 from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.core.patching import swapped
 from lightning_fastpath.cudagraphs.buffers import weak_ref_tensor
-from lightning_fastpath.kernels import side_stream
 
 
 class Recording:
@@ -32,7 +31,6 @@ class Recording:
         self._open = True
         # thread_local: the data loader's pinning thread and NCCL's watchdog keep calling CUDA meanwhile.
         self.graphs[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
-        side_stream.capture_begins()
 
     def finish(self) -> None:
         if self._open:
@@ -142,12 +140,11 @@ def _renew_workspaces(device: torch.device) -> None:
     Lightning drops all workspaces around each fit, and newer torch drops the stream's whenever one of its graphs dies.
     So they come from a pool that is never released, where only the next workspace can take their place.
     """
-    for stream in filter(None, [_stream(device), side_stream.STREAMS.get(_stream(device).device)]):
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            index, pool = torch.cuda.current_device(), _workspace_pool(device)
-            with swallowing(RuntimeError, "the allocator has no pools"), allocating_from(pool, index):
-                make_workspaces(device)
+    with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
+        index, pool = torch.cuda.current_device(), _workspace_pool(device)
+        with swallowing(RuntimeError, "the allocator has no pools"), allocating_from(pool, index):
             make_workspaces(device)
+        make_workspaces(device)
 
 
 @cache
@@ -156,8 +153,6 @@ def _workspace_pool(device: torch.device) -> Any:
 
 
 def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
-    with swallowing(RuntimeError, "the capture was invalid already"):
-        side_stream.capture_ends()
     try:
         graph.capture_end()
     except RuntimeError:

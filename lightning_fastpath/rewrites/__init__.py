@@ -15,7 +15,6 @@ _IN_ORDER = (
     "attention_planning:UnplannedAttention",
     "grouped_matmul:GroupedMatmul",
     "gated_activation:GatedActivation",
-    "side_stream:SideStream",  # it counts the layers as they were traced
     "bias_gelu:BiasGelu",
     "depthwise:Depthwise",
     "sibling_linears:SiblingLinears",

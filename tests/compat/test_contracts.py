@@ -28,7 +28,6 @@ from lightning_fastpath._compat import (
     fabric,
     features,
     fsdp,
-    graph_pass,
     inductor,
     modules,
     optim,
@@ -389,19 +388,6 @@ def test_a_backend_runs_under_a_fake_mode_and_may_signal():
     assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1)) == 2 and len(modes) == 2
     assert dynamo.is_signal(signal) and not dynamo.is_signal(RuntimeError())
     assert sys.modules[type(modes[0]).__module__].log is logging.getLogger(dynamo.FAKE_TENSOR_LOGGER)
-
-
-def _doubling_the_operands_of_matmuls(graph):
-    for node in graph.find_nodes(op="call_function", target=aten.mm.default):
-        with graph.inserting_before(node):
-            node.args = tuple(graph.call_function(aten.mul.Tensor, (each, 2)) for each in node.args)
-
-
-def test_inductor_lowers_what_a_late_pass_has_left_also_after_pickling():
-    late = pickle.loads(pickle.dumps(graph_pass.LatePass(_doubling_the_operands_of_matmuls)))
-    assert late.uuid() != graph_pass.LatePass(swapped).uuid()
-    backend = partial(inductor.compile_graph, options={graph_pass.OPTION: late, "reorder_for_peak_memory": False})
-    assert torch.compile(lambda x: x @ x, backend=backend)(torch.ones(3, 3)).eq(12).all()
 
 
 def test_inductor_compiles_with_our_options(monkeypatch, tmp_path):
