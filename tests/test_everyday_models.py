@@ -1,6 +1,9 @@
 """The benchmark's everyday models, made small. Each trains as in eager, from the graphs that it is meant to get."""
 
 import itertools
+import sys
+import traceback
+from pathlib import Path
 
 import numpy
 import pytest
@@ -29,7 +32,7 @@ def target(request, monkeypatch):
     return prepare_target(request.param, monkeypatch)
 
 
-def train(name, target, backend, steps=11, repeats=1):
+def train(name, target, backend, steps=11, repeats=1, change=lambda module: None):
     def make():
         numpy.random.seed(0)
         module = EVERYDAY[name](small=True).module
@@ -37,6 +40,7 @@ def train(name, target, backend, steps=11, repeats=1):
         module.on_train_batch_end = lambda outputs, *_: module.losses.append(outputs["loss"].float())
         if module.automatic_optimization:
             module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), lr=1e-3)
+        change(module)
         return module
 
     batches = list(itertools.islice(batches_of(EVERYDAY[name](small=True), torch.device("cpu")), steps))
@@ -50,6 +54,27 @@ def test_a_model_is_replayed_where_it_can_be(target, name):
     regions = train(name, target, "eager").report["regions"]
     assert {each["path"] for each in regions if each["graph_replays"]} >= REPLAYED[name]
     assert 0 < sum(each["fast_calls"] > 0 for each in regions) <= 4
+
+
+def test_a_layer_that_was_dropped_from_the_verified_call_runs_compiled_too(target):
+    in_eager = []
+
+    def watch(frame, event, _):
+        if event == "call" and type(frame.f_locals.get("self")).__name__ == "Wav2Vec2FeedForward":
+            callers = {Path(each.filename).stem for each in traceback.extract_stack(frame)}
+            if "runners" in callers and "audit" not in callers:
+                in_eager.append(frame.f_code.co_name)
+
+    def change(module):
+        module.model.config.layerdrop = 0.5
+        module.on_train_batch_start = lambda batch, index: sys.setprofile(watch if index >= 12 else None)
+        module.on_train_end = lambda: sys.setprofile(None)
+
+    try:
+        fast = train("wav2vec2", target, "aot_eager", steps=20, change=change)
+    finally:
+        sys.setprofile(None)
+    assert fast.region("model.wav2vec2.encoder")["fast_calls"] > 8 and not in_eager
 
 
 def test_checkpointed_layers_with_dropout_are_compiled_and_replayed(target):

@@ -98,7 +98,7 @@ class ProgramBuilder:
         self, spec: CallSpec, config: CompileConfig, edits: Mapping[str, Edit], compiler: BlockCompiler | None
     ) -> Program:
         parameters = spec.analysis.parameters if _has_one_path(spec, config) else spec.parameters
-        blocks = _blocks(spec, compiler, config.shell) if compiler else None
+        blocks = _blocks(spec, compiler, config) if compiler else None
         return Program(spec, self.device, parameters, edits, blocks)
 
     def _compiler(self, spec: CallSpec, edits: Mapping[str, Edit], fullgraph: bool) -> BlockCompiler | None:
@@ -148,11 +148,13 @@ def _has_one_path(spec: CallSpec, config: CompileConfig) -> bool:
     return config.cuda_graph or not spec.may_branch
 
 
-def _blocks(spec: CallSpec, compiler: BlockCompiler, with_shell: bool) -> Blocks:
+def _blocks(spec: CallSpec, compiler: BlockCompiler, config: CompileConfig) -> Blocks:
     method, called = spec.method, spec.analysis.called
     repeated = [] if compiler.fullgraph else spec.blocks
-    blocks = [Method(block, "forward") for block in repeated if id(block) in called]
-    holders = [Method(each, "forward") for each in spec.shell] if with_shell and repeated else []
+    # Layer drop leaves some out of each call. In eager they would have other strides, and cuDNN would plan for both.
+    kinds = set() if _has_one_path(spec, config) else {type(block) for block in repeated if id(block) in called}
+    blocks = [Method(block, "forward") for block in repeated if id(block) in called or type(block) in kinds]
+    holders = [Method(each, "forward") for each in spec.shell] if config.shell and repeated else []
     traced = [*blocks, method] if holders or not blocks else blocks
     stepped_over = spec.untraceable
     traced = [each for each in traced if each.module not in stepped_over]

@@ -17,6 +17,8 @@ from lightning_fastpath.core.log import swallowing
 from lightning_fastpath.core.patching import swapped
 from lightning_fastpath.cudagraphs.buffers import weak_ref_tensor
 
+_capturing = threading.RLock()
+
 
 class Recording:
     def __init__(self, device: torch.device, pool: Any) -> None:
@@ -169,18 +171,14 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
 @contextmanager
 def _others_wait() -> Iterator[None]:
     """CUDA refuses any thread a wait for the whole device during a capture. So such a call waits for its end."""
-    ended, thread = threading.Event(), threading.get_ident()
 
-    def later(call: Callable[..., Any], /, *args: Any) -> Any:
-        if threading.get_ident() != thread:
-            ended.wait()
-        return call(*args)
+    def between_captures(call: Callable[..., Any], /, *args: Any) -> Any:
+        with _capturing:  # which also keeps the next one from beginning under it
+            return call(*args)
 
-    try:
-        with swapped([(holder, name, partial(later, holder[name])) for holder, name in device_wide_calls()]):
-            yield
-    finally:
-        ended.set()
+    waiting = [(holder, name, partial(between_captures, holder[name])) for holder, name in device_wide_calls()]
+    with _capturing, swapped(waiting):
+        yield
 
 
 @contextmanager

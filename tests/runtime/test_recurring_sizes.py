@@ -139,16 +139,17 @@ def test_no_size_keeps_gradients_of_its_own(target):
     class Alternating(Predict):
         def __init__(self):
             super().__init__()
-            self.automatic_optimization, self.handed_out = False, []
+            self.automatic_optimization, self.handed_out, self.kept = False, [], []
 
         def training_step(self, batch, batch_idx):
             for loss in [self.loss(*batch), self.loss(batch[0][:, 1:])]:
                 self.manual_backward(loss)
                 self.handed_out.append(weakref.ref(self.net.layers[0].up.weight.grad))
                 self.optimizers().zero_grad()
-            self.losses.append(torch.tensor(sum(each() is not None for each in self.handed_out)))
+            self.kept.append(len({id(each()) for each in self.handed_out if each() is not None}))
 
-    assert compare(Alternating, target, OPTIONS, data=sequences(LENGTHS * 4)).region()["graph_replays"] > 20
+    fast = compare(Alternating, target, OPTIONS, data=sequences(LENGTHS * 4))
+    assert fast.region()["graph_replays"] > 20 and max(fast.model.kept) == 1
 
 
 @pytest.mark.parametrize("from_length", [0, 45])

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 from lightning_fastpath import FastPath
+from lightning_fastpath.cudagraphs import capture
 from lightning_fastpath.cudagraphs.constants import CaptureConstants
 from tests.guards.test_state import scaled
 from tests.training import ROOT, ConvNet, Target, Task, compare, fit
@@ -125,6 +127,26 @@ def test_a_compile_logs_no_traceback(caplog, backend):
     finally:
         logging.getLogger("torch._dynamo").removeHandler(caplog.handler)
     assert not [record for record in caplog.records if record.exc_info or "Traceback" in record.getMessage()]
+
+
+def test_a_call_that_has_waited_for_one_capture_ends_before_the_next_begins(monkeypatch):
+    events, has_begun = [], threading.Event()
+
+    def synchronize():
+        has_begun.set()
+        time.sleep(0.05)
+        events.append("synchronized")
+
+    calls = {"synchronize": synchronize}
+    monkeypatch.setattr(capture, "device_wide_calls", lambda: [(calls, "synchronize")])
+    with capture._others_wait():
+        (thread := threading.Thread(target=calls["synchronize"])).start()
+        assert not has_begun.wait(0.05)
+    has_begun.wait()
+    with capture._others_wait():
+        events.append("next capture")
+    thread.join()
+    assert events == ["synchronized", "next capture"]
 
 
 @pytest.mark.gpu
