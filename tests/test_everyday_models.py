@@ -57,13 +57,15 @@ def test_a_model_is_replayed_where_it_can_be(target, name):
 
 
 def test_a_layer_that_was_dropped_from_the_verified_call_runs_compiled_too(target):
-    in_eager = []
+    from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2FeedForward
+
+    in_eager, feed_forward = [], Wav2Vec2FeedForward.forward.__code__
 
     def watch(frame, event, _):
-        if event == "call" and type(frame.f_locals.get("self")).__name__ == "Wav2Vec2FeedForward":
+        if event == "call" and frame.f_code is feed_forward:
             callers = {Path(each.filename).stem for each in traceback.extract_stack(frame)}
             if "runners" in callers and "audit" not in callers:
-                in_eager.append(frame.f_code.co_name)
+                in_eager.append(callers)
 
     def change(module):
         module.model.config.layerdrop = 0.5
