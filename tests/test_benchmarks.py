@@ -147,7 +147,8 @@ def test_the_page_on_start_up_shows_the_recorded_fits():
 def test_the_manual_shows_each_step_beside_its_kernels():
     for each in Run.load(RESULTS / "kernels_h200.json").variants:
         step_ms, kernel_ms = statistics.median(each.step_ms), sum(kernel.ms for kernel in each.kernels)
-        row = f"| {each.name.partition('/')[0]} | {step_ms:.1f} | {kernel_ms:.1f} | {statistics.median(each.host_ms):.0f} |"
+        name, host_ms = each.name.partition("/")[0], statistics.median(each.host_ms)
+        row = f"| {name} | {step_ms:.1f} | {kernel_ms:.1f} | {host_ms:.0f} |"
         assert row in (ROOT / "docs/benchmarks.md").read_text()
 
 
