@@ -108,3 +108,9 @@ def test_a_part_that_the_sum_leaves_out_would_be_refused(everywhere, monkeypatch
     arguments = {"precision": "bf16-mixed", "data": batches((256,) * 4)}
     fast = compare(lambda: mlp(""), options={"backend": "aot_eager"}, tolerance=3e-2, warns=1, **arguments)
     assert "bias_gelu" not in fast.rewrites
+
+
+def test_thunder_trains_with_it(everywhere):
+    pytest.importorskip("lightning_fastpath.backends.thunder")
+    fast = compare(lambda: mlp(""), options={"backend": "thunder"}, tolerance=3e-2, precision="bf16-mixed")
+    assert fast.rewrites["bias_gelu"] == 1

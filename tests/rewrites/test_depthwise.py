@@ -71,3 +71,9 @@ def test_a_filter_that_is_not_mirrored_would_be_refused(everywhere, monkeypatch)
     options = {**OPTIONS, "backend": "aot_eager"}
     fast = compare(mobile, options=options, tolerance=3e-2, warns=1, precision="bf16-mixed", data=batches((4,) * 4))
     assert "depthwise" not in fast.rewrites
+
+
+def test_thunder_trains_with_it(everywhere):
+    pytest.importorskip("lightning_fastpath.backends.thunder")
+    fast = compare(mobile, options={**OPTIONS, "backend": "thunder"}, tolerance=3e-2, precision="bf16-mixed")
+    assert fast.rewrites["depthwise"] == 1

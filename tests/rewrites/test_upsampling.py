@@ -125,6 +125,7 @@ def test_a_worker_compiles_it_without_a_scatter(mode, everywhere, cold, submitte
     assert ("extern_kernels.mm" in code) == (mode == "bilinear") and "index_put" not in code
 
 
-def test_thunder_trains_with_it(everywhere):
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_thunder_trains_with_it(everywhere, mode):
     pytest.importorskip("lightning_fastpath.backends.thunder")
-    compare(upsampled(size=11), options={"backend": "thunder"}, tolerance=2e-4).assert_fast()
+    compare(upsampled(size=12, mode=mode), options={"backend": "thunder"}, tolerance=2e-4).assert_fast()
