@@ -6,8 +6,7 @@ from torch.nn import functional as F
 
 from lightning_fastpath.partition import blocks
 from lightning_fastpath.rewrites.padded_heads import PaddedHeads, pad_heads
-from lightning_fastpath.rewrites.protocol import Edit
-from tests.training import Target, Task, batches, compare
+from tests.training import Target, Task, apply_on_any_device, batches, compare
 
 COMPILED = {"backend": "aot_eager"}
 
@@ -92,7 +91,7 @@ def test_a_vision_transformer_with_dropout(target):
 def test_a_language_models_head_and_loss_are_compiled_around_its_blocks(target, monkeypatch):
     transformers = pytest.importorskip("transformers")
     monkeypatch.setattr(blocks, "LARGE_HEAD", 1 << 14)
-    monkeypatch.setattr(PaddedHeads, "prepare", lambda self, site: Edit(graph_pass=pad_heads))  # on a CPU too
+    apply_on_any_device(monkeypatch, PaddedHeads, pad_heads)
     sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "vocab_size": 2051, "use_cache": False}
     graphs = []
 

@@ -1,6 +1,7 @@
 """Small models, and training them with and without FastPath."""
 
 import random
+import types
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,12 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_fastpath import FastPath
+from lightning_fastpath import FastPath, kernels
 from lightning_fastpath.core.reasons import Code
 from lightning_fastpath.cudagraphs import graphs, stages
 from lightning_fastpath.errors import FastPathWarning
 from lightning_fastpath.rewrites import channels_last
+from lightning_fastpath.rewrites.protocol import Edit
 from lightning_fastpath.tune.ab_test import ABTest
 from tests import simulated_graphs
 
@@ -49,6 +51,15 @@ def skip_the_interpreted_layout_kernel(monkeypatch):
     """Channels-last then runs as it does for users on a CPU."""
     if not torch.cuda.is_available():
         monkeypatch.setattr(channels_last, "_KernelConvolution", channels_last._PlainConvolution)
+
+
+def apply_on_any_device(monkeypatch, rewrite, graph_pass):
+    monkeypatch.setattr(rewrite, "prepare", lambda self, site: Edit(graph_pass=graph_pass))
+
+
+def take_any_device_for_a_gpu(monkeypatch, module):
+    """Its kernels then run in Triton's interpreter."""
+    monkeypatch.setattr(module, "kernels", types.SimpleNamespace(**{**vars(kernels), "on_gpu": lambda _: True}))
 
 
 class Block(nn.Module):

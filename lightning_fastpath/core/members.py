@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+Convolution = nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d  # of images or volumes
+
 
 def named_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     return nn.Module.named_parameters(module)

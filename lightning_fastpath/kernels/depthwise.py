@@ -23,12 +23,12 @@ class _Depthwise(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         dy, channels = dy.contiguous(memory_format=torch.channels_last), len(weight)
         padding = [side - 1 - each for side, each in zip(weight.shape[2:], ctx.padding, strict=True)]
-        settings = [channels], [1, 1], ctx.padding, [1, 1], False, [0, 0], channels
+        settings = [channels], [1, 1], ctx.padding, [1, 1], False, [0, 0], channels, [False, True, False]
         trains_weight, trains_bias = ctx.needs_input_grad[1:3]
         with torch.autocast(dy.device.type, enabled=False):
             dx = F.conv2d(dy, weight.flip(2, 3), padding=padding, groups=channels)
-            dw = torch.ops.aten.convolution_backward(dy, x, weight, *settings, [False, True, False])[1]
-            return dx, dw if trains_weight else None, dy.sum((0, 2, 3)) if trains_bias else None, None
+            dw = torch.ops.aten.convolution_backward(dy, x, weight, *settings)[1] if trains_weight else None
+            return dx, dw, dy.sum((0, 2, 3)) if trains_bias else None, None
 
 
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int], dtype: torch.dtype) -> Tensor:

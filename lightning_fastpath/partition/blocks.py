@@ -7,10 +7,9 @@ from torch import nn
 
 from lightning_fastpath._compat.modules import parameter_table
 from lightning_fastpath.core.calls import Profile, Work
-from lightning_fastpath.core.members import has_forward
+from lightning_fastpath.core.members import Convolution, has_forward
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _LARGE_MAP = 1 << 20
 _SMALL_STACK = 64  # layers with weights
 LARGE_HEAD = 1 << 22
@@ -85,5 +84,5 @@ def _joins_its_layers(module: nn.Module) -> bool:
 
 def _is_large_convolution(module: nn.Module, output_sizes: Mapping[int, int]) -> bool:
     """Worth compiling alone: eager pads its input and adds its bias at a fraction of the memory's speed."""
-    convolves = any(isinstance(member, _CONVOLUTIONS) for member in module.modules())
+    convolves = any(isinstance(member, Convolution) for member in module.modules())
     return convolves and output_sizes.get(id(module), 0) >= _LARGE_MAP

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from lightning_fastpath import kernels
 from lightning_fastpath._compat.modules import ConvolutionMixin
+from lightning_fastpath.core.members import Convolution
 from lightning_fastpath.core.precision import autocast_dtype
 from lightning_fastpath.kernels.transpose import transpose_cast
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Option, Rewrite, Site
 
 _OPTION = Option("channels_last", ("auto", True, False))
-_Convolution = nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
 
 class ChannelsLast(Rewrite):
@@ -52,7 +52,7 @@ class ChannelsLast(Rewrite):
         )
 
 
-def _is_convolution(module: nn.Module) -> TypeGuard[_Convolution]:
+def _is_convolution(module: nn.Module) -> TypeGuard[Convolution]:
     """A transposed one has no method that sees its operands, so its ``forward`` has to be torch's own."""
     is_transposed = type(module).forward in (nn.ConvTranspose2d.forward, nn.ConvTranspose3d.forward)
     return is_transposed or isinstance(module, nn.Conv2d | nn.Conv3d)
@@ -62,7 +62,7 @@ def _layout(is_2d: bool) -> torch.memory_format:
     return torch.channels_last if is_2d else torch.channels_last_3d
 
 
-def _weight_layout(module: _Convolution) -> torch.memory_format:
+def _weight_layout(module: Convolution) -> torch.memory_format:
     """A transposed one follows its input. On one of 1x1, Inductor and cuDNN disagree if the weight has to decide."""
     return torch.contiguous_format if module.transposed else _layout(len(module.kernel_size) == 2)
 

@@ -8,7 +8,7 @@ from torch import fx
 from torch.nn import functional as F
 
 from lightning_fastpath.kernels import depthwise as _registers_the_op  # noqa: F401
-from lightning_fastpath.rewrites.nodes import example, fuse, has_static_shape
+from lightning_fastpath.rewrites.nodes import example, fuse, has_static_shape, pair
 from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
 MIN_ELEMENTS = 1 << 20  # on fewer, it saves less than it takes to mirror the filter
@@ -41,9 +41,5 @@ def _arguments(
     input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
 ) -> tuple[tuple[Any, Any, Any], list[int] | None, Any]:
     """With no padding, unless that is numbers and the filter moves by single elements."""
-    is_plain = _pair(stride) == _pair(dilation) == [1, 1] and all(isinstance(each, int) for each in _pair(padding))
-    return (input, weight, bias), _pair(padding) if is_plain else None, groups
-
-
-def _pair(value: Any) -> list[Any]:
-    return [value[0], value[-1]] if isinstance(value, list | tuple) else [value, value]
+    is_plain = pair(stride) == pair(dilation) == (1, 1) and all(isinstance(each, int) for each in pair(padding))
+    return (input, weight, bias), list(pair(padding)) if is_plain else None, groups

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from lightning_fastpath import kernels
 from lightning_fastpath.kernels.max_pool import MAX_WINDOW, max_pool
+from lightning_fastpath.rewrites.nodes import pair
 from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site, count
 
 MIN_ELEMENTS = 1 << 22  # of the input. Torch's kernels are done with fewer before ours are launched
@@ -30,17 +31,13 @@ def _count_pools(module: fx.GraphModule) -> Counter[str]:
     return Counter({MaxPooling.name: len(pools)})
 
 
-def _pair(value: int | tuple[int, ...]) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
 def _overlaps(module: nn.Module) -> TypeGuard[nn.MaxPool2d]:
     """Inductor fuses other windows well with their neighbours."""
     if not isinstance(module, nn.MaxPool2d) or type(module).forward is not nn.MaxPool2d.forward or not module.stride:
         return False
-    size = math.prod(_pair(module.kernel_size))
-    is_plain = _pair(module.dilation) == (1, 1) and not (module.return_indices or module.ceil_mode)
-    return is_plain and math.prod(_pair(module.stride)) < size <= MAX_WINDOW
+    size = math.prod(pair(module.kernel_size))
+    is_plain = pair(module.dilation) == (1, 1) and not (module.return_indices or module.ceil_mode)
+    return is_plain and math.prod(pair(module.stride)) < size <= MAX_WINDOW
 
 
 class _KernelPooling:
@@ -53,7 +50,7 @@ class _KernelPooling:
         is_trained = input.requires_grad and torch.is_grad_enabled() and input.dtype in kernels.DTYPES
         if not (is_large and is_trained and input.is_contiguous(memory_format=torch.channels_last)):
             return super().forward(input)  # type: ignore[misc]
-        kernel, stride, padding = _pair(self.kernel_size), _pair(self.stride), _pair(self.padding)
+        kernel, stride, padding = pair(self.kernel_size), pair(self.stride), pair(self.padding)
         size = [(input.shape[2 + axis] + 2 * padding[axis] - kernel[axis]) // stride[axis] + 1 for axis in (0, 1)]
         if not torch.compiler.is_compiling():
             count({MaxPooling.name: 1})

@@ -8,11 +8,16 @@ from torch import fx
 
 from lightning_fastpath.core.shapes import example, has_static_shape
 
-__all__ = ["dtype_of", "example", "fuse", "has_static_shape", "only_user"]
+__all__ = ["dtype_of", "example", "fuse", "has_static_shape", "only_user", "pair"]
 
 
 def dtype_of(node: Any) -> torch.dtype | None:
     return None if (value := example(node)) is None else value.dtype
+
+
+def pair(value: Any) -> tuple[Any, Any]:
+    """A setting for height and width, which may be given once for both."""
+    return (value[0], value[-1]) if isinstance(value, list | tuple) else (value, value)
 
 
 def only_user(node: fx.Node) -> fx.Node | None:

@@ -5,9 +5,8 @@ from torch.nn import functional as F
 
 from lightning_fastpath.partition import blocks
 from lightning_fastpath.rewrites import upsampling
-from lightning_fastpath.rewrites.protocol import Edit
 from tests.rewrites.test_max_pooling import LAID_OUT, everywhere
-from tests.training import Task, batches, compare
+from tests.training import Task, apply_on_any_device, batches, compare
 
 __all__ = ["everywhere"]
 
@@ -65,8 +64,7 @@ def test_a_segmentation_models_own_upsampling_is_compiled_where_it_is_large(targ
         def loss(self, x, y):
             return sum(each.square().mean() for each in self.net(F.interpolate(x, side, mode="bilinear")).values())
 
-    edit = Edit(graph_pass=upsampling.replace_upsampling)
-    monkeypatch.setattr(upsampling.Upsampling, "prepare", lambda self, site: edit)
+    apply_on_any_device(monkeypatch, upsampling.Upsampling, upsampling.replace_upsampling)
     monkeypatch.setattr(upsampling, "MIN_ELEMENTS", 0)
     monkeypatch.setattr(blocks, "LARGE_SHELL", 0.04)
     fast = compare(Segmenting, target, {"backend": "aot_eager"}, 2e-3, data=batches((4,) * 5))

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import io
 import itertools
-import types
 
 import pytest
 import torch
@@ -16,7 +15,17 @@ from lightning_fastpath.core.allocation import lasting
 from lightning_fastpath.cudagraphs import capture, gradients
 from lightning_fastpath.runtime import policy
 from tests import simulated_graphs
-from tests.training import CPU, Block, ConvNet, Target, Task, batches, compare, prepare_target
+from tests.training import (
+    CPU,
+    Block,
+    ConvNet,
+    Target,
+    Task,
+    batches,
+    compare,
+    prepare_target,
+    take_any_device_for_a_gpu,
+)
 
 both_backends = pytest.mark.parametrize("options", [{"backend": "eager"}, {"backend": "aot_eager"}], ids=str)
 
@@ -118,7 +127,7 @@ def test_outputs_and_gradients_that_the_user_keeps_are_not_overwritten(target, k
 
 def test_gradients_that_nobody_keeps_are_reused_unless_their_memory_was_replaced(target, kernel_device, monkeypatch):
     if target.accelerator == kernel_device:  # through the kernel, whose copies are views of one buffer
-        monkeypatch.setattr(gradients, "kernels", types.SimpleNamespace(on_gpu=lambda device_type: True))
+        take_any_device_for_a_gpu(monkeypatch, gradients)
 
     class Replacing(Task):
         def on_after_backward(self):

@@ -1,6 +1,5 @@
 """Unscaling and clipping inside the optimizer's kernel. On a CPU that runs in Triton's interpreter."""
 
-import types
 from functools import partial, wraps
 
 import lightning as L
@@ -13,7 +12,7 @@ from lightning_fastpath import FastPath
 from lightning_fastpath.kernels import optimizer as kernel
 from lightning_fastpath.optim import group_guard
 from tests.optim.test_fused import Scheduled
-from tests.training import QUIET, Target, assert_same_weights, batches, compare
+from tests.training import QUIET, Target, assert_same_weights, batches, compare, take_any_device_for_a_gpu
 
 OPTIMIZERS = {
     "adam": partial(Adam, amsgrad=True, weight_decay=0.1),
@@ -25,7 +24,7 @@ OPTIMIZERS = {
 
 @pytest.fixture
 def target(kernel_device, monkeypatch):
-    monkeypatch.setattr(group_guard, "kernels", types.SimpleNamespace(on_gpu=lambda device_type: True))
+    take_any_device_for_a_gpu(monkeypatch, group_guard)
     return Target(kernel_device)
 
 

@@ -1,7 +1,6 @@
 """What the user's code can see of a fused update is what it sees of eager's."""
 
 import importlib.util
-import types
 from functools import partial
 
 import pytest
@@ -12,7 +11,7 @@ from torch.optim import SGD, Adam, AdamW
 from lightning_fastpath import FastPath
 from lightning_fastpath.optim import group_guard
 from tests.optim import simulated_apex
-from tests.training import Target, Task, batches, compare, fit
+from tests.training import Target, Task, batches, compare, fit, take_any_device_for_a_gpu
 
 OPTIMIZERS = {
     "adam": partial(Adam, lr=0.01, eps=1e-3, weight_decay=0.1),
@@ -26,7 +25,7 @@ OPTIMIZERS = {
 @pytest.fixture(params=["auto", "torch", "apex"])
 def choice(request, kernel_device, monkeypatch):
     """Each kernel, as (target, options)."""
-    monkeypatch.setattr(group_guard, "kernels", types.SimpleNamespace(on_gpu=lambda device_type: True))
+    take_any_device_for_a_gpu(monkeypatch, group_guard)
     if request.param == "apex" and kernel_device == "cpu":
         simulated_apex.install(monkeypatch)
     elif request.param == "apex" and not importlib.util.find_spec("amp_C"):

@@ -5,17 +5,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_fastpath import kernels
 from lightning_fastpath.kernels import gelu
 from lightning_fastpath.rewrites import bias_gelu
 from tests.rewrites.test_graph_passes import rewritten
-from tests.training import Task, batches, compare
+from tests.training import Task, batches, compare, take_any_device_for_a_gpu
 
 
 @pytest.fixture
 def everywhere(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(bias_gelu, "kernels", type("OnGpu", (), {**vars(kernels), "on_gpu": lambda _: True}))
+    take_any_device_for_a_gpu(monkeypatch, bias_gelu)
     monkeypatch.setattr(bias_gelu, "MIN_ELEMENTS", 0)
 
 

@@ -6,17 +6,15 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_fastpath.rewrites import depthwise
-from lightning_fastpath.rewrites.protocol import Edit
 from tests.rewrites.test_graph_passes import rewritten
-from tests.training import Task, batches, compare
+from tests.training import Task, apply_on_any_device, batches, compare
 
 OPTIONS = {"backend": "inductor", "channels_last": True}
 
 
 @pytest.fixture
 def everywhere(monkeypatch):
-    edit = Edit(graph_pass=depthwise.mirror_filters)
-    monkeypatch.setattr(depthwise.Depthwise, "prepare", lambda self, site: edit)
+    apply_on_any_device(monkeypatch, depthwise.Depthwise, depthwise.mirror_filters)
     monkeypatch.setattr(depthwise, "MIN_ELEMENTS", 0)
 
 

@@ -5,10 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_fastpath import kernels
 from lightning_fastpath.kernels.max_pool import max_pool
 from lightning_fastpath.rewrites import max_pooling
-from tests.training import Task, batches, compare
+from tests.training import Task, batches, compare, take_any_device_for_a_gpu
 
 LAID_OUT = {"channels_last": True}
 
@@ -16,7 +15,7 @@ LAID_OUT = {"channels_last": True}
 @pytest.fixture
 def everywhere(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(max_pooling, "kernels", type("OnGpu", (), {**vars(kernels), "on_gpu": lambda _: True}))
+    take_any_device_for_a_gpu(monkeypatch, max_pooling)
     monkeypatch.setattr(max_pooling, "MIN_ELEMENTS", 0)
 
 

@@ -7,18 +7,16 @@ from torch.nn import functional as F
 
 from lightning_fastpath.kernels import upsampling as ops
 from lightning_fastpath.rewrites import upsampling
-from lightning_fastpath.rewrites.protocol import Edit
 from lightning_fastpath.workers import pool
 from tests.runtime.test_background import Watch, cold, submitted
-from tests.training import ConvNet, Task, batches, compare, prepare_target
+from tests.training import ConvNet, Task, apply_on_any_device, batches, compare, prepare_target
 
 __all__ = ["cold", "submitted"]
 
 
 @pytest.fixture
 def everywhere(monkeypatch):
-    edit = Edit(graph_pass=upsampling.replace_upsampling)
-    monkeypatch.setattr(upsampling.Upsampling, "prepare", lambda self, site: edit)
+    apply_on_any_device(monkeypatch, upsampling.Upsampling, upsampling.replace_upsampling)
     monkeypatch.setattr(upsampling, "MIN_ELEMENTS", 0)
 
 

@@ -38,7 +38,7 @@ def calls_in_a_step(blocks, target):
 
 
 @pytest.mark.parametrize(
-    ("name", "most", "most_per_parameter"), [("simulated", 317, 2), pytest.param("cuda", 277, 0, marks=pytest.mark.gpu)]
+    ("name", "most", "most_per_parameter"), [("simulated", 315, 2), pytest.param("cuda", 275, 0, marks=pytest.mark.gpu)]
 )
 def test_a_replayed_step_makes_a_bounded_number_of_calls(name, most, most_per_parameter, monkeypatch):
     target = prepare_target(name, monkeypatch)

@@ -70,6 +70,8 @@ class Converter:
         self._groups = [tuple(zip(*pairs, strict=True)) for pairs in alike.values()]
 
     def __call__(self) -> list[Tensor]:
+        if not self._sources:  # as for the inputs of most regions, which get no gradient
+            return []
         buffers = self.allocate()
         self.refill(buffers)
         return self.results(buffers)
