@@ -31,7 +31,7 @@ def fastpath(workload: Workload, **options: Any) -> Setup:
 
 
 def apex(workload: Workload) -> Setup:
-    _use_apex_norms(workload.module.to(memory_format=torch.channels_last))
+    _use_apex_norms(_to_channels_last(workload.module))
     return _with_fused_adamw(workload.module), {}
 
 
@@ -41,7 +41,7 @@ def compiled(workload: Workload) -> Setup:
 
 
 def compiled_graphs(workload: Workload) -> Setup:
-    workload.module.to(memory_format=torch.channels_last)
+    _to_channels_last(workload.module)
     _compile_parts(workload, with_graphs=lambda part: part.graphs)
     return _with_fused_adamw(workload.module), {"callbacks": [_NewGraphStep()]}
 
@@ -49,7 +49,7 @@ def compiled_graphs(workload: Workload) -> Setup:
 def tuned(workload: Workload) -> Setup:
     """Channels-last only where it is faster, and graphs only for the parts whose shapes are fixed."""
     if workload.channels_last:
-        workload.module.to(memory_format=torch.channels_last)
+        _to_channels_last(workload.module)
     _compile_parts(workload, with_graphs=lambda part: part.graphs and not part.dynamic)
     return _with_fused_adamw(workload.module), {"callbacks": [_NewGraphStep()]}
 
@@ -61,7 +61,7 @@ def expert(workload: Workload) -> Setup:
         raise Unavailable("a CUDA graph needs fixed sizes")
     if not hasattr(workload.module, "loss"):
         raise Unavailable("its step is more than one loss and one update")
-    _use_apex_norms(workload.module.to(memory_format=torch.channels_last))
+    _use_apex_norms(_to_channels_last(workload.module))
     _compile_parts(workload)
     return _WholeStepGraph(workload.module, workload.clip), {"benchmark": True, "gradient_clip_val": None}
 
@@ -104,6 +104,11 @@ PEERS: dict[str, Callable[[Workload], Setup]] = {
     "fastpath-cpp-wrapper": partial(fastpath, backend_options={"cpp_wrapper": True}),
     "fastpath-thunder": partial(fastpath, backend="thunder"),
 }
+
+
+def _to_channels_last(module: nn.Module) -> nn.Module:
+    has_volumes = any(each.dim() == 5 for each in module.parameters())
+    return module.to(memory_format=torch.channels_last_3d if has_volumes else torch.channels_last)
 
 
 def _compile_parts(workload: Workload, with_graphs: Callable[[Part], bool] = lambda part: False) -> None:
