@@ -88,7 +88,7 @@ class CallSpec:
     @cached_property
     def blocks(self) -> list[nn.Module]:
         """The modules to compile one by one."""
-        return find_blocks(self.method.module, self.analysis.called)
+        return find_blocks(self.method.module, self.analysis.called, self.analysis.profile)
 
     @property
     def shell(self) -> list[nn.Module]:

@@ -12,9 +12,11 @@ from torch import fx
 
 from lightning_fastpath._compat import dynamo
 from lightning_fastpath.backends import GraphCompiler
+from lightning_fastpath.backends.autocast import widen_interpolation
 from lightning_fastpath.backends.checks import checking_operators
 from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.backends.traced import has_checkpoint, runnable
+from lightning_fastpath.compile.tails import cut_off_tail
 from lightning_fastpath.core.shapes import example
 from lightning_fastpath.rewrites.protocol import GraphPass
 
@@ -52,8 +54,13 @@ class CompiledSubgraph:
 def compile_subgraph(subgraph: Subgraph, compiler: GraphCompiler, passes: Sequence[GraphPass] = ()) -> CompiledSubgraph:
     if checking := checking_operators(subgraph.module):
         return CompiledSubgraph(Compiled(subgraph.as_traced, checking))
+    widen_interpolation(subgraph.module)
     counts = sum((graph_pass(subgraph.module) for graph_pass in passes), Counter[str]())
-    return CompiledSubgraph(compiler(subgraph.module, subgraph.example_inputs), counts)
+    tail, run = cut_off_tail(subgraph.module), compiler(subgraph.module, subgraph.example_inputs)
+    compiled = CompiledSubgraph(run, counts)
+    if tail is None:
+        return compiled
+    return CompiledSubgraph(Compiled(lambda *args: tail(*run(*args)), compiled.left_to_eager), counts)
 
 
 def unless_on_host(compile_one: Callable[[Subgraph], CompiledSubgraph], subgraph: Subgraph) -> CompiledSubgraph:

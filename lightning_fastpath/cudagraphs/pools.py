@@ -164,7 +164,7 @@ class GraphMemory:
     def step_begins(self) -> None:
         """After a preparation, capture all anew in the step's own order, in which the pools pack as eager does."""
         if self._recaptures_next_step:
-            self._evict()
+            self.evict()
             self._recaptures_next_step = False
         if self._is_trimming:
             self._is_trimming, self._trimmed = False, torch.cuda.memory_reserved(self.device)

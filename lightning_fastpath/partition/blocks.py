@@ -1,7 +1,7 @@
 """Which parts of a region are compiled."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import nn
 
@@ -14,6 +14,7 @@ _LARGE_MAP = 1 << 20
 _SMALL_STACK = 64  # layers with weights
 LARGE_HEAD = 1 << 22
 LARGE_SHELL = 16.0  # launches, in whose time a GPU could write its maps
+_LARGE_SHARE = 0.08  # of what a stack writes
 MAX_FULLGRAPH_LAYERS = 300
 _SMALL_OUTPUT = 1 << 23  # a GPU computes so many elements in about the time of a launch
 
@@ -27,7 +28,7 @@ def is_best_fullgraph(modules: Sequence[nn.Module], output_sizes: Mapping[int, i
     return len(sizes) <= MAX_FULLGRAPH_LAYERS and sum(sizes) <= _SMALL_OUTPUT * len(sizes)
 
 
-def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.Module]:
+def find_blocks(module: nn.Module, output_sizes: Mapping[int, int], profile: Profile) -> list[nn.Module]:
     """The modules to compile one by one. Empty if nothing repeats, and the region is best compiled whole.
 
     ``output_sizes`` has the number of elements that each module returned, by its id.
@@ -46,17 +47,24 @@ def find_blocks(module: nn.Module, output_sizes: Mapping[int, int]) -> list[nn.M
             isinstance(current, _CONTAINERS) and any(count > 1 for count in kinds.values())
         )
 
-    def collect(current: nn.Module) -> Iterator[nn.Module]:
-        if repeats[id(current)] and layers[id(current)] <= _SMALL_STACK and _joins_its_layers(current):
+    def is_best_whole(stack: nn.Module) -> bool:
+        innermost = list(dict.fromkeys(collect(stack, _joins_its_layers)))
+        if stack is module and find_shell(module, innermost, output_sizes, profile):
+            return _joins_its_layers(stack)
+        whole = profile.whole if stack is module else profile.by_module.get(id(stack), Work())
+        return _joins_its_layers(stack) or _joins_large_maps(whole, innermost, profile)
+
+    def collect(current: nn.Module, is_whole: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
+        if repeats[id(current)] and layers[id(current)] <= _SMALL_STACK and is_whole(current):
             yield current
         elif repeats[id(current)] or not has_forward(current):
             for child in current.children():
-                yield from collect(child)
+                yield from collect(child, is_whole)
         elif layers[id(current)] > 1 or _is_large_convolution(current, output_sizes):
             yield current
 
     survey(module)
-    return list(dict.fromkeys(collect(module))) if repeats[id(module)] else []
+    return list(dict.fromkeys(collect(module, is_best_whole))) if repeats[id(module)] else []
 
 
 def find_shell(
@@ -80,6 +88,14 @@ def _joins_its_layers(module: nn.Module) -> bool:
     """It repeats bare lists of layers, so the sums between them are its own code, and would be left to eager."""
     units = [unit for child in module.children() if not has_forward(child) for unit in child.children()]
     return has_forward(module) and len(units) > 1 and not any(map(has_forward, units))
+
+
+def _joins_large_maps(whole: Work, blocks: Sequence[nn.Module], profile: Profile) -> bool:
+    """As a UNet's skips do. It must also be little more to compile than its blocks, of which equal ones share code."""
+    works = [(type(block), profile.by_module.get(id(block), Work())) for block in blocks]
+    between = whole.writes - sum(work.writes for _, work in works)
+    distinct = sum({(kind, work.sizes): work.operators for kind, work in works}.values())
+    return between >= max(LARGE_SHELL, _LARGE_SHARE * whole.writes) and whole.operators <= 2 * distinct
 
 
 def _is_large_convolution(module: nn.Module, output_sizes: Mapping[int, int]) -> bool:

@@ -18,7 +18,9 @@ _IN_ORDER = (
     "bias_gelu:BiasGelu",
     "depthwise:Depthwise",
     "sibling_linears:SiblingLinears",
+    "head_loss:HeadLoss",
     "padded_heads:PaddedHeads",
+    "patches:Patches",
     "upsampling:Upsampling",
     "batched_casts:BatchedCasts",  # last, since the passes before it look for weights as they were traced
 )

@@ -1,45 +1,40 @@
-"""Gives 16-bit, channels-last depthwise convolutions in compiled blocks a quicker backward pass."""
+"""Runs the large, channels-last depthwise convolutions of compiled blocks on our kernels."""
 
 from collections import Counter
-from typing import Any
 
 import torch
 from torch import fx
-from torch.nn import functional as F
 
+from lightning_fastpath import kernels
 from lightning_fastpath.kernels import depthwise as _registers_the_op  # noqa: F401
-from lightning_fastpath.rewrites.nodes import example, fuse, has_static_shape, pair
+from lightning_fastpath.rewrites.convolutions import TracedConvolution, convolutions_in
+from lightning_fastpath.rewrites.nodes import fuse
 from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
-MIN_ELEMENTS = 1 << 20  # on fewer, it saves less than it takes to mirror the filter
+MIN_ELEMENTS = 1 << 20  # on fewer, it saves less than it takes to rearrange the filter
+_MAX_ELEMENTS = 1 << 30  # the kernels' offsets have 32 bits
+_MAX_SIDE, _CHANNELS = 7, 16  # a filter's column has to fit in registers, and a load to fill a sector
 
 
 class Depthwise(Rewrite):
     name = "depthwise"
 
     def prepare(self, site: Site) -> Edit | None:
-        return Edit(graph_pass=mirror_filters) if site.global_state.device_type == "cuda" else None
+        return Edit(graph_pass=fuse_depthwise) if kernels.on_gpu(site.global_state.device_type) else None
 
 
-def mirror_filters(module: fx.GraphModule) -> Counter[str]:
+def fuse_depthwise(module: fx.GraphModule) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for node in module.graph.find_nodes(op="call_function", target=F.conv2d):
-        operands, padding, groups = _arguments(*node.args, **node.kwargs)
-        x, weight, y = *map(example, operands[:2]), example(node)
-        if padding is None or x is None or weight is None or y is None or x.dim() != 4 or not has_static_shape(x):
-            continue
-        is_depthwise = groups == x.shape[1] == len(weight) and x.is_contiguous(memory_format=torch.channels_last)
-        fits = all(each < side for each, side in zip(padding, weight.shape[2:], strict=True))
-        if is_depthwise and fits and x.requires_grad and y.itemsize == 2 and x.numel() >= MIN_ELEMENTS:
-            fuse([node], torch.ops.fastpath.depthwise.default, (*operands, padding, y.dtype))
-            counts[Depthwise.name] += 1
+    for each in filter(_fits, convolutions_in(module)):
+        fuse([each.node], torch.ops.fastpath.depthwise.default, (*each.operands, each.padding, each.y.dtype))
+        counts[Depthwise.name] += 1
     module.recompile()
     return counts
 
 
-def _arguments(
-    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
-) -> tuple[tuple[Any, Any, Any], list[int] | None, Any]:
-    """With no padding, unless that is numbers and the filter moves by single elements."""
-    is_plain = pair(stride) == pair(dilation) == (1, 1) and all(isinstance(each, int) for each in pair(padding))
-    return (input, weight, bias), list(pair(padding)) if is_plain else None, groups
+def _fits(convolution: TracedConvolution) -> bool:
+    x, weight, channels = convolution.x, convolution.weight, convolution.groups
+    is_depthwise = channels == x.shape[1] == len(weight) and channels % _CHANNELS == 0 and convolution.stride == [1, 1]
+    is_narrow = all(each < side <= _MAX_SIDE for each, side in zip(convolution.padding, weight.shape[2:], strict=True))
+    is_large = MIN_ELEMENTS <= max(x.numel(), convolution.y.numel()) <= _MAX_ELEMENTS
+    return is_depthwise and is_narrow and is_large and x.is_contiguous(memory_format=torch.channels_last)

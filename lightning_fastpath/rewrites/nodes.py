@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.nn import functional as F
 
 from lightning_fastpath.core.shapes import example, has_static_shape
 
-__all__ = ["dtype_of", "example", "fuse", "has_static_shape", "only_user", "pair"]
+__all__ = ["ALIGNED", "chained", "dtype_of", "example", "fuse", "has_static_shape", "only_user", "padded_rows", "pair"]
+
+ALIGNED = 8  # 16-bit elements. Tensor cores need rows that start at multiples of 16 bytes
+_TILE = 64
 
 
 def dtype_of(node: Any) -> torch.dtype | None:
@@ -26,6 +30,13 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return user if user and len(node.users) == 1 and user.args[:1] == (node,) else None
 
 
+def chained(node: fx.Node, *calls: tuple[Any, ...]) -> fx.Node:
+    """Each is a method's name with its arguments."""
+    for name, *arguments in calls:
+        node = node.graph.call_method(name, (node, *arguments))
+    return node
+
+
 def fuse(chain: Sequence[fx.Node], op: Any, arguments: tuple[Any, ...]) -> None:
     """Replace ``chain``, of which only the last node is read elsewhere, by one call where its first node stood."""
     graph = chain[0].graph
@@ -35,3 +46,12 @@ def fuse(chain: Sequence[fx.Node], op: Any, arguments: tuple[Any, ...]) -> None:
     chain[-1].replace_all_uses_with(fused)
     for node in reversed(chain):
         graph.erase_node(node)
+
+
+def padded_rows(weight: fx.Node, bias: fx.Node | None, width: int) -> tuple[fx.Node, fx.Node | None]:
+    """A linear layer's operands, with zeros for more outputs if ``width`` is not aligned."""
+    if width % ALIGNED == 0:
+        return weight, bias
+    graph, extra = weight.graph, -width % (_TILE if width > _TILE else ALIGNED)
+    padded_weight = graph.call_function(F.pad, (weight, (0, 0, 0, extra)))
+    return padded_weight, bias and graph.call_function(F.pad, (bias, (0, extra)))

@@ -1,7 +1,4 @@
-"""A wide linear layer of odd width, such as a vocabulary of 50,257, is computed wider and cut back.
-
-Tensor cores need rows that start at multiples of 16 bytes.
-"""
+"""A wide linear layer of odd width, such as a vocabulary of 50,257, is computed wider and cut back."""
 
 from collections import Counter
 from typing import Any
@@ -10,11 +7,10 @@ import torch
 from torch import fx
 from torch.nn import functional as F
 
-from lightning_fastpath.rewrites.nodes import example, has_static_shape
+from lightning_fastpath.rewrites.nodes import ALIGNED, example, has_static_shape, padded_rows
 from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
 _MIN_WIDTH = 2048
-_ALIGNED, _PADDED_TO = 8, 64
 
 
 class PaddedHeads(Rewrite):
@@ -36,17 +32,14 @@ def _is_odd_head(node: fx.Node) -> bool:
     output, weight = example(node), example(node.args[1]) if len(node.args) == 3 else None
     if output is None or weight is None or weight.dim() != 2 or not has_static_shape(weight):
         return False
-    return output.dtype in (torch.float16, torch.bfloat16) and len(weight) >= _MIN_WIDTH and len(weight) % _ALIGNED > 0
+    return output.dtype in (torch.float16, torch.bfloat16) and len(weight) >= _MIN_WIDTH and len(weight) % ALIGNED > 0
 
 
 def _pad(graph: fx.Graph, node: Any) -> None:
     x, weight, bias = node.args
     width = len(weight.meta["example_value"])
-    extra = -width % _PADDED_TO
     with graph.inserting_before(node):
-        weight = graph.call_function(F.pad, (weight, (0, 0, 0, extra)))
-        bias = bias and graph.call_function(F.pad, (bias, (0, extra)))
-        wide = graph.call_function(F.linear, (x, weight, bias))
+        wide = graph.call_function(F.linear, (x, *padded_rows(weight, bias, width)))
         result = graph.call_method("contiguous", (graph.call_method("narrow", (wide, -1, 0, width)),))
     result.meta.update(node.meta)
     node.replace_all_uses_with(result)

@@ -15,6 +15,7 @@ from lightning_fastpath.config import Option, RegionOptions
 from lightning_fastpath.core.global_state import GlobalState
 
 GraphPass = Callable[[fx.GraphModule], Counter[str]]
+UNCOMPILED = "fastpath_uncompiled"  # in a node's `meta`: it and all that reads it run in eager, after the compiled code
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,12 @@ class Upsampling(Rewrite):
 
     def prepare(self, site: Site) -> Edit | None:
         state = site.global_state
-        would_round_more = state.tf32[0] and state.autocast is None  # its matmuls would run in TF32
-        return Edit(graph_pass=replace_upsampling) if state.device_type == "cuda" and not would_round_more else None
+        would_round_more = state.tf32[0] and state.autocast is None  # the bilinear one's matmuls would run in TF32
+        graph_pass = _replace_nearest if would_round_more else replace_upsampling
+        return Edit(graph_pass=graph_pass) if state.device_type == "cuda" else None
 
 
-def replace_upsampling(module: fx.GraphModule) -> Counter[str]:
+def replace_upsampling(module: fx.GraphModule, max_side: int = _MAX_SIDE) -> Counter[str]:
     counts: Counter[str] = Counter()
     for node in module.graph.find_nodes(op="call_function", target=F.interpolate):
         source, mode, align_corners = _arguments(*node.args, **node.kwargs)
@@ -38,7 +39,7 @@ def replace_upsampling(module: fx.GraphModule) -> Counter[str]:
             continue
         sides, size = x.shape[2:], list(y.shape[2:])
         factors = [large // small for small, large in zip(sides, size, strict=True) if large % small == 0]
-        if mode == "bilinear" and max(sides) <= _MAX_SIDE:
+        if mode == "bilinear" and max(sides) <= max_side:
             fuse([node], torch.ops.fastpath.upsample_bilinear.default, (source, size, align_corners, y.dtype))
         elif mode in _NEAREST and len(factors) == len(sides) and math.prod(factors) <= _MAX_COPIES:
             fuse([node], torch.ops.fastpath.upsample_nearest.default, (source, factors, y.dtype))
@@ -47,6 +48,10 @@ def replace_upsampling(module: fx.GraphModule) -> Counter[str]:
         counts[Upsampling.name] += 1
     module.recompile()
     return counts
+
+
+def _replace_nearest(module: fx.GraphModule) -> Counter[str]:
+    return replace_upsampling(module, max_side=0)
 
 
 def _gains(x: Tensor, y: Tensor) -> bool:

@@ -8,7 +8,9 @@ from torch.nn import functional as F
 
 from benchmarks import planning
 from lightning_fastpath import FastPath
+from lightning_fastpath.core.calls import Profile
 from lightning_fastpath.errors import ConfigError
+from lightning_fastpath.partition import blocks
 from lightning_fastpath.partition.blocks import find_blocks
 from tests.training import Block, ConvNet, Task, compare, fit
 
@@ -132,9 +134,9 @@ def test_blocks_are_the_innermost_repeated_units():
         return nn.Sequential(Block(), Block(), nn.Conv2d(8, 8, 1))
 
     model = nn.Sequential(stage(), stage())
-    assert find_blocks(model, {}) == [model[0][0], model[0][1], model[1][0], model[1][1]]
-    assert find_blocks(nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), {}) == []
-    assert model[0][2] in find_blocks(model, {id(model[0][2]): 1 << 24})
+    assert find_blocks(model, {}, Profile()) == [model[0][0], model[0][1], model[1][0], model[1][1]]
+    assert find_blocks(nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)), {}, Profile()) == []
+    assert model[0][2] in find_blocks(model, {id(model[0][2]): 1 << 24}, Profile())
 
 
 def test_a_small_stack_whose_own_code_joins_its_layers_is_compiled_whole():
@@ -149,8 +151,35 @@ def test_a_small_stack_whose_own_code_joins_its_layers_is_compiled_whole():
             return x
 
     small, large = Stack(3), Stack(20)
-    assert find_blocks(nn.Sequential(nn.Conv2d(3, 8, 1), small), {}) == [small]
-    assert find_blocks(large, {}) == [block for pair in large.layers for block in pair]
+    assert find_blocks(nn.Sequential(nn.Conv2d(3, 8, 1), small), {}, Profile()) == [small]
+    assert find_blocks(large, {}, Profile()) == [block for pair in large.layers for block in pair]
+
+
+def dense_net(is_equal):
+    """Its own code joins two maps after each block."""
+
+    class Joining(nn.Module):
+        def __init__(self):
+            super().__init__()
+            widths = [3] * 4 if is_equal else [3, 4, 5, 6]
+            self.stages = nn.ModuleList(nn.Sequential(nn.Conv2d(3, n, 1), nn.Conv2d(n, 3, 1)) for n in widths)
+
+        def forward(self, x):
+            for stage in self.stages:
+                x = torch.cat([x, stage(x)], 1)[:, ::2]
+            return x.mean((2, 3))[:, :2]
+
+    return Task(Joining())
+
+
+@pytest.mark.parametrize(("is_equal", "is_large", "compiled"), [(False, True, 1), (False, False, 4), (True, True, 4)])
+def test_a_small_stack_that_joins_large_maps_is_compiled_whole_unless_its_blocks_share_code(
+    monkeypatch, is_equal, is_large, compiled
+):
+    if is_large:
+        monkeypatch.setattr(blocks, "LARGE_SHELL", 0)
+    fast = compare(lambda: dense_net(is_equal), options={"backend": "aot_eager"})
+    assert fast.region()["compiled_blocks"] == compiled
 
 
 def test_a_module_that_lists_only_some_of_its_parameters_is_trained_whole():

@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -60,7 +61,21 @@ def test_a_vision_transformers_map_is_as_exact_as_torch(is_tanh):
         assert ours <= 1.5 * torchs
 
 
+def written_out(x, half=0.5, cubed=None):
+    cubic = x + 0.044715 * torch.pow(x if cubed is None else cubed, 3.0)
+    return half * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * cubic))
+
+
+def in_its_papers_order(x, half=0.5):
+    return half * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
 FORMS = {
+    "written out": (lambda h, w: F.linear(written_out(h), w), 1),
+    "written in another order": (lambda h, w: F.linear(in_its_papers_order(h), w), 1),
+    "written with another factor": (lambda h, w: F.linear(written_out(h, half=0.4), w), 0),
+    "written with another operand": (lambda h, w: F.linear(written_out(h, cubed=w[0]), w), 0),
+    "written out and read again": (lambda h, w: F.linear(written_out(h), w) + h, 0),
     "plain": (lambda h, w: F.linear(F.gelu(h), w), 1),
     "tanh": (lambda h, w: F.linear(F.gelu(h, approximate="tanh"), w), 1),
     "no dropout": (lambda h, w: F.linear(F.dropout(F.gelu(h), 0.0, True), w), 1),
@@ -92,6 +107,19 @@ def mlp(trained):
 def test_a_librarys_mlp_trains_as_in_eager(target, everywhere, trained):
     arguments = {"precision": "bf16-mixed", "data": batches((4,) * 5)}
     fast = compare(lambda: mlp(trained), target, {"backend": "inductor"}, 3e-2, **arguments)
+    fast.assert_fast(target)
+    assert fast.rewrites["bias_gelu"] == 1
+
+
+def test_gpt2s_mlp_trains_as_in_eager(target, everywhere):
+    gpt2 = pytest.importorskip("transformers.models.gpt2.modeling_gpt2")
+
+    def make():
+        return Task(
+            nn.Sequential(nn.Flatten(2), gpt2.GPT2MLP(32, gpt2.GPT2Config(n_embd=36)), nn.Flatten(), nn.Linear(108, 2))
+        )
+
+    fast = compare(make, target, {"backend": "inductor"}, 3e-2, precision="bf16-mixed", data=batches((4,) * 5))
     fast.assert_fast(target)
     assert fast.rewrites["bias_gelu"] == 1
 

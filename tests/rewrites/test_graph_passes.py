@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from lightning_fastpath.backends.inductor import has_unaligned_batched_matmuls
+from lightning_fastpath.compile.subgraphs import Subgraph, compile_subgraph
 from lightning_fastpath.rewrites.attention import reshape_attention
 from lightning_fastpath.rewrites.batched_casts import pack_casts
 from lightning_fastpath.rewrites.gated_activation import fuse_gates
@@ -18,14 +19,17 @@ def rewritten(graph_pass, function, *inputs, tolerance=1e-5):
     found = {}
 
     def backend(graph, example_inputs):
-        found.update(counts=dict(graph_pass(graph)), code=graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
+        subgraph = Subgraph.from_dynamo(graph, example_inputs, __file__)
+        compiled = compile_subgraph(subgraph, torch._dynamo.lookup_backend("aot_eager"), [graph_pass])
+        found.update(counts=dict(compiled.counts), code=graph.code)
+        return compiled.run
 
     torch._dynamo.reset()
     actual, expected = (
         torch.compile(function, backend=backend, dynamic=False, fullgraph=True)(*inputs),
         function(*inputs),
     )
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     pairs = [(actual, expected)]
     if expected.requires_grad:
         direction = torch.randn_like(expected)

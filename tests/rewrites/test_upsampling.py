@@ -1,10 +1,13 @@
 import random
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
+from lightning_fastpath.backends.autocast import widen_interpolation
 from lightning_fastpath.kernels import upsampling as ops
 from lightning_fastpath.rewrites import upsampling
 from lightning_fastpath.workers import pool
@@ -127,3 +130,46 @@ def test_a_worker_compiles_it_without_a_scatter(mode, everywhere, cold, submitte
 def test_thunder_trains_with_it(everywhere, mode):
     pytest.importorskip("lightning_fastpath.backends.thunder")
     compare(upsampled(size=12, mode=mode), options={"backend": "thunder"}, tolerance=2e-4).assert_fast()
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic", "area"])
+def test_only_what_cudas_autocast_interpolates_in_fp32_is_widened(mode):
+    def upsample(x):
+        with torch.autocast("cpu"):
+            with torch.autocast("cpu", enabled=False):
+                plain = F.interpolate(x, scale_factor=2, mode=mode)
+            return plain, F.interpolate(x, 9, None, mode)
+
+    def backend(graph, inputs):
+        widen_interpolation(graph, "cpu")
+        return graph
+
+    torch._dynamo.reset()
+    plain, cast = torch.compile(upsample, backend=backend)(torch.randn(1, 2, 3, 3).bfloat16())
+    with (
+        FakeTensorMode(),
+        mock.patch("torch.cuda.is_available"),
+        mock.patch("torch.cuda.is_bf16_supported"),
+        torch.autocast("cuda"),
+    ):
+        in_eager = F.interpolate(torch.empty(1, 2, 3, 3, device="cuda", dtype=torch.bfloat16), 9, None, mode)
+    assert (plain.dtype, cast.dtype) == (torch.bfloat16, in_eager.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_region_that_ends_in_upsampling_is_compiled_under_autocast(monkeypatch, mode, is_large):
+    monkeypatch.setattr(upsampling, "MIN_ELEMENTS", 0 if is_large else 1 << 30)
+
+    class Segmenting(Task):
+        def loss(self, x, y):
+            maps = self.net(x)
+            assert maps.dtype == torch.float32
+            return maps.square().mean()
+
+    def make():
+        return Segmenting(nn.Sequential(nn.Conv2d(3, 2, 1), nn.Upsample(12, mode=mode)))
+
+    fast = compare(make, prepare_target("cuda", monkeypatch), {"backend": "inductor"}, 3e-2, precision="bf16-mixed")
+    assert fast.region()["compiled_blocks"] == 1

@@ -1,0 +1,29 @@
+"""Cuts a graph in two where a rewrite wants one of its calls left uncompiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from lightning_fastpath.rewrites.protocol import UNCOMPILED
+
+
+def cut_off_tail(module: fx.GraphModule) -> Callable[..., Any] | None:
+    """Take out the marked nodes and all that depends on them. Gives a function from the new outputs to the old ones."""
+    graph, output = module.graph, module.graph.output_node()
+    moved: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        if node.meta.get(UNCOMPILED) or node is output or any(each in moved for each in node.all_input_nodes):
+            moved[node] = None
+    if len(moved) == 1:
+        return None
+    tail = fx.Graph()
+    read = list(dict.fromkeys(each for node in moved for each in node.all_input_nodes if each not in moved))
+    copies = {node: tail.placeholder(node.name) for node in read}
+    for node in moved:
+        copies[node] = tail.node_copy(node, copies.__getitem__)
+    output.args = (tuple(read),)
+    for node in list(moved)[-2::-1]:
+        graph.erase_node(node)
+    module.recompile()
+    return fx.GraphModule({}, tail).forward
