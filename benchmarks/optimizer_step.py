@@ -28,7 +28,7 @@ class UpdateTimer(L.Callback):
         self._fastpaths = fastpaths
 
     def on_after_backward(self, *_: Any) -> None:
-        if all(each.warmed_up for each in self._fastpaths):  # until then, some steps are the A/B test's eager ones
+        if all(each.warmed_up for each in self._fastpaths):
             torch.cuda.synchronize()
             torch.cuda._sleep(HEAD_START_CYCLES)
             self._mark()
@@ -76,6 +76,7 @@ def measure(module: L.LightningModule, peer: str, device: str = "cuda") -> list[
         gradient_clip_val=limit,
         callbacks=[timer, *fastpaths],
         barebones=True,
+        deterministic="warn" if fastpaths else False,  # no A/B test, which would find no gain in steps this small
     )
     trainer.fit(module, itertools.repeat(batch))
     if not all("fused_optimizer" in [rewrite.name for rewrite in each.report().rewrites] for each in fastpaths):

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from unittest.mock import Mock
 
 import lightning as L
 import pytest
@@ -265,6 +266,14 @@ def test_the_workers_peer_reaches_its_final_tier_beside_the_others(monkeypatch, 
     assert blocks == [None, 1, 1]
 
 
+def test_the_peers_give_a_3d_net_channels_last_volumes(monkeypatch):
+    from benchmarks import peers
+
+    monkeypatch.setattr(peers, "_compile_parts", lambda *_, **__: None)
+    weight = peers.compiled_graphs(small_workload("unet3d"))[0].model.up[0][0].weight
+    assert weight.is_contiguous(memory_format=torch.channels_last_3d) and not weight.is_contiguous()
+
+
 def test_the_tuned_peer_keeps_the_settings_of_two_optimizers(monkeypatch):
     from benchmarks import peers
 
@@ -351,32 +360,18 @@ def test_each_other_loop_gives_the_stopwatch_its_rounds(monkeypatch, tmp_path, l
 
 
 @pytest.mark.ab_test
-def test_the_optimizers_benchmark_times_no_step_of_the_ab_test(monkeypatch):
+def test_no_ab_test_takes_the_fused_step_from_the_optimizers_benchmark(monkeypatch, request):
     from benchmarks import optimizer_step
-
-    turns, timed, switch_off = [], [], Parts.switch_off
-
-    def note_turn(self, parts):
-        turns.append(bool(parts))
-        switch_off(self, parts)
-
-    class Event:
-        def __init__(self, enable_timing):
-            timed.append(len(turns))
-
-        def record(self):
-            pass
-
-        def elapsed_time(self, other):
-            return 1.0
 
     class Tokens(Task):
         def training_step(self, batch, batch_idx):
             return self.net(batch["tokens"]).square().mean()
 
-    monkeypatch.setattr(Parts, "switch_off", note_turn)
-    monkeypatch.setattr(Parts, "drop", lambda self, reasons, drop=Parts.drop: drop(self, {}))
-    for name, stand_in in {"Event": Event, "synchronize": lambda: None, "_sleep": lambda cycles: None}.items():
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(Parts, "switch_off", switch_off := Mock())
+    event = Mock(**{"elapsed_time.return_value": 1.0})
+    for name, stand_in in {"Event": event, "synchronize": Mock(), "_sleep": Mock()}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     optimizer_step.measure(Tokens(torch.nn.Embedding(1000, 4)), "FastPath", "cpu")
-    assert any(turns) and set(timed) == {len(turns)} and len(timed) > 2 * optimizer_step.TIMED_STEPS
+    assert event.call_count > 2 * optimizer_step.TIMED_STEPS and not any(call.args[0] for call in switch_off.mock_calls)

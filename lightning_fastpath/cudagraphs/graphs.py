@@ -29,6 +29,8 @@ from lightning_fastpath.cudagraphs.pools import GraphMemory, Pool, StackedPool
 from lightning_fastpath.cudagraphs.stages import cutting
 from lightning_fastpath.cudagraphs.steps import Replayable, StepRecorder, joined
 
+_PEAK_FOR_KEPT = 1.08  # without room for temporaries, a last large map such as logits gets a segment of its own
+
 
 def why_no_graphs(device_type: str) -> Reason | None:
     if device_type != "cuda":
@@ -104,7 +106,8 @@ class CUDAGraphs:
         breaks = GraphBreaks(recorder, work)
         breaking = breaks.in_force if work.is_present else nullcontext
         with recorder.capturing(pool.handle):
-            reserve_in_one_piece(program.device, 0 if is_stacked else program.kept_bytes - pool.reserved_bytes)
+            needed = 0 if is_stacked else int(_PEAK_FOR_KEPT * program.kept_bytes)
+            reserve_in_one_piece(program.device, needed - pool.reserved_bytes)
             inputs = static_copies(tensors)
             allocating = [recorder.cut()]
             breaks.expect_same_host_tensors(inputs)

@@ -13,8 +13,7 @@ from torch.nn import functional as F
 from lightning_fastpath.rewrites.nodes import dtype_of, has_static_shape
 from lightning_fastpath.rewrites.protocol import Edit, Rewrite, Site
 
-_MAX_MULTIPLICATIONS = 1 << 30  # a larger matmul fills the device alone
-_MAX_IF_DYNAMIC = 1 << 33  # such code may have no CUDA graph, and a smaller matmul is quicker than its launch
+_MAX_MULTIPLICATIONS = 1 << 33  # a larger matmul fills the device alone
 _RESHAPES = ("view", "reshape", "unflatten")
 _HARMLESS = (F.linear, "transpose", "permute", "size", operator.getitem, *_RESHAPES)
 
@@ -47,8 +46,7 @@ def _can_join(node: Any) -> bool:
     if not (has_static_shape(weight) and weight.requires_grad and output.requires_grad and weight.dim() == 2):
         return False
     multiplications = math.prod(map(_size_when_traced, output.shape)) * weight.shape[1]
-    limit = _MAX_MULTIPLICATIONS if has_static_shape(output) else _MAX_IF_DYNAMIC
-    return multiplications <= limit and all(_divides_last_dimension(user, output) for user in node.users)
+    return multiplications <= _MAX_MULTIPLICATIONS and all(_divides_last_dimension(user, output) for user in node.users)
 
 
 def _divides_last_dimension(user: fx.Node, output: torch.Tensor) -> bool:

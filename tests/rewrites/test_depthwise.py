@@ -43,7 +43,7 @@ def assert_as_exact_as_torch(shape, sides, padding, has_bias, dtype, device):
 @pytest.mark.parametrize("seed", range(10))
 def test_values_and_gradients_are_rounded_only_once(kernel_device, seed):
     choose = random.Random(seed)
-    sides, channels = [choose.randint(1, 7) for _ in range(2)], choose.choice([16, 48, 128])
+    sides, channels = [choose.randint(1, 7) for _ in range(2)], choose.choice([8, 40, 128])
     shape = choose.randint(1, 2), channels, choose.randint(7, 17), choose.randint(7, 9)
     padding = [choose.randrange(side) for side in sides]
     assert_as_exact_as_torch(shape, sides, padding, seed % 2, torch.half, kernel_device)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SUMS = 1 << 16  # partial ones for each row of the filter, in enough programs to fill a GPU
+_SUMS = 1 << 15  # partial ones for each row of the filter, in enough programs to fill a GPU
 
 
 def _output(x: Tensor, taps: Tensor, bias: Tensor | None, padding: Sequence[int]) -> Tensor:

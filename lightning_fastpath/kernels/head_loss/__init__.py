@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-SLICE_ELEMENTS = 1 << 27
+SLICE_ELEMENTS = 1 << 26
 _ALIGNED = 256  # a matmul's widest tile
 
 

@@ -3,7 +3,7 @@ import torch
 import triton
 import triton.language as tl
 
-_BLOCK, _WARPS = 4096, 4
+_BLOCK, _WARPS = 2048, 4
 
 
 @triton.jit
