@@ -87,23 +87,28 @@ def test_peers_are_grouped_by_memory_and_by_how_many_may_compile():
     assert groups(["tiny", "deepvit"], "ab", processes=1, parallel=1) == ["tiny/a tiny/b", "deepvit/a deepvit/b"]
 
 
-def test_compare_pairs_two_peers_or_two_runs_by_workload(capsys):
+def test_compare_pairs_two_peers_or_two_runs_by_workload(capsys, tmp_path):
     def titles(before, after):
-        status, out, _ = run(capsys, "compare", RESULTS / before, RESULTS / after)
+        status, out, _ = run(capsys, "compare", tmp_path / before, tmp_path / after)
         assert status == 0
         return re.findall(r"^(.*): (faster|slower|within noise),", out, re.MULTILINE)
 
-    assert titles("h100.json:sd/eager", "h100.json:sd/fastpath") == [("sd/eager -> sd/fastpath", "faster")]
-    assert titles("h200_first.json:eager", "h200_first.json:fastpath") == [
-        (f"{name}/eager -> {name}/fastpath", "faster") for name in ("sd", "resnet50", "t5-small")
+    whole = Run.load(RESULTS / "hand_tuning_h200.json")
+    for name, workloads, factor in (("before", ("sd/", "vit/"), 2), ("after", ("sd/", "llama/"), 1)):
+        chosen = (each for each in whole.variants if each.name.startswith(workloads))
+        variants = tuple(replace(each, step_ms=tuple(factor * ms for ms in each.step_ms)) for each in chosen)
+        replace(whole, variants=variants).save(tmp_path / f"{name}.json")
+    assert titles("after.json:sd/eager", "after.json:sd/fastpath") == [("sd/eager -> sd/fastpath", "faster")]
+    assert sorted(titles("after.json:eager", "after.json:fastpath")) == [
+        (f"{name}/eager -> {name}/fastpath", "faster") for name in ("llama", "sd")
     ]
-    assert titles("h100.json:fastpath", "h200_first.json:fastpath") == [("sd/fastpath", "faster")]
-    peers = ("eager", "compile", "compile-graphs", "expert", "fastpath")
-    assert {name for name, _ in titles("h100.json:sd", "h200_first.json")} == {f"sd/{peer}" for peer in peers}
+    assert titles("before.json:fastpath", "after.json:fastpath") == [("sd/fastpath", "faster")]
+    peers = ("eager", "apex", "compile-graphs", "expert", "fastpath")
+    assert {name for name, _ in titles("before.json:sd", "after.json")} == {f"sd/{peer}" for peer in peers}
 
 
 @pytest.mark.parametrize(
-    "name", [path.name for start in ("h100", "h200", "vae", "sd_train") for path in sorted(RESULTS.glob(f"{start}*"))]
+    "name", [path.name for start in ("hand_tuning", "vae", "sd_train") for path in sorted(RESULTS.glob(f"{start}*"))]
 )
 def test_report_gives_each_recorded_workload_its_own_table(capsys, name):
     status, out, _ = run(capsys, "report", RESULTS / name)
@@ -115,14 +120,12 @@ def recorded(name):
     return json.loads((RESULTS / f"{name}.json").read_text())
 
 
-H200 = ["h200_first", "h200_second"]
-
-
 @pytest.mark.parametrize(
     ("names", "page"),
     [
-        (H200, "benchmarks"),
-        (["h100"], "benchmarks"),
+        (["hand_tuning_h200"], "benchmarks"),
+        (["records_h100"], "benchmarks"),
+        (["changing_sizes_h200"], "benchmarks"),
         (["everyday_h100_1", "everyday_h100_2", "everyday_h100_3", "everyday_h200"], "everyday"),
         (["projects_h100", "projects_h200_1", "projects_h200_2", "projects_h200_3"], "everyday"),
         (["evaluation_h200"], "evaluation"),
@@ -169,7 +172,7 @@ def test_the_manual_shows_the_overhead():
 def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
     from benchmarks import chart
 
-    times = chart.step_times(RESULTS / f"{name}.json" for name in H200)
+    times = chart.step_times([RESULTS / "hand_tuning_h200.json"])
     assert all(table in (ROOT / "README.md").read_text() for table in (chart.table(times), chart.everyday_table()))
     chart.plot(times, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
