@@ -3,12 +3,13 @@
 import argparse
 import statistics
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from benchmarks import training
 from benchmarks.common import markdown
 from benchmarks.peers import PEERS
-from benchmarks.suite import NOT_RUN, peer_job, run_and_save
+from benchmarks.suite import NOT_RUN, peer_job, recorded_peers, run_and_save
 from benchmarks.workloads import WORKLOADS
 from lightning_fastpath.bench.jobs import parse_target
 from lightning_fastpath.bench.rounds import Schedule
@@ -59,12 +60,25 @@ def _peer(text: str) -> tuple[str, str | None]:
     return function, file
 
 
+def _recorded(path: str) -> list[tuple[str, str]]:
+    try:
+        rows = recorded_peers(Run.load(path))
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if foreign := ["/".join(filter(None, row)) for row in rows if row[0] not in WORKLOADS or row[1] not in PEERS]:
+        advice = "Run the command that made it, or name --workloads and --peers."
+        raise argparse.ArgumentTypeError(f"{path} has {foreign[0]}, which is not built in here. {advice}")
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
+    add("--workloads", nargs="+", choices=WORKLOADS, help=f"by default {', '.join(DEFAULT_WORKLOADS)}")
     kinds = f"{', '.join(PEERS)}, or FILE.py:FUNCTION"
-    add("--peers", nargs="+", type=_peer, default=list(map(_peer, DEFAULT_PEERS)), help=kinds)
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("--peers", nargs="+", type=_peer, default=list(map(_peer, DEFAULT_PEERS)), help=kinds)
+    which("--like", type=_recorded, metavar="RECORD", help="time its workloads, each with the peers that it has there")
     add("--output", type=Path, default=Path("runs/benchmark.json"))
     add("--rounds", type=at_least(3), default=10, help="turns of each process")
     add("--processes", type=at_least(1), default=1, help="for each peer")
@@ -75,12 +89,15 @@ def main() -> None:
     if len(peers := dict(arguments.peers)) < len(set(arguments.peers)):
         parser.error("Two peers have one name. Rename a function.")
 
-    workloads = dict.fromkeys(arguments.workloads)
-    jobs = [peer_job(training.__file__, name, peer, peer_file=peers[peer]) for name in workloads for peer in peers]
+    rows = arguments.like or list(product(dict.fromkeys(arguments.workloads or DEFAULT_WORKLOADS), peers))
+    if absent := set(arguments.workloads or ()).difference(name for name, _ in rows):
+        parser.error(f"The record has no {', '.join(sorted(absent))}. Name the peers with --peers instead.")
+    rows = [(name, peer) for name, peer in rows if name in (arguments.workloads or WORKLOADS)]
+    jobs = [peer_job(training.__file__, name, peer, peer_file=peers.get(peer)) for name, peer in rows]
     if arguments.caches:
         jobs = [replace(job, caches=str(arguments.caches.resolve() / job.name.replace("/", "."))) for job in jobs]
-    schedule = Schedule(arguments.rounds, profile=arguments.profile, parallel=arguments.parallel)
-    print(table(run_and_save("benchmarks", jobs, schedule, arguments.output, arguments.processes)))
+    schedule = Schedule(arguments.rounds, profile=arguments.profile)
+    print(table(run_and_save("benchmarks", jobs, schedule, arguments.output, arguments.parallel, arguments.processes)))
 
 
 if __name__ == "__main__":

@@ -156,7 +156,7 @@ def main() -> None:
     arguments = parser.parse_args()
     peers = ["eager", "fastpath", *(f"{loop}-{kind}" for loop in arguments.loops for kind in ("eager", "fastpath"))]
     jobs = [peer_job(__file__, workload, peer) for workload in arguments.workloads for peer in peers]
-    print(table(run_and_save("loops", jobs, Schedule(arguments.rounds, parallel=len(peers)), arguments.output)))
+    print(table(run_and_save("loops", jobs, Schedule(arguments.rounds), arguments.output, len(peers))))
 
 
 if __name__ == "__main__":

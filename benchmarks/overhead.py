@@ -74,8 +74,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/overhead.json"))
     arguments = parser.parse_args()
     jobs = [peer_job(__file__, model, peer) for model, peers in PEERS.items() for peer in peers]
-    schedule = Schedule(arguments.rounds, profile=False, parallel=len(jobs))
-    print(table(run_and_save("overhead", jobs, schedule, arguments.output, arguments.processes)))
+    schedule = Schedule(arguments.rounds, profile=False)
+    print(table(run_and_save("overhead", jobs, schedule, arguments.output, len(jobs), arguments.processes)))
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def main() -> None:
         parser.error(f"{arguments.script} has no conf/sd_train.yaml beside it. Name the script in NeMo's checkout.")
     script = str(arguments.script.resolve())
     jobs = [peer_job(__file__, workload, peer, script=script) for workload in WORKLOADS for peer in PEERS]
-    run = run_and_save("benchmarks.sd_train", jobs, Schedule(10, profile=False, parallel=len(jobs)), arguments.output)
+    run = run_and_save("benchmarks.sd_train", jobs, Schedule(10, profile=False), arguments.output, len(jobs))
     if len(run.variants) < len(jobs):
         raise SystemExit("A run has failed. Its output is above.")
     print(table(run))

@@ -27,6 +27,7 @@ from tests.training import ROOT, Task, prepare_target
 pytest.importorskip("diffusers")
 
 RESULTS = ROOT / "benchmarks/results"
+HAND_TUNING = "hand_tuning_h200.json"
 OWN_PEERS = """
 import lightning as L
 import torch
@@ -75,16 +76,50 @@ def test_a_run_saves_a_record_that_compare_and_report_read(tmp_path, capsys):
     assert status == 0 and "Step times of tiny" in out and "tiny/broken" in out and "losses" not in out
 
 
-def test_peers_are_grouped_by_memory_and_by_how_many_may_compile():
+def test_a_workloads_peers_are_grouped_by_memory():
     from benchmarks.suite import grouped, peer_job
 
-    def groups(workloads, peers, **limits):
-        jobs = [peer_job("f.py", workload, peer) for workload in workloads for peer in peers]
-        return [" ".join(job.name for job in group) for group in grouped(jobs, memory_gib=79, **limits)]
+    groups = grouped([peer_job("f.py", workload, peer) for workload in ("sd", "tiny") for peer in "abc"], 79)
+    assert [" ".join(job.name for job in group) for group in groups] == ["sd/a sd/b", "sd/c", "tiny/a tiny/b tiny/c"]
 
-    assert groups(["sd", "tiny"], "abc", processes=1, parallel=8) == ["sd/a sd/b tiny/a tiny/b tiny/c", "sd/c"]
-    assert groups(["gpt2"], "ab", processes=3, parallel=8) == ["gpt2/a gpt2/b gpt2/a gpt2/b", "gpt2/a gpt2/b"]
-    assert groups(["tiny", "deepvit"], "ab", processes=1, parallel=1) == ["tiny/a tiny/b", "deepvit/a deepvit/b"]
+
+@pytest.fixture
+def jobs_of(monkeypatch):
+    from benchmarks import __main__ as command
+
+    def names(*words):
+        monkeypatch.setattr(sys, "argv", ["benchmarks", *map(str, words)])
+        monkeypatch.setattr(command, "run_and_save", started := Mock(return_value=Run.load(RESULTS / HAND_TUNING)))
+        command.main()
+        return [job.name for job in started.call_args.args[1]]
+
+    return names
+
+
+def test_a_record_names_the_peers_of_each_workload(jobs_of):
+    variants = Run.load(RESULTS / HAND_TUNING).variants
+    names = jobs_of("--like", RESULTS / HAND_TUNING)
+    assert sorted(names) == sorted(each.name for each in variants)
+    assert names[:5] == ["sd/fastpath", "sd/expert", "sd/compile-graphs", "sd/apex", "sd/eager"]
+    only_vit = jobs_of("--like", RESULTS / HAND_TUNING, "--workloads", "vit")
+    assert only_vit == ["vit/fastpath", "vit/compile-graphs", "vit/eager"]
+    assert jobs_of("--workloads", "vit", "dit", "vit", "--peers", "eager") == ["vit/eager", "dit/eager"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["nothing.json"], "Cannot read the run file"),
+        ([RESULTS / "overhead.json"], "which is not built in here. Run the command that made it"),
+        ([ROOT / "tests/released/63e9f2f/fastpath-run.json"], "which is not built in here"),
+        ([RESULTS / HAND_TUNING, "--workloads", "vit", "dino"], "The record has no dino."),
+        ([RESULTS / HAND_TUNING, "--peers", "eager"], "not allowed with argument --like"),
+    ],
+)
+def test_a_record_that_cannot_be_repeated_is_refused(jobs_of, capsys, words, message):
+    with pytest.raises(SystemExit):
+        jobs_of("--like", *words)
+    assert message in capsys.readouterr().err
 
 
 def test_compare_pairs_two_peers_or_two_runs_by_workload(capsys, tmp_path):
@@ -93,7 +128,7 @@ def test_compare_pairs_two_peers_or_two_runs_by_workload(capsys, tmp_path):
         assert status == 0
         return re.findall(r"^(.*): (faster|slower|within noise),", out, re.MULTILINE)
 
-    whole = Run.load(RESULTS / "hand_tuning_h200.json")
+    whole = Run.load(RESULTS / HAND_TUNING)
     for name, workloads, factor in (("before", ("sd/", "vit/"), 2), ("after", ("sd/", "llama/"), 1)):
         chosen = (each for each in whole.variants if each.name.startswith(workloads))
         variants = tuple(replace(each, step_ms=tuple(factor * ms for ms in each.step_ms)) for each in chosen)
@@ -172,7 +207,7 @@ def test_the_manual_shows_the_overhead():
 def test_the_readme_shows_the_figures_of_its_chart(tmp_path):
     from benchmarks import chart
 
-    times = chart.step_times([RESULTS / "hand_tuning_h200.json"])
+    times = chart.step_times([RESULTS / HAND_TUNING])
     assert all(table in (ROOT / "README.md").read_text() for table in (chart.table(times), chart.everyday_table()))
     chart.plot(times, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")

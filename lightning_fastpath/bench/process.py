@@ -31,6 +31,10 @@ class Worker:
     def __init__(self, job: Job, process: "subprocess.Popen[str]", log: Path) -> None:
         self.job, self._process, self._log = job, process, log
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def send(self, request: Any) -> None:
         assert self._process.stdin is not None
         with suppress(OSError):  # its end shows in the answer

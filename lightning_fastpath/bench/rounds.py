@@ -1,10 +1,11 @@
 """Measures jobs against each other: one process each, and nothing else trains while one of them is timed."""
 
+import itertools
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -19,7 +20,6 @@ class Schedule:
     rounds: int
     verbose: bool = False
     profile: bool = True
-    parallel: int | None = None  # so many processes compile side by side, before each ends its warm-up alone
 
 
 @dataclass
@@ -48,39 +48,51 @@ class Results:
 
 def measure(jobs: Sequence[Job], schedule: Schedule, processes: int, at_once: int | None) -> Results:
     """In groups of ``at_once``, and then all of it again in fresh processes."""
-    size = at_once or len(jobs)
-    groups = [jobs[start : start + size] for start in range(0, len(jobs), size)]
-    *_, results = measure_groups(groups * processes, schedule)
+    size, harness = at_once or len(jobs), Harness()
+    for index, start in enumerate([*range(0, len(jobs), size)] * processes):
+        with harness.started(jobs[start : start + size], schedule.verbose) as group:
+            group.wait_until_built(is_first=not index)
+            group.take_turns(schedule)
+    results = harness.results()
     if not results.measurements:
         raise results.failures[0]
     return results
 
 
-def measure_groups(groups: Iterable[Sequence[Job]], schedule: Schedule) -> Iterator[Results]:
-    """The results so far, after each group has taken its turns. A job gets a process each time that it is listed.
+class Harness:
+    """A job gets a process each time that it is listed. One that fails is dropped, and the others' results are kept."""
 
-    A job that fails is dropped, so that the others' results are kept.
-    """
-    notes: dict[int, _Notes] = {}
-    failures: list[WorkerError] = []
-    for index, jobs in enumerate(groups):
-        group = [notes.setdefault(id(job), _Notes(job, index)) for job in jobs]
-        group = [each for each in group if not each.has_failed]
+    def __init__(self) -> None:
+        self._notes: dict[int, _Notes] = {}
+        self._failures: list[WorkerError] = []
+        self._groups = itertools.count()
+
+    @contextmanager
+    def started(self, jobs: Sequence[Job], verbose: bool) -> Iterator["Group"]:
+        index = next(self._groups)
+        notes = [self._notes.setdefault(id(job), _Notes(job, index)) for job in jobs]
         with ExitStack() as stack:
-            workers = [stack.enter_context(started(each.job, schedule.verbose)) for each in group]
-            turns = _Turns(list(zip(workers, group, strict=True)), failures)
-            turns.wait_until_built(is_first=not index)
-            turns.run(schedule)
-            complete = [each for each in notes.values() if not each.has_failed]
-            warm_ups = tuple(each.warm_ups[0] for each in complete)
-            yield Results(tuple(map(_measurement, complete)), warm_ups, tuple(failures))  # processes are slow to end
+            members = [(stack.enter_context(started(each.job, verbose)), each) for each in notes if not each.has_failed]
+            yield Group(members, self._failures)
+
+    def results(self) -> Results:
+        """Of the groups that have taken their turns."""
+        timed = [each for each in self._notes.values() if each.rounds and not each.has_failed]
+        warm_ups = tuple(each.warm_ups[0] for each in timed)
+        return Results(tuple(map(_measurement, timed)), warm_ups, tuple(self._failures))
 
 
-class _Turns:
+class Group:
+    """Processes that take turns."""
+
     def __init__(self, members: list[tuple[Worker, _Notes]], failures: list[WorkerError]) -> None:
         self._members, self._failures = members, failures
 
-    def wait_until_built(self, is_first: bool) -> None:
+    @property
+    def pids(self) -> list[int]:
+        return [worker.pid for worker, _ in self._members]
+
+    def wait_until_built(self, is_first: bool = False) -> None:
         _progress(f"Building {', '.join(worker.job.label for worker, _ in self._members)}")
         for worker, notes in self._members:
             try:
@@ -90,10 +102,12 @@ class _Turns:
                     raise
                 self._drop(notes, error)
 
-    def run(self, schedule: Schedule) -> None:
-        if schedule.parallel:
-            with ThreadPool(schedule.parallel) as pool:  # unlike an executor, it does not hold up Ctrl-C
-                pool.starmap(self._ask, [(*member, "compile") for member in self._members], chunksize=1)
+    def compile(self, parallel: int) -> None:
+        """The first steps of so many at a time. Each ends its warm-up alone, when they take turns."""
+        with ThreadPool(parallel) as pool:  # unlike an executor, it does not hold up Ctrl-C
+            pool.starmap(self._ask, [(*member, "compile") for member in self._members], chunksize=1)
+
+    def take_turns(self, schedule: Schedule) -> None:
         for worker, notes in self._members:
             if answer := self._ask(worker, notes, "warm up"):
                 notes.warm_ups.append(answer)

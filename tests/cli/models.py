@@ -1,6 +1,8 @@
 """Functions for `fastpath bench`, whose steps take a known time."""
 
 import os
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -119,6 +121,27 @@ def own_trainer(stopwatch, folder, diary):
         accelerator="cpu", max_epochs=-1, default_root_dir=folder, callbacks=[stopwatch, OtherRelease(diary)]
     )
     trainer.fit(*sleeper())
+
+
+COMPILING = "compiling"
+COMPILER = f"""
+import os, sys, time
+while not os.path.exists(sys.argv[1] + ".done"):
+    with open(sys.argv[1], "a") as file:
+        file.write("{COMPILING}\\n")
+    time.sleep(0.005)
+"""
+
+
+def with_a_compiler(stopwatch, folder, diary):
+    subprocess.run([sys.executable, "-c", COMPILER, diary], check=True, timeout=300)
+    beside_a_compiler(stopwatch, folder, diary)
+
+
+def beside_a_compiler(stopwatch, folder, diary):
+    while not os.path.exists(diary):
+        sleep(10)
+    own_trainer(stopwatch, folder, diary)
 
 
 def crashes_when_large(batch_size):

@@ -1,7 +1,6 @@
 import itertools
 import sys
 import time
-from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -60,19 +59,6 @@ def test_a_sweep_keeps_the_points_that_ran_and_the_earlier_record(capsys):
     assert Run.load("out.json") == earlier
     saved = Run.load(out.rpartition("Saved ")[2].strip())
     assert (saved.swept, [(each.value, each.samples_per_step) for each in saved.variants]) == ("batch_size", [(2, 2)])
-
-
-def test_processes_compile_first_and_then_end_their_warm_up_alone():
-    job = jobs.Job(MODELS, "own_trainer", {"diary": "diary.txt"}, steps=1, has_own_trainer=True, caches="cold")
-    (results,) = rounds.measure_groups([[job, job]], rounds.Schedule(3, profile=False, parallel=2))
-    (found,) = results.measurements
-    assert (found.processes, len(found.step_ms), found.kernels, results.failures) == (2, 6, (), ())
-    steps = Path("diary.txt").read_text().splitlines()
-    assert found.report == {"steps": len(steps) / 2}
-    assert len({line.partition(" ")[2] for line in steps}) == 2  # caches
-    assert list(Counter(steps[:8]).values()) == [4, 4]
-    # Five more steps to warm up and four to size a round, and then rounds of two steps: A B, B A, A B.
-    assert [len(list(turn)) for _, turn in itertools.groupby(steps[8:])] == [9, 9, 2, 4, 4, 2]
 
 
 def test_fastpaths_named_ranges_are_neither_kernels_nor_operators():
