@@ -4,18 +4,21 @@ Parameters keep their own layout, so checkpoints, optimizer state and DDP's buck
 A weight is laid out anew in the cast that autocast would make anyway.
 """
 
+import operator
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from typing import TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from lightning_fastpath import kernels
 from lightning_fastpath._compat.modules import ConvolutionMixin
 from lightning_fastpath.core.members import Convolution
 from lightning_fastpath.core.precision import autocast_dtype
 from lightning_fastpath.kernels.transpose import transpose_cast
+from lightning_fastpath.rewrites.nodes import example
 from lightning_fastpath.rewrites.protocol import Declined, Edit, Option, Rewrite, Site
 
 _OPTION = Option("channels_last", ("auto", True, False))
@@ -48,8 +51,30 @@ class ChannelsLast(Rewrite):
                 *((module, _TransposedConvolution if module.transposed else mixin) for module in convolutions),
                 *((module, _dropout_in(order)) for module, order in site.dropout_orders.items()),
             ],
+            graph_pass=keep_residuals_channels_last,
             layouts={module: _weight_layout(module) for module in convolutions},
         )
+
+
+def keep_residuals_channels_last(module: fx.GraphModule) -> Counter[str]:
+    """A sum has its first operand's layout. If a block returned another than it got, eager would copy at each edge."""
+    output = module.graph.output_node()
+    for total in [each for each in output.all_input_nodes if each.target is operator.add and len(each.users) == 1]:
+        if layout := _lost_layout(total):
+            with module.graph.inserting_before(output):
+                laid_out = module.graph.call_method("contiguous", (total,), {"memory_format": layout})
+            output.replace_input_with(total, laid_out)
+    module.recompile()
+    return Counter()
+
+
+def _lost_layout(total: fx.Node) -> torch.memory_format | None:
+    result, residual = example(total), example(total.args[1])
+    if result is None or residual is None or not result.requires_grad or result.dim() not in (4, 5):
+        return None
+    layout = _layout(result.dim() == 4)
+    is_lost = residual.is_contiguous(memory_format=layout) and not residual.is_contiguous() and result.is_contiguous()
+    return layout if is_lost else None
 
 
 def _is_convolution(module: nn.Module) -> TypeGuard[Convolution]:

@@ -3,6 +3,7 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from lightning_fastpath.kernels.group_norm import group_norm, launch, op
@@ -78,6 +79,19 @@ def test_half_precision_maps_with_fp32_weights(kernel_device, design, dtype):
 def test_without_weights_or_activation_on_a_sliced_input(kernel_device, design):
     x, _, _ = sample((2, 16, 9, 9), kernel_device)
     check(x[:, 4:12, ::2], 4, None, None, silu=False)
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_a_compiler_sees_the_copies_of_a_sliced_input_and_gradient(kernel_device, channels_last):
+    def joined(wide):
+        y = torch.ops.fastpath.group_norm(wide[:, :8], 2, None, None, 1e-5, False, wide.dtype)
+        return torch.autograd.grad(torch.cat([y, wide[:, 8:]], 1), wide, wide)
+
+    wide = torch.randn(2, 16, 3, 5, device=kernel_device)
+    wide = wide.contiguous(memory_format=torch.channels_last) if channels_last else wide
+    nodes = make_fx(joined, tracing_mode="fake")(wide.requires_grad_()).graph.nodes
+    calls = [node for node in nodes if getattr(node.target, "namespace", None) == "fastpath"]
+    assert len(calls) == 2 and all(each.meta["val"].is_contiguous() for call in calls for each in call.all_input_nodes)
 
 
 def test_a_large_mean_does_not_cancel_a_small_variance(kernel_device, design):

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_fastpath.rewrites.channels_last import ChannelsLast
+from lightning_fastpath.rewrites.channels_last import ChannelsLast, keep_residuals_channels_last
+from tests.rewrites.test_graph_passes import rewritten
 from tests.training import ConvNet, Target, Task, compare
 
 ON = {"channels_last": True}
@@ -28,6 +29,58 @@ def test_the_compiler_sees_channels_last_operands(device):
 
     compare(Task, Target(device), {**ON, "backend": backend})
     assert len(operands) == 2 and all(each.is_contiguous(memory_format=torch.channels_last) for each in operands)
+
+
+class OnTokens(nn.Module):
+    """As a diffusion transformer with linear projections ends."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.outer(self.inner(x.movedim(1, -1)).tanh()).movedim(-1, 1).contiguous() + x
+
+
+def test_a_block_that_works_on_tokens_hands_on_a_channels_last_map(target):
+    maps = []
+
+    def backend(graph, example_inputs):
+        def run(*args):
+            maps.extend(each for each in args if each.dim() == 4)
+            return graph.forward(*args)
+
+        return run
+
+    def stack():
+        net = ConvNet()
+        net.blocks = nn.Sequential(OnTokens(), OnTokens())
+        return Task(net)
+
+    fast = compare(stack, target, {**ON, "backend": backend})
+    fast.assert_fast(target)
+    assert fast.region()["compiled_blocks"] == 2
+    assert maps and all(each.is_contiguous(memory_format=torch.channels_last) for each in maps)
+
+
+SUMS = {
+    "with its residual": (lambda x: x.sin().contiguous() + x, True),
+    "already channels-last": (lambda x: x + x.sin().contiguous(), False),
+    "with no channels-last operand": (lambda x: x.sin().contiguous() + x.contiguous(), False),
+    "with a bias": (lambda x: x.sin().contiguous() + x.mean((0, 2, 3), keepdim=True), False),
+    "with a number": (lambda x: x.sin().contiguous() + 1, False),
+    "made contiguous last": (lambda x: (x.sin() + x).contiguous(), False),
+    "written through a view": (lambda x: [y := x.sin().contiguous() + x, y.view(-1).mul_(2)][0], False),
+    "frozen": (lambda x: x.detach().sin().contiguous() + x.detach(), False),
+}
+
+
+@pytest.mark.parametrize("sides", [(4, 5), (4, 5, 2)])
+@pytest.mark.parametrize("kind", SUMS)
+def test_only_a_returned_sum_that_has_lost_its_residuals_layout_gets_it_back(kind, sides):
+    function, is_changed = SUMS[kind]
+    x = torch.randn(2, *sides, 3).movedim(-1, 1).requires_grad_()
+    assert ("channels_last" in rewritten(keep_residuals_channels_last, function, x)[1]) == is_changed
 
 
 def test_a_view_of_a_regions_output_still_works(target):

@@ -122,7 +122,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None,
         found = iter(torch.autograd.grad(y, [each for each in leaves if each is not None], dy, create_graph=True))
         dx, dweight, dbias = (None if each is None else next(found) for each in leaves)
     else:
-        dx, totals = backward_op(dy, x, weight, bias, stats, ctx.silu, ctx.channels_last)
+        dx, totals = backward_op(dy.contiguous(), x, weight, bias, stats, ctx.silu, ctx.channels_last)
         dweight = totals[1].to(weight.dtype) if ctx.needs_input_grad[2] else None
         dbias = totals[0].to(bias.dtype) if ctx.needs_input_grad[3] else None
     return dx, None, dweight, dbias, None, None, None, None, None
@@ -191,8 +191,10 @@ def is_channels_last(x: Tensor) -> bool:
 
 
 def _as_rows(x: Tensor, channels_last: bool) -> Tensor:
+    """A copy made here is traced, so a compiler fuses it with what writes ``x``. Inside an op it would be eager's."""
     samples, channels, rows = *x.shape[:2], math.prod(x.shape[2:])
-    return x.movedim(1, -1).reshape(samples, rows, channels) if channels_last else x.reshape(samples, channels, rows)
+    flat = x.movedim(1, -1).reshape(samples, rows, channels) if channels_last else x.reshape(samples, channels, rows)
+    return flat.contiguous()
 
 
 def _as_map(rows: Tensor, like: Tensor, channels_last: bool) -> Tensor:
