@@ -12,6 +12,7 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 ENTER_AUTOCAST, EXIT_AUTOCAST = _enter_autocast, _exit_autocast  # the targets of their nodes in a traced graph
+SET_GRAD_ENABLED = torch._C._set_grad_enabled  # the same for `no_grad` and its like
 GRAPH_BREAK_LOGGER = "torch._dynamo.exc"  # it warns, with a traceback, where a backend asks for a break
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 

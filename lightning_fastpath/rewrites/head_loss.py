@@ -2,13 +2,16 @@
 
 import operator
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.nn import functional as F
 
 from lightning_fastpath import kernels
+from lightning_fastpath._compat import dynamo
+from lightning_fastpath._compat.tensors import storage_id, version
 from lightning_fastpath.kernels.head_loss import head_loss
 from lightning_fastpath.rewrites.nodes import example, has_static_shape, padded_rows
 from lightning_fastpath.rewrites.protocol import UNCOMPILED, Edit, Rewrite, Site
@@ -30,7 +33,7 @@ def fuse_head_losses(module: fx.GraphModule) -> Counter[str]:
     for loss in module.graph.find_nodes(op="call_function", target=F.cross_entropy):
         source, targets, settings = _arguments(*loss.args, **loss.kwargs)
         chain = _chain_from_head(source)
-        if settings and chain and _gains(chain[0], source, targets) and _ends_in_arithmetic(loss):
+        if settings and chain and _gains(chain[0], source, targets) and _can_run_last(chain[0], loss):
             _fuse(chain, loss, targets, settings)
             counts[HeadLoss.name] += 1
     module.recompile()
@@ -70,10 +73,24 @@ def _gains(head: Any, source: fx.Node, targets: fx.Node) -> bool:
     return is_by_row and is_large and logits.requires_grad and logits.itemsize == 2
 
 
-def _ends_in_arithmetic(node: fx.Node) -> bool:
-    """What reads the loss runs after the compiled code too, where neither autocast nor the order may matter to it."""
-    readers = (user for user in node.users if user.op != "output")
-    return all(user.target in _ARITHMETIC and _ends_in_arithmetic(user) for user in readers)
+def _can_run_last(head: fx.Node, loss: fx.Node) -> bool:
+    """After the compiled code, with what reads the loss. Autocast, the grad mode and writes must not matter there."""
+    later, moved = [node for node in head.graph.nodes if head < node and node.op != "output"], {loss}
+    for node in later:
+        if not moved.isdisjoint(node.all_input_nodes):
+            moved.add(node)
+    arithmetic = moved - {loss}
+    # A version does not tell when the write was, and a traced slice starts with one.
+    written = {storage_id(each) for each in _operands(node for node in later if node not in moved) if version(each)}
+    return (
+        all(node.target in _ARITHMETIC for node in arithmetic)
+        and not any(node.target is dynamo.SET_GRAD_ENABLED for node in later)
+        and written.isdisjoint(map(storage_id, _operands([head, *arithmetic])))
+    )
+
+
+def _operands(nodes: Iterable[fx.Node]) -> list[Tensor]:
+    return [value for node in nodes for value in map(example, node.all_input_nodes) if value is not None]
 
 
 def _fuse(chain: list[Any], loss: fx.Node, targets: fx.Node, settings: tuple[int, bool]) -> None:

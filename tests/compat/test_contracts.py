@@ -375,6 +375,20 @@ def test_a_graph_names_its_break_and_keeps_its_generated_code():
     assert forward(torch.zeros(1))[0] == 1
 
 
+def test_a_traced_graph_shows_grad_modes_its_writes_and_which_tensors_share_memory():
+    def writing(x, weight):
+        with torch.no_grad():
+            x.view(-1).add_(weight)
+        return x * weight
+
+    (graph,) = traced(writing, torch.zeros(1), torch.zeros(1).add_(1))
+    assert dynamo.SET_GRAD_ENABLED in {node.target for node in graph.graph.nodes}
+    nodes = (node for node in graph.graph.nodes if node.op == "placeholder" or node.target == "view")
+    x, weight, view = (node.meta["example_value"] for node in nodes)
+    assert [tensors.version(each) for each in (x, weight, view)] == [1, 0, 1]
+    assert tensors.storage_id(x) == tensors.storage_id(view) != tensors.storage_id(weight)
+
+
 def test_a_backend_runs_under_a_fake_mode_and_may_signal():
     modes = []
 

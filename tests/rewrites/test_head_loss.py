@@ -115,6 +115,70 @@ def test_it_applies_only_to_a_plain_loss_of_the_heads_rows(kernel_device, everyw
     assert counts.get("head_loss", 0) == count
 
 
+def scaled_without_gradients(x, weight, bias, loss):
+    total = loss(F.linear(x, weight, bias))
+    with torch.no_grad():
+        scale = 1 / total
+    return total * scale
+
+
+def only_logged(x, weight, bias, loss):
+    logits = F.linear(x, weight, bias)
+    with torch.no_grad():
+        logged = loss(logits)
+    return logged * x.mean() + weight.mean() + bias.mean()
+
+
+def input_written_later(x, weight, bias, loss):
+    total = loss(F.linear(hidden := x * 2, weight.detach(), bias))
+    return total + hidden.mul_(3).mean() + weight.mean()
+
+
+def bias_written_later(x, weight, bias, loss):
+    total = loss(F.linear(x, weight, shift := bias * 2))
+    shift[:4] = 9
+    return total
+
+
+def summand_written_later(x, weight, bias, loss):
+    total = loss(F.linear(x, weight, bias)) + (penalty := x.square().mean())
+    penalty *= 5
+    return total
+
+
+@pytest.mark.parametrize(
+    "step", [scaled_without_gradients, only_logged, input_written_later, bias_written_later, summand_written_later]
+)
+def test_it_is_not_moved_past_a_write_or_out_of_no_grad(kernel_device, everywhere, step):
+    targets = torch.arange(6, device=kernel_device)
+    inputs = [torch.randn(shape, device=kernel_device).half().requires_grad_() for shape in [(6, 8), (16, 8), 16]]
+
+    def run(*operands):
+        return step(*operands, lambda logits: F.cross_entropy(logits, targets))
+
+    assert not rewritten(head_loss.fuse_head_losses, run, *inputs, tolerance=1e-2)[0]
+
+
+def test_slices_of_one_buffer_and_earlier_writes_do_not_stop_it(kernel_device, everywhere):
+    def step(x, weight, bias):
+        return F.cross_entropy(F.linear((x * 2).add_(1), weight, bias), targets)
+
+    targets, flat = torch.arange(6, device=kernel_device), torch.randn(192, device=kernel_device).half()
+    inputs = [each.detach().requires_grad_() for each in (flat[:48].view(6, 8), flat[48:176].view(16, 8), flat[176:])]
+    assert rewritten(head_loss.fuse_head_losses, step, *inputs, tolerance=1e-2)[0] == {"head_loss": 1}
+
+
+def test_it_is_not_moved_to_where_gradients_are_off(kernel_device, everywhere):
+    def step(x, weight):
+        with torch.enable_grad():
+            return F.cross_entropy(F.linear(x, weight, None), targets)
+
+    targets = torch.arange(6, device=kernel_device)
+    inputs = [torch.randn(shape, device=kernel_device).half().requires_grad_() for shape in [(6, 8), (16, 8)]]
+    with torch.no_grad():
+        assert not rewritten(head_loss.fuse_head_losses, step, *inputs, tolerance=1e-2)[0]
+
+
 class Language(Task):
     """``reads`` gives the step's loss from the model's output."""
 
