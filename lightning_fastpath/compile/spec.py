@@ -91,7 +91,7 @@ class CallSpec:
         return find_blocks(self.method.module, self.analysis.called, self.analysis.profile)
 
     @property
-    def shell(self) -> list[nn.Module]:
+    def shell(self) -> list[nn.Module] | None:
         """The children that hold its blocks, if the code around them is worth compiling."""
         return find_shell(self.method.module, self.blocks, self.analysis.called, self.analysis.profile)
 

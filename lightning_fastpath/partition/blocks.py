@@ -49,7 +49,7 @@ def find_blocks(module: nn.Module, output_sizes: Mapping[int, int], profile: Pro
 
     def is_best_whole(stack: nn.Module) -> bool:
         innermost = list(dict.fromkeys(collect(stack, _joins_its_layers)))
-        if stack is module and find_shell(module, innermost, output_sizes, profile):
+        if stack is module and find_shell(module, innermost, output_sizes, profile) is not None:
             return _joins_its_layers(stack)
         whole = profile.whole if stack is module else profile.by_module.get(id(stack), Work())
         return _joins_its_layers(stack) or _joins_large_maps(whole, innermost, profile)
@@ -69,8 +69,8 @@ def find_blocks(module: nn.Module, output_sizes: Mapping[int, int], profile: Pro
 
 def find_shell(
     module: nn.Module, blocks: Sequence[nn.Module], output_sizes: Mapping[int, int], profile: Profile
-) -> list[nn.Module]:
-    """The children that hold the blocks, if the module's own code around them is worth compiling. Otherwise empty.
+) -> list[nn.Module] | None:
+    """The children that hold the blocks, if the module's own code around them is worth compiling. Otherwise None.
 
     It is where it writes large maps, as a stem or a last upsampling does, or calls a language model's head.
     """
@@ -78,10 +78,13 @@ def find_shell(
     holders = [
         child for child in module.children() if child not in compiled and not compiled.isdisjoint(child.modules())
     ]
+    # A block that is itself a child is traced with that code, so a container's would each be compiled again.
+    if not blocks or not children.issuperset(holders) or (not holders and isinstance(module, _CONTAINERS)):
+        return None
     inside = (profile.by_module.get(id(each), Work()) for each in (*holders, *(children & compiled)))
     writes = profile.whole.writes - sum(each.writes for each in inside)
     has_head = any(type(child) is nn.Linear and output_sizes[id(child)] >= LARGE_HEAD for child in children)
-    return holders if children.issuperset(holders) and (has_head or writes >= LARGE_SHELL) else []
+    return holders if has_head or writes >= LARGE_SHELL else None
 
 
 def _joins_its_layers(module: nn.Module) -> bool:

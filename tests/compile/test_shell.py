@@ -1,12 +1,13 @@
 """The code around a region's blocks."""
 
 import pytest
+from torch import nn
 from torch.nn import functional as F
 
 from lightning_fastpath.partition import blocks
 from lightning_fastpath.rewrites import upsampling
 from tests.rewrites.test_max_pooling import LAID_OUT, everywhere
-from tests.training import Task, apply_on_any_device, batches, compare
+from tests.training import Block, Task, apply_on_any_device, batches, compare
 
 __all__ = ["everywhere"]
 
@@ -50,6 +51,17 @@ def test_a_stem_that_does_not_compile_leaves_the_blocks_compiled(target, monkeyp
     fast = compare(lambda: Task(torchvisions().eval()), target, {"backend": failing}, 2e-3, data=batches((4,) * 4))
     assert fast.region()["compiled_blocks"] == 5
     assert "no pooling" in fast.skipped("compiling the code around its blocks")
+
+
+def test_a_containers_blocks_still_share_their_code_after_a_large_stem(target, monkeypatch):
+    def stack():
+        ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2)
+        return Task(nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), *(Block() for _ in range(6)), *ends))
+
+    graphs = []
+    monkeypatch.setattr(blocks, "LARGE_SHELL", 0.0)
+    fast = compare(stack, target, {"backend": lambda graph, inputs: graphs.append(graph.code) or graph.forward})
+    assert fast.region()["compiled_blocks"] == 6 and [code.count("torch.conv2d(") for code in graphs] == [1]
 
 
 @pytest.mark.parametrize(("side", "upsamplings"), [(32, 2), (8, 0)])
