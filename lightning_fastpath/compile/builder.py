@@ -154,8 +154,9 @@ def _blocks(spec: CallSpec, compiler: BlockCompiler, config: CompileConfig) -> B
     # Layer drop leaves some out of each call. In eager they would have other strides, and cuDNN would plan for both.
     kinds = set() if _has_one_path(spec, config) else {type(block) for block in repeated if id(block) in called}
     blocks = [Method(block, "forward") for block in repeated if id(block) in called or type(block) in kinds]
-    holders = spec.shell if config.shell and repeated else None
-    traced = blocks if holders is None and blocks else [*blocks, method]
-    stepped_over = spec.untraceable
+    traced, holders, stepped_over = blocks or [method], [], spec.untraceable
+    if blocks and config.shell and (shell := spec.shell):
+        traced = [*blocks, method if shell.module is method.module else Method(shell.module, "forward")]
+        holders = shell.holders
     traced = [each for each in traced if each.module not in stepped_over]
-    return Blocks(compiler, traced, [Method(each, "forward") for each in (*(holders or ()), *stepped_over)])
+    return Blocks(compiler, traced, [Method(each, "forward") for each in (*holders, *stepped_over)])

@@ -18,7 +18,7 @@ from lightning_fastpath.core.calls import Call
 from lightning_fastpath.core.global_state import GlobalState
 from lightning_fastpath.core.method import Method
 from lightning_fastpath.core.pytree import is_ordinary, plain_buffers
-from lightning_fastpath.partition.blocks import find_blocks, find_shell, is_best_fullgraph
+from lightning_fastpath.partition.blocks import Shell, find_blocks, find_shell, is_best_fullgraph
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,7 @@ class CallSpec:
         return find_blocks(self.method.module, self.analysis.called, self.analysis.profile)
 
     @property
-    def shell(self) -> list[nn.Module] | None:
-        """The children that hold its blocks, if the code around them is worth compiling."""
+    def shell(self) -> Shell | None:
         return find_shell(self.method.module, self.blocks, self.analysis.called, self.analysis.profile)
 
     @property

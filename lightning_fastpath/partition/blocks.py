@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import nn
 
@@ -17,6 +18,13 @@ LARGE_SHELL = 16.0  # launches, in whose time a GPU could write its maps
 _LARGE_SHARE = 0.08  # of what a stack writes
 MAX_FULLGRAPH_LAYERS = 300
 _SMALL_OUTPUT = 1 << 23  # a GPU computes so many elements in about the time of a launch
+
+
+class Shell(NamedTuple):
+    """Code around the blocks that is worth compiling."""
+
+    module: nn.Module  # whose own it is
+    holders: list[nn.Module]  # its children that hold blocks, which the compiler steps over
 
 
 def is_best_fullgraph(modules: Sequence[nn.Module], output_sizes: Mapping[int, int]) -> bool:
@@ -49,7 +57,7 @@ def find_blocks(module: nn.Module, output_sizes: Mapping[int, int], profile: Pro
 
     def is_best_whole(stack: nn.Module) -> bool:
         innermost = list(dict.fromkeys(collect(stack, _joins_its_layers)))
-        if stack is module and find_shell(module, innermost, output_sizes, profile) is not None:
+        if stack is module and _own_shell(module, profile.whole, innermost, output_sizes, profile):
             return _joins_its_layers(stack)
         whole = profile.whole if stack is module else profile.by_module.get(id(stack), Work())
         return _joins_its_layers(stack) or _joins_large_maps(whole, innermost, profile)
@@ -69,22 +77,34 @@ def find_blocks(module: nn.Module, output_sizes: Mapping[int, int], profile: Pro
 
 def find_shell(
     module: nn.Module, blocks: Sequence[nn.Module], output_sizes: Mapping[int, int], profile: Profile
-) -> list[nn.Module] | None:
-    """The children that hold the blocks, if the module's own code around them is worth compiling. Otherwise None.
+) -> Shell | None:
+    """The module's own, or else that of the model which it wraps, as an adapter library's classes do."""
+    work = profile.whole
+    while not (shell := _own_shell(module, work, blocks, output_sizes, profile)):
+        inner = _holders(module, blocks)
+        if len(inner) != 1 or not set(inner[0].modules()).issuperset(blocks) or not has_forward(inner[0]):
+            return None
+        module, work = inner[0], profile.by_module.get(id(inner[0]), Work())
+    return shell
 
-    It is where it writes large maps, as a stem or a last upsampling does, or calls a language model's head.
-    """
-    compiled, children = set(blocks), {child for child in module.children() if id(child) in output_sizes}
-    holders = [
-        child for child in module.children() if child not in compiled and not compiled.isdisjoint(child.modules())
-    ]
+
+def _own_shell(
+    module: nn.Module, whole: Work, blocks: Sequence[nn.Module], output_sizes: Mapping[int, int], profile: Profile
+) -> Shell | None:
+    """If that code writes large maps, as a stem or a last upsampling does, or calls a language model's head."""
+    children, holders = {child for child in module.children() if id(child) in output_sizes}, _holders(module, blocks)
     # A block that is itself a child is traced with that code, so a container's would each be compiled again.
     if not blocks or not children.issuperset(holders) or (not holders and isinstance(module, _CONTAINERS)):
         return None
-    inside = (profile.by_module.get(id(each), Work()) for each in (*holders, *(children & compiled)))
-    writes = profile.whole.writes - sum(each.writes for each in inside)
+    inside = (profile.by_module.get(id(each), Work()) for each in (*holders, *children.intersection(blocks)))
+    writes = whole.writes - sum(each.writes for each in inside)
     has_head = any(type(child) is nn.Linear and output_sizes[id(child)] >= LARGE_HEAD for child in children)
-    return holders if has_head or writes >= LARGE_SHELL else None
+    return Shell(module, holders) if has_head or writes >= LARGE_SHELL else None
+
+
+def _holders(module: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    compiled = set(blocks)
+    return [child for child in module.children() if child not in compiled and not compiled.isdisjoint(child.modules())]
 
 
 def _joins_its_layers(module: nn.Module) -> bool:

@@ -301,6 +301,6 @@ def _fallback_order(
     withouts = dict.fromkeys([frozenset[str](), layout, rewrites])
     if best.compiler:
         yield from (CompileConfig(compiler=True, without=each) for each in withouts)
-        if spec.shell is not None:
+        if spec.shell:
             yield from (CompileConfig(compiler=True, without=each, shell=False) for each in withouts)
     yield from (CompileConfig(without=each) for each in withouts)

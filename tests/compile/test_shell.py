@@ -21,7 +21,11 @@ def timms():
     return pytest.importorskip("timm").create_model("test_resnet", num_classes=2, layers=(2, 1, 1, 1))
 
 
-@pytest.mark.parametrize("make", [torchvisions, timms])
+def wrapped():
+    return nn.Sequential(nn.Identity(), nn.Sequential(timms()), nn.Tanh())
+
+
+@pytest.mark.parametrize("make", [torchvisions, timms, wrapped])
 def test_a_resnets_stem_is_compiled_as_one_graph(target, everywhere, monkeypatch, make):
     class Enlarged(Task):
         def loss(self, x, y):

@@ -214,6 +214,23 @@ def test_a_librarys_language_model_trains_as_in_eager(target, everywhere, reads)
     assert all(torch.equal(*pair) for pair in fast.model.kept)
 
 
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_so_does_one_inside_its_adapters(target, everywhere, checkpoints):
+    peft = pytest.importorskip("peft")
+
+    def adapted():
+        task = Language(family="llama")
+        if checkpoints:
+            task.net.gradient_checkpointing_enable()
+        adapters = peft.LoraConfig(r=2, lora_dropout=0.1, target_modules="all-linear", task_type="CAUSAL_LM")
+        task.net = peft.get_peft_model(task.net, adapters)
+        return task
+
+    fast = compare(adapted, target, {"backend": "aot_eager"}, **IN_16_BITS)
+    fast.assert_fast(target)
+    assert fast.rewrites["head_loss"] == 1 and not fast.cause("left to eager")
+
+
 @pytest.mark.parametrize("backend", ["inductor", "thunder"])
 def test_each_compiler_trains_with_it(device, everywhere, monkeypatch, backend):
     pytest.importorskip(f"lightning_fastpath.backends.{backend}")
