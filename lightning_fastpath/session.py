@@ -23,7 +23,7 @@ from lightning_fastpath.optim.fused import FusedOptimizer
 from lightning_fastpath.optim.optimizers import Optimizers
 from lightning_fastpath.report import Report
 from lightning_fastpath.runtime import policy
-from lightning_fastpath.runtime.context import Context, Schedule
+from lightning_fastpath.runtime.context import Context, RunInfo
 from lightning_fastpath.runtime.engine import Engine
 from lightning_fastpath.runtime.evaluation import PlainEvaluation, can_have_graphs
 from lightning_fastpath.runtime.metric_graphs import MetricGraphs, find_metrics
@@ -76,8 +76,8 @@ class Session:
         self._tuning = create_policy(model, options, device, loop.plan_folder, sets_threads=loop.closes)
         # A search times compiled code, and a plan is to give the same steps in each run.
         waits = options.wait_for_compiler or options.tune_seconds is not None or options.plan is not None
-        schedule = Schedule(waits, loop.steps_left, self._step_ms, loop.local_ranks, loop.say)
-        self._context = Context(device, self._tuning, schedule)
+        run = RunInfo(waits, loop.steps_left, self._step_ms, loop.local_ranks, loop.say)
+        self._context = Context(device, self._tuning, run)
         self._training = Engine(model, options, self._context, loop.entry_points)
         self._model, self._options = model, options
         self._evaluations: dict[Phase, PlainEvaluation] = {}

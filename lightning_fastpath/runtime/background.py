@@ -90,9 +90,9 @@ def has_workers(options: RegionOptions, device: torch.device, local_ranks: int) 
 
 def suits(context: Context, spec: CallSpec) -> bool:
     """Otherwise the entry waits for its compiler."""
-    if context.schedule.waits_for_compiler or not spec.wants_compiler or spec.method.unsharded:  # FSDP has no graphs
+    if context.run.waits_for_compiler or not spec.wants_compiler or spec.method.unsharded:  # FSDP has no graphs
         return False
-    return has_workers(spec.options, context.device, context.schedule.local_ranks)
+    return has_workers(spec.options, context.device, context.run.local_ranks)
 
 
 class BackgroundCompile:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class RunInfo:
     """What the loop knows of the run ahead, and how it speaks to the user."""
 
     waits_for_compiler: bool
@@ -33,10 +33,9 @@ class Schedule:
     say: Callable[[str], None] | None
     warns_of_fallbacks: bool = True
 
-    @classmethod
-    def of_plain_graphs(cls) -> "Schedule":
-        """For graphs of eager's own kernels, whose fallbacks cost nothing against eager."""
-        return cls(True, lambda: None, lambda: None, 1, None, warns_of_fallbacks=False)
+
+# For graphs of eager's own kernels. Nothing is compiled, and their fallbacks cost nothing against eager.
+PLAIN_GRAPHS = RunInfo(True, lambda: None, lambda: None, 1, None, warns_of_fallbacks=False)
 
 
 class Context:
@@ -44,18 +43,18 @@ class Context:
         self,
         device: torch.device,
         tuning: "TuningPolicy",
-        schedule: Schedule,
+        run: RunInfo,
         rewrites: Sequence[Rewrite] | None = None,
     ) -> None:
         """Without ``rewrites``, it has all."""
-        self.device, self.tuning, self.schedule = device, tuning, schedule
-        self.workers, self.compile_turns = Workers(schedule.local_ranks), CompileTurns()
-        self.payback = Payback(schedule.steps_left, schedule.step_ms)
+        self.device, self.tuning, self.run = device, tuning, run
+        self.workers, self.compile_turns = Workers(run.local_ranks), CompileTurns()
+        self.payback = Payback(run.steps_left, run.step_ms)
         repairing = partial(handing_over, partial(repair, self.workers))
         self.builder, self.memory = ProgramBuilder(device, rewrites).with_new_compilers(repairing), GraphMemory(device)
         self.audits, self.static_graph = AuditSchedule(), StaticGraph()
         self.batch: object = None  # of this step, if the loop tells
-        self.pause, self._preparing_calls = Pause(schedule.say), 0
+        self.pause, self._preparing_calls = Pause(run.say), 0
 
     @property
     def one_off_work(self) -> int:

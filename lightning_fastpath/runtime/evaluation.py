@@ -21,7 +21,7 @@ from lightning_fastpath.records import RegionRecord
 from lightning_fastpath.report import Report
 from lightning_fastpath.rewrites.batched_casts import BatchedCasts
 from lightning_fastpath.runtime import background, payback, policy
-from lightning_fastpath.runtime.context import Context, Schedule
+from lightning_fastpath.runtime.context import PLAIN_GRAPHS, Context, RunInfo
 from lightning_fastpath.runtime.ddp import StaticGraph
 from lightning_fastpath.runtime.engine import Engine
 from lightning_fastpath.runtime.tuning import TuningPolicy
@@ -102,7 +102,7 @@ class PlainEvaluation(Evaluation):
     def __init__(
         self, phase: str, model: nn.Module, options: Options, device: torch.device, static_graph: StaticGraph
     ) -> None:
-        context = Context(device, TuningPolicy(), Schedule.of_plain_graphs(), rewrites=[BatchedCasts()])
+        context = Context(device, TuningPolicy(), PLAIN_GRAPHS, rewrites=[BatchedCasts()])
         context.static_graph = static_graph
         super().__init__(phase, model, _with(options, backend=NO_COMPILER, backend_options={}), context)
 
@@ -121,8 +121,8 @@ class LongEvaluation(Evaluation):
     ) -> None:
         self._batches, self._starts = 0, deque[float](maxlen=payback.WEIGHING_STEPS)
         waits = options.wait_for_compiler
-        schedule = Schedule(waits, self._steps_left, self._step_ms, local_ranks, say, warns_of_fallbacks=False)
-        super().__init__(phase, model, options, Context(device, TuningPolicy(), schedule))
+        run = RunInfo(waits, self._steps_left, self._step_ms, local_ranks, say, warns_of_fallbacks=False)
+        super().__init__(phase, model, options, Context(device, TuningPolicy(), run))
 
     def begin(self, batches: float, has_room: bool) -> None:
         self._batches = int(batches)

@@ -25,7 +25,7 @@ from lightning_fastpath.partition.paths import Paths, parents
 from lightning_fastpath.partition.regions import RegionSpec
 from lightning_fastpath.records import RewriteRecord
 from lightning_fastpath.runtime import policy, reporting
-from lightning_fastpath.runtime.context import Context, Schedule
+from lightning_fastpath.runtime.context import PLAIN_GRAPHS, Context
 from lightning_fastpath.runtime.region import Region
 from lightning_fastpath.runtime.tuning import TuningPolicy
 
@@ -44,7 +44,7 @@ class MetricGraphs:
     """They share no memory with training's graphs, so preparing one evicts none of those."""
 
     def __init__(self, model: nn.Module, metrics: dict[str, nn.Module], device: torch.device) -> None:
-        self._context = Context(device, TuningPolicy(), Schedule.of_plain_graphs(), rewrites=())
+        self._context = Context(device, TuningPolicy(), PLAIN_GRAPHS, rewrites=())
         # The same interceptors in each step, since a guard of the region around a metric may see them.
         self._interceptors: dict[Region, Interceptor] = {}
         for path, metric in metrics.items():

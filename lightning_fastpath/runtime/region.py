@@ -45,7 +45,7 @@ class Region:
         self.spec, self.method, self.path, self.whole = spec, method, spec.call.path, whole
         self.was_called = False
         self.cache = EntryCache()
-        warns = context.schedule.warns_of_fallbacks
+        warns = context.run.warns_of_fallbacks
         self.log: RegionLog = RegionLog(self.path, spec.options.strict, warns, whole.log if whole else None)
         self._context, self._root = context, root
         self._parent_obstacle = split.reason if split else None
