@@ -123,7 +123,8 @@ def summarize(run: RememberingLogger, baselines: dict[str, RememberingLogger]) -
             if gaps := [abs(own / expected - 1) for own, expected in pairs]:
                 mean, largest = statistics.mean(gaps), max(gaps)
                 print(f"  {name}: from eager's loss over {len(gaps)} steps, mean {mean:.3%}, largest {largest:.3%}")
-        fast, slow = run.step_time(), eager.step_time()
+        # Another program may have slowed one of them, which would flatter FastPath.
+        fast, slow = run.step_time(), min(each.step_time() for each in baselines.values())
         print(f"Step time: {fast:.1f} ms with FastPath, {slow:.1f} ms in eager ({slow / fast:.2f}x)")
         plot({"FastPath": run, **baselines}, path := Path(run.log_dir, "losses.png").resolve())
         print(f"Loss curves: {path}")

@@ -2,6 +2,7 @@ import importlib
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -45,6 +46,16 @@ def test_it_trains_on_the_shipped_photographs_as_eager_does(run):
     assert re.search(r"Step time: [\d.]+ ms with FastPath, [\d.]+ ms in eager", printed)
     assert "only a GPU has" in printed
     assert list(Path(re.search("TensorBoard log: (.*)", printed)[1]).glob("events.*"))
+
+
+def test_a_disturbed_eager_run_does_not_raise_the_speed_up(run, capsys, tmp_path):
+    demo = importlib.import_module("stable_diffusion")
+
+    def logger(ms):
+        return SimpleNamespace(history={"loss": [1.0]}, step_time=lambda: ms, log_dir=tmp_path, save_dir=tmp_path)
+
+    demo.summarize(logger(100), {demo.EAGER: logger(6000), demo.CONTROL: logger(150)})
+    assert "150.0 ms in eager (1.50x)" in capsys.readouterr().out
 
 
 def test_it_trains_pretrained_weights_from_a_folder_on_a_folder_of_photographs(run, photos):
