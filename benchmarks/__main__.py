@@ -61,13 +61,10 @@ def _peer(text: str) -> tuple[str, str | None]:
 
 
 def _recorded(path: str) -> list[tuple[str, str]]:
-    try:
-        rows = recorded_peers(Run.load(path))
-    except ConfigError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    rows = recorded_peers(Run.load(path))
     if foreign := ["/".join(filter(None, row)) for row in rows if row[0] not in WORKLOADS or row[1] not in PEERS]:
         advice = "Run the command that made it, or name --workloads and --peers."
-        raise argparse.ArgumentTypeError(f"{path} has {foreign[0]}, which is not built in here. {advice}")
+        raise ConfigError(f"{path} has {foreign[0]}, which is not built in here. {advice}")
     return rows
 
 
@@ -78,7 +75,7 @@ def main() -> None:
     kinds = f"{', '.join(PEERS)}, or FILE.py:FUNCTION"
     which = parser.add_mutually_exclusive_group().add_argument
     which("--peers", nargs="+", type=_peer, default=list(map(_peer, DEFAULT_PEERS)), help=kinds)
-    which("--like", type=_recorded, metavar="RECORD", help="time its workloads, each with the peers that it has there")
+    which("--like", metavar="RECORD", help="time its workloads, each with the peers that it has there")
     add("--output", type=Path, default=Path("runs/benchmark.json"))
     add("--rounds", type=at_least(3), default=10, help="turns of each process")
     add("--processes", type=at_least(1), default=1, help="for each peer")
@@ -89,7 +86,11 @@ def main() -> None:
     if len(peers := dict(arguments.peers)) < len(set(arguments.peers)):
         parser.error("Two peers have one name. Rename a function.")
 
-    rows = arguments.like or list(product(dict.fromkeys(arguments.workloads or DEFAULT_WORKLOADS), peers))
+    workloads = dict.fromkeys(arguments.workloads or DEFAULT_WORKLOADS)
+    try:
+        rows = _recorded(arguments.like) if arguments.like else list(product(workloads, peers))
+    except ConfigError as error:
+        parser.error(str(error))
     if absent := set(arguments.workloads or ()).difference(name for name, _ in rows):
         parser.error(f"The record has no {', '.join(sorted(absent))}. Name the peers with --peers instead.")
     rows = [(name, peer) for name, peer in rows if name in (arguments.workloads or WORKLOADS)]
