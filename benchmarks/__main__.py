@@ -60,12 +60,14 @@ def _peer(text: str) -> tuple[str, str | None]:
     return function, file
 
 
-def _recorded(path: str) -> list[tuple[str, str]]:
+def _recorded(path: str, workloads: list[str] | None) -> list[tuple[str, str]]:
     rows = recorded_peers(Run.load(path))
     if foreign := ["/".join(filter(None, row)) for row in rows if row[0] not in WORKLOADS or row[1] not in PEERS]:
         advice = "Run the command that made it, or name --workloads and --peers."
         raise ConfigError(f"{path} has {foreign[0]}, which is not built in here. {advice}")
-    return rows
+    if absent := set(workloads or ()).difference(name for name, _ in rows):
+        raise ConfigError(f"The record has no {', '.join(sorted(absent))}. Name the peers with --peers instead.")
+    return [(name, peer) for name, peer in rows if workloads is None or name in workloads]
 
 
 def main() -> None:
@@ -88,12 +90,9 @@ def main() -> None:
 
     workloads = dict.fromkeys(arguments.workloads or DEFAULT_WORKLOADS)
     try:
-        rows = _recorded(arguments.like) if arguments.like else list(product(workloads, peers))
+        rows = _recorded(arguments.like, arguments.workloads) if arguments.like else list(product(workloads, peers))
     except ConfigError as error:
         parser.error(str(error))
-    if absent := set(arguments.workloads or ()).difference(name for name, _ in rows):
-        parser.error(f"The record has no {', '.join(sorted(absent))}. Name the peers with --peers instead.")
-    rows = [(name, peer) for name, peer in rows if name in (arguments.workloads or WORKLOADS)]
     jobs = [peer_job(training.__file__, name, peer, peer_file=peers.get(peer)) for name, peer in rows]
     if arguments.caches:
         jobs = [replace(job, caches=str(arguments.caches.resolve() / job.name.replace("/", "."))) for job in jobs]

@@ -1,15 +1,14 @@
 import itertools
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from lightning_fastpath.bench import rounds
 from lightning_fastpath.bench.jobs import Job
 from lightning_fastpath.bench.rounds import Schedule
-from tests.cli import models
+from tests.cli import fake_workers, models
 
 pipeline = pytest.importorskip("benchmarks.pipeline")
 DIARIST = Job(models.__file__, "own_trainer", {"diary": "diary.txt"}, steps=1, has_own_trainer=True, caches="cold")
@@ -43,33 +42,12 @@ def test_a_group_and_its_compilers_stand_still_while_another_is_timed():
 @pytest.fixture
 def alive(monkeypatch):
     """Workers without processes. Gives the names of those that were alive after each start."""
-    names, history = [], []
 
-    class Fake:
-        pid = None
+    def failing(job, request):
+        if job.function == request:
+            raise KeyError(request)
 
-        def __init__(self, job):
-            self.job = job
-
-        def answer(self):
-            return {}
-
-        def ask(self, request):
-            if self.job.function == request:
-                raise KeyError(request)
-            warm_up = {"warm_up_s": 1, "is_warm": True, "environment": {}, "report": None}
-            return {**warm_up, "phases_ms": {"forward": 1}, "samples": None, "memory_gib": None, "host_ms": 1}
-
-    @contextmanager
-    def started(job, verbose):
-        names.append(job.name)
-        history.append("".join(names))
-        try:
-            yield Fake(job)
-        finally:
-            names.remove(job.name)
-
-    monkeypatch.setattr(rounds, "started", started)
+    names, history = fake_workers.install(monkeypatch, failing)
     monkeypatch.setattr(pipeline, "suspended", lambda pids: ExitStack())
     yield history
     assert not names

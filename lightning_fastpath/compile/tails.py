@@ -5,25 +5,22 @@ from typing import Any
 
 from torch import fx
 
+from lightning_fastpath.rewrites.nodes import with_dependents
 from lightning_fastpath.rewrites.protocol import UNCOMPILED
 
 
 def cut_off_tail(module: fx.GraphModule) -> Callable[..., Any] | None:
     """Take out the marked nodes and all that depends on them. Gives a function from the new outputs to the old ones."""
     graph, output = module.graph, module.graph.output_node()
-    moved: dict[fx.Node, None] = {}
-    for node in graph.nodes:
-        if node.meta.get(UNCOMPILED) or node is output or any(each in moved for each in node.all_input_nodes):
-            moved[node] = None
-    if len(moved) == 1:
+    if not (uncompiled := with_dependents(graph, lambda node: node.meta.get(UNCOMPILED, False))):
         return None
-    tail = fx.Graph()
+    tail, moved = fx.Graph(), [*uncompiled, output]
     read = list(dict.fromkeys(each for node in moved for each in node.all_input_nodes if each not in moved))
     copies = {node: tail.placeholder(node.name) for node in read}
     for node in moved:
         copies[node] = tail.node_copy(node, copies.__getitem__)
     output.args = (tuple(read),)
-    for node in list(moved)[-2::-1]:
+    for node in reversed(uncompiled):
         graph.erase_node(node)
     module.recompile()
     return fx.GraphModule({}, tail).forward

@@ -13,7 +13,7 @@ from lightning_fastpath import kernels
 from lightning_fastpath._compat import dynamo
 from lightning_fastpath._compat.tensors import storage_id, version
 from lightning_fastpath.kernels.head_loss import head_loss
-from lightning_fastpath.rewrites.nodes import example, has_static_shape, padded_rows
+from lightning_fastpath.rewrites.nodes import example, has_static_shape, padded_rows, with_dependents
 from lightning_fastpath.rewrites.protocol import UNCOMPILED, Edit, Rewrite, Site
 
 MIN_ELEMENTS, MIN_CLASSES = 1 << 25, 2048  # of the logits. On fewer, its small launches cost more than it saves
@@ -75,10 +75,8 @@ def _gains(head: Any, source: fx.Node, targets: fx.Node) -> bool:
 
 def _can_run_last(head: fx.Node, loss: fx.Node) -> bool:
     """After the compiled code, with what reads the loss. Autocast, the grad mode and writes must not matter there."""
-    later, moved = [node for node in head.graph.nodes if head < node and node.op != "output"], {loss}
-    for node in later:
-        if not moved.isdisjoint(node.all_input_nodes):
-            moved.add(node)
+    later = [node for node in head.graph.nodes if head < node and node.op != "output"]
+    moved = set(with_dependents(head.graph, lambda node: node is loss))
     arithmetic = moved - {loss}
     # A version does not tell when the write was, and a traced slice starts with one.
     written = {storage_id(each) for each in _operands(node for node in later if node not in moved) if version(each)}

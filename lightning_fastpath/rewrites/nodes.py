@@ -1,6 +1,6 @@
 """Helpers for passes over the graphs that Dynamo traces."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,18 @@ from torch.nn import functional as F
 
 from lightning_fastpath.core.shapes import example, has_static_shape
 
-__all__ = ["ALIGNED", "chained", "dtype_of", "example", "fuse", "has_static_shape", "only_user", "padded_rows", "pair"]
+__all__ = [
+    "ALIGNED",
+    "chained",
+    "dtype_of",
+    "example",
+    "fuse",
+    "has_static_shape",
+    "only_user",
+    "padded_rows",
+    "pair",
+    "with_dependents",
+]
 
 ALIGNED = 8  # 16-bit elements. Tensor cores need rows that start at multiples of 16 bytes
 _TILE = 64
@@ -28,6 +39,15 @@ def only_user(node: fx.Node) -> fx.Node | None:
     """The one reader of ``node``, if it takes it as its first argument."""
     user = next(iter(node.users), None)
     return user if user and len(node.users) == 1 and user.args[:1] == (node,) else None
+
+
+def with_dependents(graph: fx.Graph, is_source: Callable[[fx.Node], bool]) -> list[fx.Node]:
+    """Those nodes and all that depends on them, in the graph's order and without its output."""
+    found: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        if node.op != "output" and (is_source(node) or any(each in found for each in node.all_input_nodes)):
+            found[node] = None
+    return list(found)
 
 
 def chained(node: fx.Node, *calls: tuple[Any, ...]) -> fx.Node:

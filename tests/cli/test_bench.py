@@ -1,7 +1,6 @@
 import itertools
 import sys
 import time
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -17,7 +16,7 @@ from lightning_fastpath.bench.stats.kernel_names import ranked_changes
 from lightning_fastpath.option_text import parse_assignments
 from lightning_fastpath.runs import Kernel, Run
 from lightning_fastpath.runtime.audit import Auditor
-from tests.cli import models
+from tests.cli import fake_workers, models
 from tests.cli.records import assert_refused, measurement, record, run
 from tests.training import ROOT, prepare_target
 
@@ -201,31 +200,13 @@ def test_variants_and_values_mean_what_they_seem_to():
 
 
 def test_groups_and_fresh_processes_follow_each_other_and_a_failed_profile_keeps_the_times(monkeypatch):
-    alive, most = [], []
+    def without_a_profiler(job, request):
+        if request == "profile":
+            raise WorkerError(job.label, "no profiler.")
 
-    class Fake:
-        def __init__(self, job):
-            self.job, self.serial = job, len(most)
-
-        def answer(self):
-            return {}
-
-        def ask(self, request):
-            if request == "profile":
-                raise WorkerError(self.job.label, "no profiler.")
-            warm_up = {"warm_up_s": 1, "is_warm": True, "environment": {}, "report": None}
-            return {**warm_up, "phases_ms": {"forward": self.serial}, "samples": None, "memory_gib": None, "host_ms": 1}
-
-    @contextmanager
-    def started(job, verbose):
-        alive.append(job)
-        most.append(len(alive))
-        yield Fake(job)
-        alive.remove(job)
-
-    monkeypatch.setattr(rounds, "started", started)
+    _, history = fake_workers.install(monkeypatch, without_a_profiler)
     results = rounds.measure([jobs.Job("f.py", "f", name=name) for name in "abc"], rounds.Schedule(2), 2, 2)
     found = [(each.step_ms, each.group, each.processes) for each in results.measurements]
     assert found == [((1, 1, 4, 4), 0, 2), ((2, 2, 5, 5), 0, 2), ((3, 3, 6, 6), 1, 2)]
-    assert max(most) == 2
+    assert max(map(len, history)) == 2
     assert "times are kept" in str(results.failures[0])
