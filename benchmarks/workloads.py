@@ -52,7 +52,7 @@ def gpt2() -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model = GPT2LMHeadModel(GPT2Config(n_embd=1024, n_layer=24, n_head=16, use_cache=False))
-    model.loss_type = "ForCausalLM"
+    model.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the peers' graphs
     module = Supervised(model, lambda model, batch: model(batch["tokens"], labels=batch["tokens"]).loss)
     return Workload(
         module, (Part("model"),), lambda: {"tokens": torch.randint(model.config.vocab_size, (4, 1024))}, clip=1.0

@@ -98,7 +98,6 @@ def test_a_language_models_head_and_loss_are_compiled_around_its_blocks(target, 
     class Language(Task):
         def __init__(self):
             super().__init__(transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).train())
-            self.net.loss_type = "ForCausalLM"  # or it logs a warning, at which Dynamo stops
 
         def loss(self, x, y):
             tokens = (x.flatten(1)[:, :8].abs() * 500).long()

@@ -32,6 +32,25 @@ def patches(dynamo: dict[str, Any], aot_autograd: dict[str, Any]) -> list[Abstra
     ]
 
 
+def logging_while_tracing(methods: set[Callable[..., Any]]) -> AbstractContextManager[Any]:
+    """A call of one of these logger methods with constant arguments is made at each trace, and is no graph break."""
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.misc import LoggingLoggerVariable
+
+    usual = LoggingLoggerVariable.call_method
+
+    def call_method(logger: Any, tracer: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        method: Any = getattr(logger.value, name, None)
+        is_constant = all(each.is_python_constant() for each in (*args, *kwargs.values()))
+        if not is_constant or getattr(method, "__func__", None) not in methods:
+            return usual(logger, tracer, name, args, kwargs)
+        keywords = {key: each.as_python_constant() for key, each in kwargs.items()}
+        method(*(each.as_python_constant() for each in args), **keywords)
+        return ConstantVariable.create(None)
+
+    return patch.object(LoggingLoggerVariable, "call_method", call_method)
+
+
 def without_timing_guards() -> AbstractContextManager[Any]:
     """For its own metrics Dynamo flushes the processor's caches after each trace, which is a tenth of a block's."""
     from torch._dynamo import guards

@@ -123,7 +123,10 @@ class BlockCompiler:
             "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # what a checkpoint stores a second time is dropped
         }
         tag = f"{users_tag}fastpath{source_digest('kernels')}"  # torch's caches know our ops by name only
-        return [*dynamo.patches(settings, AOT_AUTOGRAD), torch.compiler.config.patch(cache_key_tag=tag)]  # type: ignore[attr-defined]
+        patches = [*dynamo.patches(settings, AOT_AUTOGRAD), torch.compiler.config.patch(cache_key_tag=tag)]  # type: ignore[attr-defined]
+        if not self._sees_every_path:  # eager may not have logged it yet, and once is all that these ask for
+            patches.append(dynamo.logging_while_tracing(_once_only_loggers()))
+        return patches
 
     def stand_in(self, module: nn.Module, name: str, device_type: str) -> Callable[..., Any]:
         """What to call in place of the module's method. Its first call traces and compiles."""

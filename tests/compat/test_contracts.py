@@ -350,6 +350,32 @@ def test_dynamo_takes_our_settings_and_gives_them_back():
     assert (config.specialize_float, dynamo.ignored_logging_functions()) == before
 
 
+def test_a_logger_call_with_constant_arguments_can_be_made_while_it_is_traced():
+    lines = []
+
+    class Listing(logging.Logger):
+        def chosen(self, text, value):
+            lines.append((text, value))
+
+        def other(self, text):
+            lines.append(text)
+
+    def logs(x):
+        x = x.sin()
+        logger.chosen("width", value=len(x))
+        x = x.cos()
+        logger.chosen("sum", x.sum())
+        x = x.exp()
+        logger.other("other")
+        return x.log()
+
+    logger = Listing("model")
+    with dynamo.logging_while_tracing({Listing.chosen}):
+        first, *others = traced(logs, torch.zeros(2))
+    assert "sin" in first.code and "cos" in first.code and len(others) == 2
+    assert set(lines[:-2]) == {("width", 2)} and lines[-2:] == [("sum", 2), "other"]  # a break restarts the trace
+
+
 def test_dynamo_times_its_guards_unless_it_is_told_not_to(monkeypatch):
     timed = []
     monkeypatch.setattr(torch._dynamo.guards, "profile_guard_manager", lambda *_: timed.append(1) or 1.0)
