@@ -60,11 +60,11 @@ def _peer(text: str) -> tuple[str, str | None]:
     return function, file
 
 
-def _recorded(path: str, workloads: list[str] | None) -> list[tuple[str, str]]:
-    rows = recorded_peers(Run.load(path))
+def _recorded(run: Run, workloads: list[str] | None) -> list[tuple[str, str]]:
+    rows = recorded_peers(run)
     if foreign := ["/".join(filter(None, row)) for row in rows if row[0] not in WORKLOADS or row[1] not in PEERS]:
         advice = "Run the command that made it, or name --workloads and --peers."
-        raise ConfigError(f"{path} has {foreign[0]}, which is not built in here. {advice}")
+        raise ConfigError(f"The record has {foreign[0]}, which is not built in here. {advice}")
     if absent := set(workloads or ()).difference(name for name, _ in rows):
         raise ConfigError(f"The record has no {', '.join(sorted(absent))}. Name the peers with --peers instead.")
     return [(name, peer) for name, peer in rows if workloads is None or name in workloads]
@@ -77,7 +77,7 @@ def main() -> None:
     kinds = f"{', '.join(PEERS)}, or FILE.py:FUNCTION"
     which = parser.add_mutually_exclusive_group().add_argument
     which("--peers", nargs="+", type=_peer, default=list(map(_peer, DEFAULT_PEERS)), help=kinds)
-    which("--like", metavar="RECORD", help="time its workloads, each with the peers that it has there")
+    which("--like", metavar="RECORD", help="time its workloads, with the peers and groups that they have there")
     add("--output", type=Path, default=Path("runs/benchmark.json"))
     add("--rounds", type=at_least(3), default=10, help="turns of each process")
     add("--processes", type=at_least(1), default=1, help="for each peer")
@@ -90,14 +90,16 @@ def main() -> None:
 
     workloads = dict.fromkeys(arguments.workloads or DEFAULT_WORKLOADS)
     try:
-        rows = _recorded(arguments.like, arguments.workloads) if arguments.like else list(product(workloads, peers))
+        like = Run.load(arguments.like) if arguments.like else None
+        rows = _recorded(like, arguments.workloads) if like else list(product(workloads, peers))
     except ConfigError as error:
         parser.error(str(error))
     jobs = [peer_job(training.__file__, name, peer, peer_file=peers.get(peer)) for name, peer in rows]
     if arguments.caches:
         jobs = [replace(job, caches=str(arguments.caches.resolve() / job.name.replace("/", "."))) for job in jobs]
     schedule = Schedule(arguments.rounds, profile=arguments.profile)
-    print(table(run_and_save("benchmarks", jobs, schedule, arguments.output, arguments.parallel, arguments.processes)))
+    run = run_and_save("benchmarks", jobs, schedule, arguments.output, arguments.parallel, arguments.processes, like)
+    print(table(run))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.common import DEVICE, library_versions
+from benchmarks.packing import Packing
 from benchmarks.pipeline import measure_groups
 from lightning_fastpath.bench.jobs import Job
 from lightning_fastpath.bench.rounds import Results, Schedule
@@ -18,14 +19,6 @@ from lightning_fastpath.core.storage import writable
 from lightning_fastpath.runs import Run, record_path, timestamp
 
 NOT_RUN = "not_run"  # the key in `settings` of each failed peer's reason
-# Roughly, for one process with its CUDA context. The other workloads take 4.
-MEMORY_GIB = {
-    "sd": 30, "gpt2": 18, "resnet50": 5, "t5-small": 6, "nemo-16": 11, "nemo-bf16": 11,
-    "lora": 12, "lora-any": 13, "moe": 5, "whisper": 9, "wav2vec2": 12, "detr": 5, "faster-rcnn": 8, "dino": 8,
-    "dcgan": 2, "lstm": 2, "gnn": 2, "tft": 2, "tabular": 2, "chemprop": 2, "scvi": 2, "asteroid": 7,
-    "tutorial": 2, "bert": 6, "clip": 7, "dit": 8, "qwen": 25, "llama": 23, "convnext": 6, "efficientnet": 5,
-    "vit": 7, "deeplab": 9, "sd2": 68, "lora-8b": 68,
-}  # fmt: skip
 
 
 def peer_job(file: str, workload: str, peer: str, **more: Any) -> Job:
@@ -35,30 +28,25 @@ def peer_job(file: str, workload: str, peer: str, **more: Any) -> Job:
 
 
 def recorded_peers(run: Run) -> list[tuple[str, str]]:
-    """Each with its workload. The slowest to warm up start first, and the closest rivals share a group."""
-    by_warm_up = [split_name(each.name)[0] for each in sorted(run.variants, key=lambda each: -(each.warm_up_s or 0))]
-    names = [split_name(each.name) for each in sorted(run.variants, key=lambda each: statistics.median(each.step_ms))]
-    return sorted(names, key=lambda name: by_warm_up.index(name[0]))
-
-
-def grouped(jobs: Sequence[Job], memory_gib: float) -> list[list[Job]]:
-    """A workload's peers stay together where they fit."""
-    groups: list[list[Job]] = []
-    for workload in dict.fromkeys(job.arguments["workload"] for job in jobs):
-        peers = [job for job in jobs if job.arguments["workload"] == workload]
-        size = max(int(memory_gib // _gib(peers[:1])), 1)
-        groups += (peers[start : start + size] for start in range(0, len(peers), size))
-    return groups
+    """Each with its workload, as their groups started. The fastest come first, and so share a group on any card."""
+    in_order = sorted(run.variants, key=lambda each: (each.group or 0, statistics.median(each.step_ms)))
+    return [split_name(each.name) for each in in_order]
 
 
 def run_and_save(
-    name: str, jobs: Sequence[Job], schedule: Schedule, output: Path, parallel: int, processes: int = 1
+    name: str,
+    jobs: Sequence[Job],
+    schedule: Schedule,
+    output: Path,
+    parallel: int,
+    processes: int = 1,
+    like: Run | None = None,
 ) -> Run:
     """Saves after each group, so that a run that is cut short keeps what it has."""
     writable(record_path(output))
     memory_gib = torch.cuda.get_device_properties(0).total_memory / 2**30 if DEVICE.type == "cuda" else 16
-    groups, run, shown = grouped(jobs, memory_gib) * processes, None, 0
-    for results in measure_groups(groups, schedule, parallel, lambda together: _gib(together) <= memory_gib):
+    packing, run, shown = Packing(memory_gib, like), None, 0
+    for results in measure_groups(packing.grouped(jobs) * processes, schedule, parallel, packing.has_room):
         for failure in results.failures[shown:]:
             output_tail = f"{failure.output}\n" if failure.advice else ""  # a ConfigError says it all
             print(f"{output_tail}{failure.label}: {failure.cause}", file=sys.stderr)
@@ -70,10 +58,6 @@ def run_and_save(
     if run is None:
         raise SystemExit("No peer has run.")
     return run
-
-
-def _gib(jobs: Sequence[Job]) -> int:
-    return sum(MEMORY_GIB.get(job.arguments["workload"], 4) for job in jobs)
 
 
 def _record(name: str, results: Results, parallel: int) -> Run:
