@@ -76,11 +76,22 @@ def test_a_run_saves_a_record_that_compare_and_report_read(tmp_path, capsys):
     assert status == 0 and "Step times of tiny" in out and "tiny/broken" in out and "losses" not in out
 
 
-def test_a_workloads_peers_are_grouped_by_memory():
-    from benchmarks.suite import grouped, peer_job
+def grouped(names, memory_gib, like=None):
+    from benchmarks.packing import Packing
+    from benchmarks.suite import peer_job
 
-    groups = grouped([peer_job("f.py", workload, peer) for workload in ("sd", "tiny") for peer in "abc"], 79)
-    assert [" ".join(job.name for job in group) for group in groups] == ["sd/a sd/b", "sd/c", "tiny/a tiny/b tiny/c"]
+    groups = Packing(memory_gib, like).grouped([peer_job("f.py", *name.split("/")) for name in names.split()])
+    return [" ".join(job.name for job in group) for group in groups]
+
+
+def test_a_workloads_peers_are_grouped_by_memory():
+    assert grouped("sd/a sd/b sd/c tiny/a tiny/b tiny/c", 79) == ["sd/a sd/b", "sd/c", "tiny/a tiny/b tiny/c"]
+
+
+def test_a_record_gives_the_groups_and_the_memory_of_each_peer():
+    record, peers = Run.load(RESULTS / HAND_TUNING), "sd/fastpath sd/expert sd/compile-graphs sd/eager"
+    assert grouped(peers, 79, record) == grouped(peers, 999, record) == peers.rsplit(" ", 1)
+    assert grouped(peers, 60, record) == ["sd/fastpath sd/expert", "sd/compile-graphs", "sd/eager"]
 
 
 @pytest.fixture
@@ -100,7 +111,8 @@ def test_a_record_names_the_peers_of_each_workload(jobs_of):
     variants = Run.load(RESULTS / HAND_TUNING).variants
     names = jobs_of("--like", RESULTS / HAND_TUNING)
     assert sorted(names) == sorted(each.name for each in variants)
-    assert names[:5] == ["sd/fastpath", "sd/expert", "sd/compile-graphs", "sd/apex", "sd/eager"]
+    groups = {each.name: each.group for each in variants}
+    assert names == sorted(names, key=groups.get)
     only_vit = jobs_of("--like", RESULTS / HAND_TUNING, "--workloads", "vit")
     assert only_vit == ["vit/fastpath", "vit/compile-graphs", "vit/eager"]
     assert jobs_of("--workloads", "vit", "dit", "vit", "--peers", "eager") == ["vit/eager", "dit/eager"]
@@ -159,7 +171,7 @@ def recorded(name):
     ("names", "page"),
     [
         (["hand_tuning_h200"], "benchmarks"),
-        (["records_h100"], "benchmarks"),
+        (["sd2_h100", "lora_8b_h100"], "benchmarks"),
         (["changing_sizes_h200"], "benchmarks"),
         (["everyday_h100_1", "everyday_h100_2", "everyday_h100_3", "everyday_h200"], "everyday"),
         (["projects_h100", "projects_h200_1", "projects_h200_2", "projects_h200_3"], "everyday"),
