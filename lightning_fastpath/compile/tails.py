@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from lightning_fastpath.core.subgraphs import copy_to_new_graph
 from lightning_fastpath.rewrites.nodes import with_dependents
 from lightning_fastpath.rewrites.protocol import UNCOMPILED
 
@@ -14,11 +15,7 @@ def cut_off_tail(module: fx.GraphModule) -> Callable[..., Any] | None:
     graph, output = module.graph, module.graph.output_node()
     if not (uncompiled := with_dependents(graph, lambda node: node.meta.get(UNCOMPILED, False))):
         return None
-    tail, moved = fx.Graph(), [*uncompiled, output]
-    read = list(dict.fromkeys(each for node in moved for each in node.all_input_nodes if each not in moved))
-    copies = {node: tail.placeholder(node.name) for node in read}
-    for node in moved:
-        copies[node] = tail.node_copy(node, copies.__getitem__)
+    tail, read, _ = copy_to_new_graph([*uncompiled, output])
     output.args = (tuple(read),)
     for node in reversed(uncompiled):
         graph.erase_node(node)

@@ -16,6 +16,7 @@ from lightning_fastpath.backends.compiled import Compiled
 from lightning_fastpath.backends.thunder.casts import OPERATORS, VALUE, WRITES, UnderAutocast
 from lightning_fastpath.backends.thunder.executor import KERNELS
 from lightning_fastpath.core.observer import tensors_in
+from lightning_fastpath.core.subgraphs import copy_to_new_graph
 
 # Thunder would round attention's scores to 16 bits, and a batch norm updates its statistics without saying so.
 # It has no backward pass for adaptive pooling, which it claims to support.
@@ -76,12 +77,9 @@ def _storages(tree: Any) -> set[int]:
 
 
 def _hand_over(nodes: list[fx.Node], jit: Callable[[Any], Callable[..., Any]]) -> None:
-    graph, inside, piece = nodes[0].graph, set(nodes), fx.Graph()
-    inputs = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside))
+    graph, inside = nodes[0].graph, set(nodes)
+    piece, inputs, copies = copy_to_new_graph(nodes)
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
-    copies = {node: piece.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
-    for node in nodes:
-        copies[node] = piece.node_copy(node, copies.__getitem__)
     piece.output(tuple(copies[node] for node in outputs))
     jitted = jit(fx.GraphModule(torch.nn.Module(), piece).forward)
     strides = [_dense_strides(node.meta[VALUE]) for node in outputs]
