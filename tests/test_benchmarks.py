@@ -113,6 +113,7 @@ def test_a_record_names_the_peers_of_each_workload(jobs_of):
     assert sorted(names) == sorted(each.name for each in variants)
     groups = {each.name: each.group for each in variants}
     assert names == sorted(names, key=groups.get)
+    assert names[:5] == ["llama/liger", "llama/eager", "sd/fastpath", "sd/expert", "sd/compile-graphs"]
     only_vit = jobs_of("--like", RESULTS / HAND_TUNING, "--workloads", "vit")
     assert only_vit == ["vit/fastpath", "vit/compile-graphs", "vit/eager"]
     assert jobs_of("--workloads", "vit", "dit", "vit", "--peers", "eager") == ["vit/eager", "dit/eager"]
